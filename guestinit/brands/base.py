@@ -1,0 +1,75 @@
+"""What the agent needs from a kind of guest."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import ClassVar
+
+from guestinit.config import Config
+from guestinit.errors import GuestinitError
+from guestinit.model import Check, Holder, Identity, Machine, Mount, MountTable, Offer, Volume
+
+
+class Brand(ABC):
+    """Methods raise GuestinitError, and end within a deadline even when a server is dead.
+
+    The main loop calls those in the first part, which must be quick. Workers call the rest.
+    """
+
+    name: ClassVar[str]
+    versions: ClassVar[tuple[int, ...]]  # NFS versions to try when a volume names none, in order
+
+    def __init__(self, config: Config, root: Path = Path("/")) -> None:
+        self.config = config
+        self.root = root  # system files are read from beneath it
+
+    @abstractmethod
+    def machine(self) -> Machine:
+        """The same for root and for other users."""
+
+    @abstractmethod
+    def metadata_transport(self) -> str:
+        """What `transport = "auto"` means here: `none`, `unix:PATH` or `serial:PATH`."""
+
+    @abstractmethod
+    def observe(self) -> MountTable: ...
+
+    def stalled(self) -> set[str]:
+        """The devices whose I/O has begun to wait since the last call."""
+        return set()
+
+    def wakeups(self) -> Mapping[int, int]:
+        """Descriptors, with their poll events, that fire when `observe` would change."""
+        return {}
+
+    # For workers
+
+    @abstractmethod
+    def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        """Mounts on a directory that exists."""
+
+    @abstractmethod
+    def unmount(self, mount: Mount, force: bool = False) -> None:
+        """Raises BusyError if it is in use, and HungError if it waits for a dead server."""
+
+    @abstractmethod
+    def holders(self, mount: Mount) -> Sequence[Holder]: ...
+
+    @abstractmethod
+    def seal(self, directory: str, sealed: bool) -> None:
+        """Makes a bare mountpoint refuse writes, root's too, where its file system can."""
+
+    @abstractmethod
+    def checks(self) -> Sequence[Check]:
+        """Whether the tools, kernel support and init wiring that it needs are there."""
+
+    def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
+        """What the kernel itself knows of these mounts, by device, without asking a server."""
+        return {}
+
+    def move(self, mounts: Sequence[Mount], address: str) -> None:
+        """Moves one `Mount.group` with its files open, and returns once I/O gets through."""
+        raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
+
+    def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:  # noqa: B027
+        """Brings what it keeps outside the mount table in line. Called when either changes."""

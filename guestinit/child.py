@@ -1,0 +1,158 @@
+"""Child processes with deadlines, for every call that a dead server could block."""
+
+import contextlib
+import gc
+import os
+import pickle
+import select
+import signal
+import subprocess
+import threading
+import time
+import warnings
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Callable, NoReturn, Optional, TypeVar, cast
+
+from guestinit.errors import GuestinitError, HungError
+
+T = TypeVar("T")
+
+_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
+_GRACE = 0.2  # seconds that a killed child gets to go
+_MOST_OUTPUT = 1 << 24
+
+# Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
+_stuck: dict[str, Callable[[], bool]] = {}
+_stuck_lock = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Result:
+    status: int
+    output: str  # standard output and error together
+
+
+def search_path() -> str:
+    """Init may start us with a PATH that lacks the administrator's programs."""
+    return os.pathsep.join(filter(None, [os.environ.get("PATH"), _PATH]))
+
+
+def run(argv: Sequence[str], timeout: float, task: Optional[str] = None) -> Result:
+    """Runs a program without a shell. `task` names it in errors and keeps it from piling up."""
+    task = task or " ".join(argv)
+    _refuse_if_stuck(task)
+    try:
+        process = subprocess.Popen(
+            argv,
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.PIPE,
+            stderr=subprocess.STDOUT,
+            env={**os.environ, "PATH": search_path(), "LC_ALL": "C"},
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise GuestinitError(f"cannot run {argv[0]}: {error.strerror}") from error
+    assert process.stdout is not None
+    with process.stdout as pipe:
+        output = _await(
+            task, process.pid, pipe.fileno(), lambda: process.poll() is not None, timeout
+        )
+    return Result(process.returncode, output.decode(errors="replace").strip())
+
+
+def call(function: Callable[[], T], timeout: float, task: str) -> T:
+    """Calls a function in a forked child, which starts far sooner than a new interpreter.
+
+    Other threads' locks are copied as they stand, so the function must neither log nor import.
+    """
+    _refuse_if_stuck(task)
+    reader, writer = os.pipe()
+    try:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore", DeprecationWarning)
+                pid = os.fork()
+            if pid == 0:
+                _serve(function, writer)
+        finally:
+            os.close(writer)
+        reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
+    finally:
+        os.close(reader)
+    try:
+        value, error = pickle.loads(reply)
+    except (EOFError, pickle.UnpicklingError):
+        raise GuestinitError(f"{task} was killed") from None
+    if error:
+        raise error
+    return cast(T, value)
+
+
+def reap() -> None:
+    """Forgets the stuck children that the kernel has let go."""
+    with _stuck_lock:
+        for task in [task for task, gone in _stuck.items() if gone()]:
+            del _stuck[task]
+
+
+def _refuse_if_stuck(task: str) -> None:
+    reap()
+    if task in _stuck:
+        raise HungError(f"{task} is still stuck from an earlier attempt")
+
+
+def _serve(function: Callable[[], object], writer: int) -> NoReturn:
+    try:
+        # A collected file object would close a descriptor number that is in use again.
+        gc.disable()
+        signal.set_wakeup_fd(-1)
+        os.setsid()
+        # A stuck child must not hold our locks or keep our output open.
+        os.closerange(0, writer)
+        for descriptor in map(int, os.listdir("/proc/self/fd")):
+            if descriptor > writer:
+                with contextlib.suppress(OSError):
+                    os.close(descriptor)
+        try:
+            reply: tuple[object, Optional[Exception]] = (function(), None)
+        except Exception as error:
+            reply = (None, error)
+        with open(writer, "wb") as pipe:
+            pickle.dump(reply, pipe)
+    finally:
+        os._exit(0)
+
+
+def _await(task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float) -> bytes:
+    deadline = time.monotonic() + timeout
+    output = bytearray()
+    poller = select.poll()
+    poller.register(pipe, select.POLLIN)
+
+    def read(seconds: float) -> Optional[bytes]:
+        chunk = os.read(pipe, 65536) if poller.poll(seconds * 1000) else None
+        if chunk and len(output) < _MOST_OUTPUT:
+            output.extend(chunk)
+        return chunk
+
+    # The child's exit ends the wait, not the pipe's: a service that it started may keep that open.
+    while not gone():
+        if time.monotonic() > deadline:
+            _kill(task, pid, gone)
+            raise HungError(f"{task} did not finish in {timeout:g} s")
+        if read(0.05) == b"":
+            time.sleep(0.002)
+    while read(0) and time.monotonic() < deadline + _GRACE:
+        pass
+    return bytes(output)
+
+
+def _kill(task: str, pid: int, gone: Callable[[], bool]) -> None:
+    for send in (os.killpg, os.kill):
+        with contextlib.suppress(ProcessLookupError):
+            send(pid, signal.SIGKILL)
+    time.sleep(_GRACE)
+    if not gone():
+        with _stuck_lock:
+            _stuck[task] = gone

@@ -1,0 +1,17 @@
+"""Failures whose message is fit to show to an operator."""
+
+
+class GuestinitError(Exception):
+    """A command could not do its job."""
+
+
+class ConfigError(GuestinitError):
+    """The configuration, or an argument, is wrong."""
+
+
+class BusyError(GuestinitError):
+    """A mount is in use, so a plain unmount was refused."""
+
+
+class HungError(GuestinitError):
+    """A child process passed its deadline, or an earlier one has not let go yet."""

@@ -1,0 +1,1 @@
+"""What the Linux kernel shows and lets us change."""

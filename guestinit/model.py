@@ -1,0 +1,190 @@
+"""Frozen data that the layers hand to each other."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import Optional
+
+NFS_PORT = 2049
+
+# Origins of a volume's address, weakest first.
+PLATFORM_KEYS = ("docker:nfsvolumes", "sdc:volumes")
+OWNER_KEY = "guestinit:volumes"
+LOCAL = "local"
+PIN = "pin"
+
+
+def nfs_source(host: str, export: str) -> str:
+    return f"[{host}]:{export}" if ":" in host else f"{host}:{export}"
+
+
+def is_beneath(path: str, parent: str) -> bool:
+    return path.startswith(parent.rstrip("/") + "/") and path != parent
+
+
+# What is wanted
+
+
+@dataclass(frozen=True)
+class Hooks:
+    """Commands that stop and start a volume's users around a remount. Never from metadata."""
+
+    stop: tuple[str, ...] = ()
+    start: tuple[str, ...] = ()
+    timeout: float = 60
+
+
+@dataclass(frozen=True)
+class Volume:
+    name: str
+    host: str  # a canonical address, without brackets, or a lower-case name
+    export: str
+    mountpoint: str
+    mode: str = "rw"
+    options: tuple[str, ...] = ()  # Linux spelling, with `nfsvers` turned into `vers`
+    origin: str = LOCAL  # the source that gave the host
+    hooks: Optional[Hooks] = None
+
+    @property
+    def nfsvolume(self) -> str:
+        return nfs_source(self.host, self.export)
+
+    def option(self, name: str) -> Optional[str]:
+        """The option's value, "" for a flag, or None when it is not set."""
+        pairs = (option.partition("=") for option in self.options)
+        return next((value for key, _, value in pairs if key == name), None)
+
+
+@dataclass(frozen=True)
+class Problem:
+    subject: str
+    message: str
+
+
+@dataclass(frozen=True)
+class InvalidVolume:
+    """An entry that is listed but unusable. Whatever it had mounted is left alone."""
+
+    name: str
+    mountpoint: Optional[str]
+    origin: str
+    reason: str
+
+
+@dataclass(frozen=True)
+class Wanted:
+    volumes: tuple[Volume, ...] = ()
+    invalid: tuple[InvalidVolume, ...] = ()
+    problems: tuple[Problem, ...] = ()
+    # False while a list is unknown or has an entry with no usable name: then a volume's absence
+    # proves nothing, and nothing is unmounted.
+    complete: bool = True
+
+
+@dataclass(frozen=True)
+class Candidate:
+    address: str
+    source: str  # an origin, or "dns", "hosts", "cns" or "cloudapi"
+    live: bool = True  # False for an answer that nobody keeps up to date
+
+
+@dataclass(frozen=True)
+class Candidates:
+    """Where a volume may be, best source first."""
+
+    found: tuple[Candidate, ...] = ()
+    pending: bool = False  # a first lookup is still under way
+    notes: tuple[str, ...] = ()  # why a source gave nothing
+
+
+# What is observed
+
+
+@dataclass(frozen=True)
+class Machine:
+    identity: str  # differs between a guest and an image captured from it
+    boot: str  # differs between boots
+    started: float = 0  # time.monotonic() when this guest booted; a zone shares its host's clock
+
+
+@dataclass(frozen=True)
+class Mount:
+    mountpoint: str  # "" when the kernel holds it but our mount table does not show it
+    export: str
+    address: str  # where its requests go now; a zone may only know the name it was given
+    device: str  # the same for bind mounts of one file system
+    mode: str = "rw"
+    version: int = 3
+    port: int = NFS_PORT
+    first_address: str = ""  # where the kernel files its client, if it does
+    group: str = ""  # mounts of one group share transports; "" if it can only be remounted
+    torn: bool = False  # a move stopped half way
+
+
+@dataclass(frozen=True)
+class MountTable:
+    nfs: tuple[Mount, ...] = ()  # oldest first
+    others: Mapping[str, str] = field(default_factory=dict)  # mountpoint to file system type
+
+
+@dataclass(frozen=True)
+class Holder:
+    pid: int
+    command: str
+
+    def __str__(self) -> str:
+        return f"{self.command} ({self.pid})"
+
+
+@dataclass(frozen=True)
+class Witness:
+    """A file that only the right volume will recognise."""
+
+    handle: bytes
+    fileid: int
+    writing: bool = False  # open for writing, so it may have unwritten data
+
+
+@dataclass(frozen=True)
+class Identity:
+    version: int
+    fsid: tuple[int, int]
+    root: Optional[Witness]
+    changed: Optional[int] = None  # the root directory's ctime, in nanoseconds
+    witnesses: tuple[Witness, ...] = ()
+
+
+@dataclass(frozen=True)
+class Offer:
+    """How a server lets an export be mounted."""
+
+    version: int
+    locks: bool = True
+    mountd_port: Optional[int] = None  # set when there is no portmapper to ask
+
+
+class Verdict(Enum):
+    SAME = "same"
+    UNPROVEN = "unproven"  # nothing speaks against it, and too little for it
+    DIFFERENT = "different"
+    REFUSED = "refused"  # it answers, but will not talk about this export
+    SILENT = "silent"
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What one address said when asked about one volume."""
+
+    verdict: Verdict
+    detail: str = ""
+    offer: Optional[Offer] = None
+
+
+@dataclass(frozen=True)
+class Check:
+    """One line of `doctor`."""
+
+    name: str
+    ok: bool
+    detail: str
+    fix: Optional[str] = None
