@@ -1,0 +1,33 @@
+"""The kinds of guest, and how to tell which one this is."""
+
+import os
+from importlib import import_module
+from pathlib import Path
+
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.errors import ConfigError
+
+# Each brand's class, in the module of the brand's name. Only the one in use is imported, since
+# one system's modules need not load on another.
+BRANDS = {"kvm": "Kvm", "lx": "Lx", "smartos": "SmartOS"}
+
+
+def detect(system: str, version: str) -> str:
+    """The brand of a guest with this `uname -s` and `uname -v`."""
+    if system == "Linux":
+        return "lx" if version == "BrandZ virtual linux" else "kvm"
+    if system == "SunOS":
+        return "smartos"
+    raise ConfigError(f"guestinit runs on Linux and SmartOS, and this system is {system}")
+
+
+def load(config: Config, root: Path = Path("/")) -> Brand:
+    name = config.brand
+    if name == "auto":
+        uname = os.uname()
+        name = detect(uname.sysname, uname.version)
+    if name not in BRANDS:
+        raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
+    brand: type[Brand] = getattr(import_module(f"{__name__}.{name}"), BRANDS[name])
+    return brand(config, root)
