@@ -60,3 +60,5 @@ class Config:
     addresses: tuple[Entry, ...] = ()
     pins: Mapping[str, str] = field(default_factory=dict)  # volume name to address
     paused: frozenset[str] = frozenset()  # volume names, or EVERY_VOLUME
+    # Set while the file of pins, pauses and attached addresses is damaged: they are unknown.
+    overrides_error: Optional[str] = None

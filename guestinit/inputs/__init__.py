@@ -1,0 +1,1 @@
+"""Turns what people and the platform write into checked, frozen data."""

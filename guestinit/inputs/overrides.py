@@ -1,0 +1,157 @@
+"""What an operator asked for by command: pins, pauses and local addresses.
+
+That is configuration, not cache, so it lives beside the configuration file.
+"""
+
+import fcntl
+import json
+import logging
+import os
+import time
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Callable
+
+from guestinit.config import EVERY_VOLUME
+from guestinit.errors import GuestinitError
+from guestinit.inputs import text, values
+from guestinit.inputs.text import InputError
+from guestinit.store import write_atomically
+
+log = logging.getLogger(__name__)
+
+FORMAT = 1
+_LOCK_WAIT = 10
+
+
+@dataclass(frozen=True)
+class Overrides:
+    pins: Mapping[str, str] = field(default_factory=dict)
+    paused: frozenset[str] = frozenset()
+    addresses: tuple[Mapping[str, object], ...] = ()
+
+
+def location(config_path: Path) -> Path:
+    return config_path.with_name("overrides.json")
+
+
+def read(config_path: Path) -> Overrides:
+    """Raises InputError if the file is damaged, and OSError if it cannot be read."""
+    try:
+        document = json.loads(text.read(location(config_path)))
+        if document["format"] != FORMAT:
+            raise InputError(f"its format is {text.quote(document['format'])}, not {FORMAT}")
+        pins, paused, addresses = (document[key] for key in ("pins", "paused", "addresses"))
+        if not isinstance(paused, list) or not isinstance(addresses, list):
+            raise TypeError
+        return Overrides(
+            {values.volume_name(name): values.address(pin) for name, pin in pins.items()},
+            frozenset(n if n == EVERY_VOLUME else values.volume_name(n) for n in paused),
+            tuple(text.fold(fields.items()) for fields in addresses),
+        )
+    except (FileNotFoundError, NotADirectoryError):
+        return Overrides()
+    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        raise InputError("it is not as guestinit wrote it") from None
+
+
+def update(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
+    """Applies a change under a lock, and says whether it made a difference."""
+    path = location(config_path)
+    try:
+        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+        # Only root can open the lock, so nobody else can hold it against root.
+        lock = os.open(path.with_name(".overrides.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        try:
+            _acquire(lock, path)
+            return _rewrite(config_path, change)
+        finally:
+            os.close(lock)
+    except OSError as error:
+        raise GuestinitError(f"cannot change {path}: {error.strerror}") from error
+
+
+def pin(config_path: Path, name: str, address: str) -> bool:
+    return update(config_path, lambda old: replace(old, pins={**old.pins, name: address}))
+
+
+def unpin(config_path: Path, name: str) -> bool:
+    def change(old: Overrides) -> Overrides:
+        return replace(old, pins={key: pin for key, pin in old.pins.items() if key != name})
+
+    return update(config_path, change)
+
+
+def pause(config_path: Path, names: Sequence[str]) -> bool:
+    """No names means every volume."""
+    added = frozenset(names or [EVERY_VOLUME])
+    return update(config_path, lambda old: replace(old, paused=old.paused | added))
+
+
+def resume(config_path: Path, names: Sequence[str], known: Sequence[str] = ()) -> bool:
+    """No names means every volume. If all were paused, the rest of `known` stay so."""
+
+    def change(old: Overrides) -> Overrides:
+        paused = old.paused.union(known) if EVERY_VOLUME in old.paused else old.paused
+        return replace(old, paused=paused - {EVERY_VOLUME, *names} if names else frozenset())
+
+    return update(config_path, change)
+
+
+def add_address(config_path: Path, fields: Mapping[str, object]) -> bool:
+    """Replaces an entry for the same address, whatever its prefix length."""
+
+    def change(old: Overrides) -> Overrides:
+        if fields in old.addresses:
+            return old
+        return replace(old, addresses=(*_without(old, fields["address"]), dict(fields)))
+
+    return update(config_path, change)
+
+
+def remove_address(config_path: Path, address: str) -> bool:
+    return update(config_path, lambda old: replace(old, addresses=_without(old, address)))
+
+
+def _without(old: Overrides, address: object) -> tuple[Mapping[str, object], ...]:
+    def bare(value: object) -> str:
+        try:
+            return values.address(str(value).partition("/")[0])
+        except InputError:
+            return str(value)
+
+    return tuple(entry for entry in old.addresses if bare(entry.get("address")) != bare(address))
+
+
+def _acquire(lock: int, path: Path) -> None:
+    deadline = time.monotonic() + _LOCK_WAIT
+    while True:
+        try:
+            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            if time.monotonic() > deadline:
+                raise GuestinitError(f"another command is still changing {path}") from None
+            time.sleep(0.01)
+
+
+def _rewrite(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
+    path = location(config_path)
+    try:
+        old, damage = read(config_path), None
+    except InputError as error:
+        old, damage = Overrides(), error
+    new = change(old)
+    if damage:
+        kept = path.with_name(f"{path.name}.damaged.{time.time_ns()}")
+        os.link(path, kept)
+        log.warning("%s was unusable (%s); it is kept as %s", path, damage, kept.name)
+    if damage or new != old:
+        document = {
+            "format": FORMAT,
+            "pins": dict(new.pins),
+            "paused": sorted(new.paused),
+            "addresses": new.addresses,
+        }
+        write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
+    return new != old

@@ -1,0 +1,106 @@
+"""Mountpoints and exports."""
+
+import posixpath
+import re
+import unicodedata
+from typing import Optional
+
+from guestinit.inputs import values
+from guestinit.inputs.text import InputError, quote
+
+# Nothing may be mounted on or beneath these, on Linux or illumos,
+_SYSTEM_TREES = (
+    *("/bin/", "/sbin/", "/lib/", "/lib32/", "/lib64/", "/libx32/", "/usr/", "/etc/", "/boot/"),
+    *("/dev/", "/proc/", "/sys/", "/run/", "/efi/", "/snap/", "/lost+found/", "/root/.ssh/"),
+    *("/devices/", "/kernel/", "/platform/", "/system/", "/native/", "/.zonecontrol/"),
+    *("/smartdc/", "/opt/local/", "/opt/tools/", "/opt/custom/", "/opt/guestinit/"),
+    *("/var/run/", "/var/lock/", "/var/svc/", "/var/ld/", "/var/spool/cron/"),
+    *("/var/lib/guestinit/", "/var/lib/nfs/", "/var/lib/systemd/", "/var/lib/cloud/"),
+    *("/var/lib/dpkg/", "/var/lib/apt/", "/var/lib/rpm/", "/var/db/guestinit/"),
+)
+# except where common container images keep their content,
+_CONTENT_TREES = ("/usr/share/nginx/html/", "/usr/local/apache2/htdocs/", "/usr/src/app/")
+# nor on these themselves.
+_SYSTEM_DIRECTORIES = {
+    *("/", "/opt", "/root", "/tmp", "/var", "/var/adm", "/var/cache", "/var/db", "/var/lib"),
+    *("/var/log", "/var/spool", "/var/tmp"),
+}
+_LONGEST_PATH = 1023  # illumos's, and the MOUNT protocol's
+_LONGEST_PART = 255
+
+
+def mountpoint_fault(path: str) -> Optional[str]:
+    """Why nothing may be mounted there, if anything speaks against it."""
+    try:
+        _check_mountpoint(path)
+    except InputError as error:
+        return f"mountpoint {error}"
+    return None
+
+
+def mountpoint(value: object) -> str:
+    return _check_mountpoint(values.string(value))
+
+
+def nfsvolume(value: object, trusted: bool) -> tuple[str, str]:
+    """The host and the export."""
+    text = values.string(value)
+    if text.lower().startswith("nfs://"):
+        raise InputError(f"{quote(text)} is a URL; write HOST:/PATH")
+    match = re.fullmatch(r"([^/]+): *(/.*)", text, re.DOTALL)
+    if not match:
+        raise InputError(f"{quote(text)} is not of the form HOST:/PATH")
+    server = match[1].strip()
+    if ":" in server and not (server.startswith("[") and server.endswith("]")):
+        raise InputError(
+            f"{quote(text)} is ambiguous: an IPv6 address goes in brackets, "
+            'and a port in options, as "port=N"'
+        )
+    export = _normal(match[2])
+    # To illumos a comma begins another server, and a space another field of vfstab.
+    if "," in export or (" " in export and not trusted):
+        raise InputError(f"{quote(text)} has a comma or a space in its path")
+    _refuse_dots(match[2])
+    return values.host(server), export
+
+
+def _check_mountpoint(text: str) -> str:
+    path = _normal(text)
+    tree = path + "/"
+    if path in _SYSTEM_DIRECTORIES or tree in _SYSTEM_TREES:
+        raise InputError(f"{path} is a system directory")
+    if tree.startswith(_SYSTEM_TREES) and not tree.startswith(_CONTENT_TREES):
+        raise InputError(f"{path} is inside a system directory")
+    _refuse_dots(text)
+    return path
+
+
+def _refuse_dots(text: str) -> None:
+    # Past a symlink, ".." does not lead where it seems to.
+    if ".." in text.split("/"):
+        raise InputError(f'{quote(text)} has ".." in it; write the path out')
+
+
+def _normal(text: str) -> str:
+    if not text.startswith("/"):
+        raise InputError(f"{quote(text)} is not an absolute path")
+    raw = text.encode(errors="replace")
+    if len(raw) > _LONGEST_PATH or max(map(len, raw.split(b"/"))) > _LONGEST_PART:
+        raise InputError(
+            f"{quote(text)} is too long: the limit is {_LONGEST_PATH} bytes, "
+            f"and {_LONGEST_PART} between slashes"
+        )
+    if not text.isprintable() and not all(map(_is_harmless, text)):
+        raise InputError(f"{quote(text)} holds a control character")
+    if "\ufffd" in text:
+        raise InputError(f"{quote(text)} was damaged by a wrong encoding; save it as UTF-8")
+    return posixpath.normpath("/" + text.lstrip("/"))
+
+
+def _is_harmless(character: str) -> bool:
+    # Some scripts are spelt with wide spaces and with joiners.
+    return (
+        character.isprintable()
+        or character in "\u200c\u200d"
+        or unicodedata.category(character) == "Zs"
+    )

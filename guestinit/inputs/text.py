@@ -1,0 +1,168 @@
+"""Bytes to text, and text to JSON objects, within limits."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from guestinit.config import Entry
+from guestinit.errors import GuestinitError
+
+MOST_BYTES = 1 << 20
+MOST_DEPTH = 32
+MOST_ENTRIES = 1024
+
+# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_PADDING = "\ufeff\u200b\u2060"  # invisible, and picked up by copying from a web page
+_JSON_TOKEN = re.compile(r'"[^"]*"?|[\[\]{}]')
+
+
+class InputError(GuestinitError):
+    """A value or a file cannot be understood."""
+
+
+@dataclass(frozen=True)
+class Clash:
+    """Stands in for a field that one object gives twice, with different values."""
+
+    first: object
+    second: object
+
+    def __repr__(self) -> str:
+        return "two different values"
+
+
+def printable(text: str) -> str:
+    """The text on one line, with whatever could steer a terminal spelt out."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
+
+
+def quote(value: object) -> str:
+    """A value as a message may show it."""
+    text = value if isinstance(value, str) else json.dumps(value, default=repr)
+    text = printable(text[:80]) + ("..." if len(text) > 80 else "")
+    return f'"{text}"' if isinstance(value, str) else text
+
+
+def trim(text: str) -> str:
+    return text.strip().strip(_PADDING).strip()
+
+
+def decode(raw: bytes) -> str:
+    """UTF-8, or what Windows saves, with Unix line ends and no byte-order mark."""
+    _check_size(len(raw))
+    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8")
+    if encoding == "utf-8" and raw[:2].count(0) == 1:
+        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    try:
+        text = raw.decode(encoding)
+    except UnicodeDecodeError as error:
+        line = raw.count(b"\n", 0, error.start) + 1
+        raise InputError(f"line {line} is not {encoding.upper()} text; save it as UTF-8") from None
+    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+
+
+def read(path: Path) -> str:
+    """A file's text. Raises OSError too."""
+    with path.open("rb") as file:
+        return decode(file.read(MOST_BYTES + 1))
+
+
+def fold(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
+    """An object's fields under trimmed, lower-case names."""
+    fields: dict[str, object] = {}
+    for written, value in pairs:
+        name = trim(written).casefold()
+        earlier = fields.setdefault(name, value)
+        if earlier is not value and earlier != value and not isinstance(earlier, Clash):
+            fields[name] = Clash(earlier, value)
+    return fields
+
+
+def load_json(text: str) -> Any:
+    _check_size(len(text))
+    _check_size(len(text.encode(errors="replace")))
+    _check_shape(text)
+    try:
+        return json.loads(trim(text), object_pairs_hook=fold, parse_int=_integer, strict=False)
+    except json.JSONDecodeError as error:
+        where = f"line {error.lineno}, column {error.colno}"
+        raise InputError(f"not valid JSON at {where}: {_explain(error)}") from None
+
+
+def load_objects(key: str, text: str) -> tuple[Entry, ...]:
+    """A metadata value's entries. One that is not an object has no fields."""
+    try:
+        # An owner blanks a key to empty it. From the platform, a blank is a failed answer.
+        if len(text) <= MOST_BYTES and not trim(text) and key.startswith("guestinit:"):
+            return ()
+        value = load_json(text)
+        items = [value] if isinstance(value, dict) else value
+        if not isinstance(items, list):
+            raise InputError(f"expected a JSON array of objects, not {quote(value)}")
+        _check_count(len(items))
+    except InputError as error:
+        raise InputError(f"{key}: {error}") from None
+    return tuple(
+        Entry(f"{key}[{index}]", item if isinstance(item, dict) else {})
+        for index, item in enumerate(items)
+    )
+
+
+def _check_size(size: int) -> None:
+    if size > MOST_BYTES:
+        raise InputError("larger than the limit of 1 MiB")
+
+
+def _check_count(count: int) -> None:
+    if count > MOST_ENTRIES:
+        raise InputError(f"more entries than the limit of {MOST_ENTRIES:,}")
+
+
+def _check_shape(text: str) -> None:
+    """Refuses before the parser spends stack or memory on it."""
+    depth = entries = 0
+    is_array = trim(text).startswith("[")
+    for match in _JSON_TOKEN.finditer(text.replace("\\\\", "").replace('\\"', "")):
+        if match[0] in ("[", "{"):
+            depth += 1
+            if depth > MOST_DEPTH:
+                raise InputError(f"nested deeper than the limit of {MOST_DEPTH}")
+            if depth == 2 and is_array:
+                entries += 1
+                _check_count(entries)
+        elif match[0] in ("]", "}"):
+            depth -= 1
+
+
+def _integer(digits: str) -> float:
+    # Converting a very long integer takes quadratic time.
+    return int(digits) if len(digits) < 40 else float(digits)
+
+
+def _explain(error: json.JSONDecodeError) -> str:
+    before, rest = error.doc[: error.pos].rstrip(), error.doc[error.pos :]
+    if not error.doc:
+        return "the value is blank"
+    if not rest or error.msg.startswith("Unterminated"):
+        return "it ends too soon"
+    if rest[0] in "'\u2018\u2019\u201c\u201d":
+        return 'use straight double quotes (")'
+    if re.match(r",\s*[\]}]", before[-1:] + rest) or re.match(r",\s*[\]}]", rest):
+        return "remove the comma before the closing bracket"
+    if rest.startswith(("//", "/*", "#")):
+        return "JSON has no comments"
+    if error.msg == "Extra data" and rest.lstrip(", \n").startswith("{"):
+        return "several objects go in one array: [{...}, {...}]"
+    return f"did not expect {quote(rest[:20])}"

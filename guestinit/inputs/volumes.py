@@ -1,0 +1,176 @@
+"""Lists of volumes, merged by name and checked."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Callable, Optional, Union
+
+from guestinit.config import Entry
+from guestinit.inputs import options, paths, values
+from guestinit.inputs.paths import mountpoint_fault
+from guestinit.inputs.text import MOST_ENTRIES, InputError, fold, load_objects
+from guestinit.model import LOCAL, PIN, Hooks, InvalidVolume, Problem, Volume, Wanted
+
+__all__ = ["FIELDS", "field_name", "merge", "mountpoint_fault", "parse_list"]
+
+_HOOK_PARSERS: dict[str, Callable[[object], Any]] = {
+    "stop": values.command,
+    "start": values.command,
+    "hook_timeout": values.period,
+}
+FIELDS = ("name", "nfsvolume", "mountpoint", "mode", "readonly", "options", "type", *_HOOK_PARSERS)
+_SPELLINGS = {name.replace("_", ""): name for name in FIELDS}
+
+
+@dataclass(frozen=True)
+class _Field:
+    """One field as one entry gave it. A stronger entry may replace it, fault and all."""
+
+    entry: Entry
+    origin: str
+    value: Any = None
+    fault: Optional[str] = None
+
+
+def parse_list(key: str, text: str) -> tuple[Entry, ...]:
+    """Raises InputError if the value as a whole is malformed or past a limit."""
+    return load_objects(key, text)
+
+
+def field_name(written: str) -> str:
+    """Reads `read_only` and `mount-point` as the fields that they can only mean."""
+    return _SPELLINGS.get(written.replace("_", "").replace("-", "").replace(" ", ""), written)
+
+
+def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]) -> Wanted:
+    """`layers` holds each origin with its entries, weakest first."""
+    merged: dict[str, dict[str, _Field]] = {}
+    problems = []
+    for origin, entries in layers:
+        for entry in entries:
+            fields = dict(_read(entry, origin))
+            name = fields.get("name") or _Field(entry, origin, fault=_missing("name", entry))
+            if name.fault:
+                problems.append(Problem(entry.subject, name.fault))
+            else:
+                _overlay(merged.setdefault(name.value, {}), fields)
+    complete = not problems
+
+    volumes: dict[str, Volume] = {}  # by mountpoint
+    invalid = []
+    for fields in merged.values():
+        result = _build(fields, volumes)
+        if isinstance(result, Volume):
+            if result.name in pins:
+                result = replace(result, host=pins[result.name], origin=PIN)
+            volumes[result.mountpoint] = result
+        else:
+            reason = str(result.fault)
+            place = fields["mountpoint"].value if "mountpoint" in fields else None
+            invalid.append(InvalidVolume(fields["name"].value, place, result.origin, reason))
+            problems.append(Problem(result.entry.subject, reason))
+    return Wanted(tuple(volumes.values()), tuple(invalid), tuple(problems), complete)
+
+
+def _read(entry: Entry, origin: str) -> Iterator[tuple[str, _Field]]:
+    trusted = origin == LOCAL
+    parsers: dict[str, Callable[[object], Any]] = {
+        "name": values.volume_name,
+        "type": lambda value: values.choice(value, ("tritonnfs", "nfs")),
+        "nfsvolume": lambda value: paths.nfsvolume(value, trusted),
+        "mountpoint": paths.mountpoint,
+        "mode": lambda value: values.choice(value, ("rw", "ro")),
+        "readonly": lambda value: "ro" if values.boolean(value) else "rw",
+        "options": lambda value: options.parse(value, trusted),
+        **(_HOOK_PARSERS if trusted else {}),
+    }
+    modes = set()
+    for name, value in fold((field_name(k), v) for k, v in entry.fields.items()).items():
+        is_blank = isinstance(value, str) and not value.strip()
+        if name not in parsers or value is None:
+            continue
+        if is_blank and name in ("type", "mode", "readonly"):
+            continue
+        try:
+            parsed = parsers[name](value)
+        except InputError as error:
+            fault = _Field(entry, origin, fault=f"{name} {error}")
+            if name in ("mode", "readonly"):
+                modes.add(str(fault.fault))
+            else:
+                yield name, fault
+            continue
+        if name in ("mode", "readonly"):
+            modes.add(parsed)
+            continue
+        if name == "options":
+            modes.update({"ro", "rw"}.intersection(parsed))
+            parsed = tuple(option for option in parsed if option not in ("ro", "rw"))
+        yield name, _Field(entry, origin, parsed)
+    if modes:
+        yield "mode", _mode(modes, _Field(entry, origin))
+
+
+def _mode(said: set[str], field: _Field) -> _Field:
+    """Three fields can give the mode. `said` holds what each gave, or its fault."""
+    faults = sorted(said - {"ro", "rw"})
+    if faults:
+        return replace(field, fault=faults[0])
+    if len(said) > 1:
+        return replace(field, fault="mode, readonly and options disagree on ro or rw")
+    return replace(field, value=min(said))
+
+
+def _overlay(merged: dict[str, _Field], fields: Mapping[str, _Field]) -> None:
+    """A later list wins. Within one list, order means nothing, so a disagreement is a fault."""
+    for name, field in fields.items():
+        earlier = merged.get(name)
+        if earlier is None or _list_of(earlier) != _list_of(field):
+            merged[name] = field
+        elif not earlier.fault and (field.fault or earlier.value != field.value):
+            twice = f"the name {fields['name'].value} is also in {earlier.entry.subject}"
+            merged[name] = replace(field, value=None, fault=f"{twice}, with another {name}")
+
+
+def _list_of(field: _Field) -> tuple[str, str]:
+    return field.origin, field.entry.subject.rpartition("[")[0]
+
+
+def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[Volume, _Field]:
+    """The volume, or the field that is at fault."""
+    for field in fields.values():
+        if field.fault:
+            return field
+    name = fields["name"]
+    for needed in ("nfsvolume", "mountpoint"):
+        if needed not in fields:
+            return replace(name, fault=_missing(needed, name.entry))
+    source, place = fields["nfsvolume"], fields["mountpoint"]
+    if place.value in taken:
+        other = taken[place.value].name
+        return replace(place, fault=f"mountpoint {place.value} is already that of {other}")
+    if len(taken) >= MOST_ENTRIES:
+        return replace(name, fault=f"more volumes than the limit of {MOST_ENTRIES:,}")
+
+    given = {key: field.value for key, field in fields.items()}
+    stop, start = given.get("stop", ()), given.get("start", ())
+    return Volume(
+        name=name.value,
+        host=source.value[0],
+        export=source.value[1],
+        mountpoint=place.value,
+        mode=given.get("mode", "rw"),
+        options=given.get("options", ()),
+        origin=source.origin,
+        hooks=Hooks(stop, start, given.get("hook_timeout", Hooks.timeout))
+        if stop or start
+        else None,
+    )
+
+
+def _missing(needed: str, entry: Entry) -> str:
+    if not entry.fields:
+        return "an entry must be an object with a name"
+    near = values.nearest(needed, [name for name in entry.fields if name.isidentifier()][:32], 0.7)
+    return f"{needed} is missing" + (
+        f"; is {near} a misspelling?" if near not in (None, needed) else ""
+    )
