@@ -74,7 +74,7 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
                 warnings.simplefilter("ignore", DeprecationWarning)
                 pid = os.fork()
             if pid == 0:
-                _serve(function, writer)
+                _serve(function, writer, timeout)
         finally:
             os.close(writer)
         reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
@@ -102,12 +102,15 @@ def _refuse_if_stuck(task: str) -> None:
         raise HungError(f"{task} is still stuck from an earlier attempt")
 
 
-def _serve(function: Callable[[], object], writer: int) -> NoReturn:
+def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoReturn:
     try:
         # A collected file object would close a descriptor number that is in use again.
         gc.disable()
         signal.set_wakeup_fd(-1)
         os.setsid()
+        # If the agent is killed, nobody else will keep the deadline.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, timeout + 1)
         # A stuck child must not hold our locks or keep our output open.
         os.closerange(0, writer)
         for descriptor in map(int, os.listdir("/proc/self/fd")):

@@ -6,6 +6,10 @@ from enum import Enum
 from typing import Optional
 
 NFS_PORT = 2049
+PORTMAPPER_PORT = 111
+# Servers want reserved source ports. Ours lie below the kernel's, so the two can be told apart.
+PROBE_PORTS = range(640, 664)
+KERNEL_PORTS = range(665, 1024)
 
 # Origins of a volume's address, weakest first.
 PLATFORM_KEYS = ("docker:nfsvolumes", "sdc:volumes")
@@ -172,12 +176,29 @@ class Verdict(Enum):
 
 
 @dataclass(frozen=True)
+class Question:
+    """Does this address serve this mount's volume, or, with no mount, let the export be mounted?"""
+
+    address: str
+    port: int
+    name: str  # "" for a mount that is not one of our volumes
+    export: str
+    versions: tuple[int, ...]
+    mount: Optional[Mount] = None
+
+    @property
+    def is_current(self) -> bool:
+        return self.mount is not None and self.mount.address == self.address
+
+
+@dataclass(frozen=True)
 class Finding:
-    """What one address said when asked about one volume."""
+    """The answer to a Question."""
 
     verdict: Verdict
     detail: str = ""
     offer: Optional[Offer] = None
+    identity: Optional[Identity] = None  # what was learned of the volume there
 
 
 @dataclass(frozen=True)

@@ -18,6 +18,7 @@ class Brand(ABC):
 
     name: ClassVar[str]
     versions: ClassVar[tuple[int, ...]]  # NFS versions to try when a volume names none, in order
+    address_backend: ClassVar[str]  # how floating addresses are attached: netlink, ipadm or none
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
@@ -73,3 +74,6 @@ class Brand(ABC):
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:  # noqa: B027
         """Brings what it keeps outside the mount table in line. Called when either changes."""
+
+    def uninstall(self) -> None:  # noqa: B027
+        """Undoes what `tidy` did to files that outlive the boot."""

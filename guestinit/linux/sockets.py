@@ -1,0 +1,71 @@
+"""Lists and destroys TCP sockets through sock_diag, as `ss -K` does.
+
+pyroute2 cannot destroy a socket, and importing it would take longer than a whole move.
+"""
+
+import contextlib
+import os
+import socket
+import struct
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+_NETLINK_SOCK_DIAG = 4
+_LIST, _DESTROY = 20, 21
+_REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
+_ERROR, _DONE = 2, 3
+_HEADER = struct.Struct("=IHHII")
+_ID_SIZE = 48
+_OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
+
+
+@dataclass(frozen=True)
+class Connection:
+    source: str
+    source_port: int
+    destination: str
+    port: int
+    family: int
+    socket_id: bytes  # holds the kernel's cookie, so a later socket on these ports is safe
+
+
+def connections() -> list[Connection]:
+    return [
+        _parse(message)
+        for family in (socket.AF_INET, socket.AF_INET6)
+        for message in _exchange(_LIST, _DUMP, family, bytes(_ID_SIZE))
+    ]
+
+
+def destroy(connection: Connection) -> None:
+    """Raises OSError on a kernel built without CONFIG_INET_DIAG_DESTROY."""
+    list(_exchange(_DESTROY, _ACK, connection.family, connection.socket_id))
+
+
+def _parse(message: bytes) -> Connection:
+    family, socket_id = message[0], message[4 : 4 + _ID_SIZE]
+    source_port, port = struct.unpack_from(">HH", socket_id)
+    size = 4 if family == socket.AF_INET else 16
+    source, destination = (socket.inet_ntop(family, socket_id[at : at + size]) for at in (4, 20))
+    return Connection(source, source_port, destination, port, family, socket_id)
+
+
+def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[bytes]:
+    body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _OPEN_STATES) + socket_id
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
+        netlink.settimeout(5)
+        netlink.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body)
+        while True:
+            data, offset = netlink.recv(65536), 0
+            while offset < len(data):
+                length, reply_kind = _HEADER.unpack_from(data, offset)[:2]
+                message = data[offset + _HEADER.size : offset + length]
+                if reply_kind in (_ERROR, _DONE):
+                    code = -struct.unpack_from("=i", message)[0]
+                    # The socket has gone by itself, or the kernel lacks this family.
+                    with contextlib.suppress(FileNotFoundError):
+                        if code:
+                            raise OSError(code, os.strerror(code))
+                    return
+                yield message
+                offset += length + -length % 4

@@ -1,0 +1,149 @@
+"""ONC RPC (RFC 5531) over one TCP connection, with a deadline on every call."""
+
+import contextlib
+import errno
+import random
+import socket
+import struct
+import time
+
+from guestinit.errors import GuestinitError
+from guestinit.model import PROBE_PORTS
+from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32
+
+REPLY_TIMEOUT = 5.0  # for a host that has acknowledged the request, and so is slow but there
+_MOST_BYTES = 1 << 18
+_LAST_FRAGMENT = 1 << 31
+_AUTH_TOOWEAK = 5
+_NO_AUTH = u32(0, 0)
+_ROOT_AUTH = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(0, 0, 0))
+
+
+class SilentError(GuestinitError):
+    """No answer came. The connection is of no more use."""
+
+
+class NoRouteError(SilentError):
+    """This guest is on no network that leads there."""
+
+
+class UnavailableError(GuestinitError):
+    """The server does not have this program or version."""
+
+
+class RefusedError(GuestinitError):
+    """The server understood, and said no."""
+
+
+class KerberosError(RefusedError):
+    """The export wants stronger credentials than AUTH_SYS."""
+
+
+def encode_call(xid: int, program: int, version: int, procedure: int, arguments: bytes) -> bytes:
+    credentials = _ROOT_AUTH if procedure else _NO_AUTH
+    call = u32(xid, 0, 2, program, version, procedure) + credentials + _NO_AUTH + arguments
+    return u32(_LAST_FRAGMENT | len(call)) + call
+
+
+def decode_reply(xid: int, record: bytes) -> Reader:
+    """Checks the header, and returns a reader that stands at the results."""
+    reply = Reader(record)
+    if (reply.u32(), reply.u32()) != (xid, 1):
+        raise MalformedError("its reply does not belong to the call")
+    if reply.u32() != 0:
+        if (reply.u32(), reply.u32()) == (1, _AUTH_TOOWEAK):
+            raise KerberosError("it wants stronger credentials than AUTH_SYS")
+        raise RefusedError("it denies this guest access")
+    reply.u32(), reply.opaque()  # the verifier
+    status = reply.u32()
+    if status in (1, 2):
+        raise UnavailableError("it does not offer this NFS version")
+    if status != 0:
+        raise RefusedError(f"it failed the call (RPC status {status})")
+    return reply
+
+
+class Connection:
+    def __init__(self, address: str, port: int, patience: float) -> None:
+        """`patience` is how long the host may take to acknowledge a packet."""
+        self.address = address
+        self.patience = patience
+        self._xid = random.getrandbits(31)
+        try:
+            self._socket = _connect(address, port, patience)
+        except OSError as error:
+            raise _silence(error) from error
+
+    def call(self, program: int, version: int, procedure: int, arguments: bytes = b"") -> Reader:
+        self._xid = (self._xid + 1) & 0xFFFFFFFF
+        deadline = time.monotonic() + REPLY_TIMEOUT
+        try:
+            self._socket.settimeout(REPLY_TIMEOUT)
+            self._socket.sendall(encode_call(self._xid, program, version, procedure, arguments))
+            return decode_reply(self._xid, self._receive_record(deadline))
+        except OSError as error:
+            raise _silence(error) from error
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _receive_record(self, deadline: float) -> bytes:
+        record = bytearray()
+        while True:
+            marker = int.from_bytes(self._receive(4, deadline), "big")
+            size = marker & ~_LAST_FRAGMENT
+            if len(record) + size > _MOST_BYTES:
+                raise MalformedError("its reply is too large to be NFS")
+            record += self._receive(size, deadline)
+            if marker & _LAST_FRAGMENT:
+                return bytes(record)
+
+    def _receive(self, size: int, deadline: float) -> bytes:
+        data = bytearray()
+        while len(data) < size:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                raise socket.timeout
+            self._socket.settimeout(left)
+            chunk = self._socket.recv(size - len(data))
+            if not chunk:
+                raise SilentError("it closed the connection")
+            data += chunk
+        return bytes(data)
+
+
+def _connect(address: str, port: int, patience: float) -> socket.socket:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    # Port 0 comes last, for a caller that is not root.
+    for source_port in [*random.sample(PROBE_PORTS, 8), 0]:
+        sock = socket.socket(family, socket.SOCK_STREAM)
+        try:
+            _tune(sock, patience)
+            sock.bind(("", source_port))
+            sock.connect((address, port))
+        except OSError as error:
+            sock.close()
+            taken = error.errno in (errno.EACCES, errno.EADDRINUSE, errno.EADDRNOTAVAIL)
+            if not (taken and source_port):
+                raise
+        else:
+            break
+    return sock
+
+
+def _tune(sock: socket.socket, patience: float) -> None:
+    sock.settimeout(patience)
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    # Closing with a reset leaves no TIME_WAIT to use up our few ports.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    with contextlib.suppress(AttributeError, OSError):
+        # This tells a host that has gone from one that is slow. Zones wait out REPLY_TIMEOUT.
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+
+
+def _silence(error: OSError) -> SilentError:
+    if error.errno in (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
+        return NoRouteError("this guest is on no network with a route to it")
+    if error.errno == errno.ECONNREFUSED:
+        return SilentError("nothing serves NFS there")
+    return SilentError("it does not answer")

@@ -1,0 +1,163 @@
+"""Puts questions to one server, over a connection that stays open while it is watched."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Callable, Optional
+
+from guestinit.errors import GuestinitError
+from guestinit.identity import judge
+from guestinit.model import Finding, Identity, Question, Verdict, Witness
+from guestinit.nfs.dialect import Dialect
+from guestinit.nfs.rpc import (
+    Connection,
+    KerberosError,
+    RefusedError,
+    SilentError,
+    UnavailableError,
+)
+from guestinit.nfs.v3 import Version3
+from guestinit.nfs.v4 import Version4
+from guestinit.nfs.xdr import MalformedError
+
+Evidence = Callable[[], Optional[Identity]]
+
+_DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
+_WITNESSES = 4
+# Every ext4 file system has a lost+found with the same handle.
+_NO_PROOF = (b".", b"..", b"lost+found", b".zfs")
+_TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
+
+
+def survey(dialect: Dialect, root: bytes) -> Identity:
+    """Notes the root and a few of the files in it."""
+    attributes = dialect.attributes(root)
+    witnesses: list[Witness] = []
+    with suppress(RefusedError):  # root may be squashed, and the directory private
+        for name in [name for name in dialect.names(root) if name not in _NO_PROOF][:_WITNESSES]:
+            with suppress(RefusedError):
+                handle = dialect.lookup(root, name)
+                found = dialect.attributes(handle)
+                if found.fsid == attributes.fsid:
+                    witnesses.append(Witness(handle, found.fileid))
+    return Identity(
+        dialect.version,
+        attributes.fsid,
+        Witness(root, attributes.fileid),
+        attributes.changed,
+        tuple(witnesses),
+    )
+
+
+class Server:
+    """Used by one thread at a time."""
+
+    def __init__(self, address: str, port: int) -> None:
+        self.address = address
+        self.port = port
+        self._connection: Optional[Connection] = None
+        # A connection that never broke still leads to the server that proved itself on it.
+        self._trusted_from: dict[Question, float] = {}
+
+    def answer(
+        self,
+        question: Question,
+        remembered: Optional[Identity],
+        evidence: Evidence,
+        patience: float,
+    ) -> Finding:
+        reused = self._connection is not None
+        started = time.monotonic()
+        try:
+            if question.mount is None:
+                return self._examine_export(question, remembered, patience)
+            with self._speaking(question.mount.version, patience) as dialect:
+                if question.is_current:
+                    return self._watch(dialect, question, remembered, evidence)
+                dialect.ping()  # before the kernel's evidence, which costs a child process
+                return judge(evidence(), remembered, dialect.recognise)
+        except KerberosError as error:
+            return Finding(Verdict.UNPROVEN, str(error))
+        except (RefusedError, UnavailableError) as error:
+            return Finding(Verdict.REFUSED, str(error))
+        except (SilentError, MalformedError) as error:
+            # A reset comes at once, and says only that the server dropped an old connection.
+            if reused and time.monotonic() - started < patience / 2:
+                return self.answer(question, remembered, evidence, patience)
+            return Finding(Verdict.SILENT, str(error))
+        except GuestinitError as error:
+            return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
+
+    def close(self) -> None:
+        if self._connection:
+            self._connection.close()
+        self._connection = None
+        self._trusted_from.clear()
+
+    @contextmanager
+    def _speaking(self, version: int, patience: float) -> Iterator[Dialect]:
+        if version not in _DIALECTS:
+            raise UnavailableError(f"NFS version {version} is not supported")
+        self._connection = self._connection or Connection(self.address, self.port, patience)
+        dialect = _DIALECTS[version](self._connection)
+        try:
+            yield dialect
+        except (SilentError, MalformedError):
+            self.close()
+            raise
+        finally:
+            dialect.finish()
+
+    def _watch(
+        self,
+        dialect: Dialect,
+        question: Question,
+        remembered: Optional[Identity],
+        evidence: Evidence,
+    ) -> Finding:
+        """Checks the address that a mount is using, and keeps its identity up to date."""
+        now = time.monotonic()
+        trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
+        if trusted and remembered and remembered.root:
+            root = dialect.recognise(remembered.root.handle)
+            if root and (root.fsid, root.changed) == (remembered.fsid, remembered.changed):
+                return Finding(Verdict.SAME)
+            if judge(None, remembered, dialect.recognise).verdict is Verdict.SAME:
+                return Finding(Verdict.SAME, identity=survey(dialect, remembered.root.handle))
+
+        dialect.ping()
+        kernel = evidence()
+        finding = judge(kernel, remembered, dialect.recognise, moving=False)
+        if finding.verdict is Verdict.DIFFERENT:
+            self._trusted_from[question] = now + _TRUST_AFTER
+            return finding
+        if finding.verdict is Verdict.UNPROVEN and remembered and not trusted:
+            return finding
+        self._trusted_from[question] = now
+        roots = [known.root.handle for known in (kernel, remembered) if known and known.root]
+        handle = roots[0] if roots else dialect.open_export(question.export)[0]
+        return Finding(Verdict.SAME, identity=survey(dialect, handle))
+
+    def _examine_export(
+        self, question: Question, remembered: Optional[Identity], patience: float
+    ) -> Finding:
+        failures: list[GuestinitError] = []
+        for version in question.versions:
+            # Where no connection can be made, another version will do no better.
+            self._connection = self._connection or Connection(self.address, self.port, patience)
+            try:
+                with self._speaking(version, patience) as dialect:
+                    dialect.ping()
+                    root, offer = dialect.open_export(question.export)
+                    finding = Finding(Verdict.UNPROVEN)
+                    found = survey(dialect, root)
+                    if remembered and remembered.version == version:
+                        finding = judge(None, remembered, dialect.recognise)
+                        if (found.fsid, found.root) != (remembered.fsid, remembered.root):
+                            finding = Finding(Verdict.DIFFERENT, "that path is another volume")
+                    return replace(finding, offer=offer, identity=found)
+            except GuestinitError as error:
+                failures.append(error)
+        # That a version is missing says less than what went wrong with the other one.
+        raise min(failures, key=lambda error: isinstance(error, UnavailableError))

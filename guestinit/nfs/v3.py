@@ -1,0 +1,73 @@
+"""NFS version 3 (RFC 1813), with its portmapper and MOUNT protocols."""
+
+import os
+from contextlib import closing, suppress
+from typing import Optional
+
+from guestinit.errors import GuestinitError
+from guestinit.identity import Attributes
+from guestinit.model import PORTMAPPER_PORT, Offer
+from guestinit.nfs.dialect import NFS_PROGRAM, Dialect, require_success
+from guestinit.nfs.rpc import Connection, SilentError
+from guestinit.nfs.xdr import Reader, opaque, u32, u64
+
+_PORTMAPPER, _MOUNT, _LOCK_MANAGER = 100000, 100005, 100021
+_GETPORT, _MNT = 3, 1
+_GETATTR, _LOOKUP, _READDIR = 1, 3, 16
+_TCP = 6
+_ATTRIBUTES_SIZE = 84
+_TRITON_V1_MOUNTD = 1892
+
+
+class Version3(Dialect):
+    version = 3
+
+    def attributes(self, handle: bytes) -> Attributes:
+        reply = self._call(_GETATTR, opaque(handle))
+        reply.take(44)  # type to rdev
+        fsid, fileid = reply.u64(), reply.u64()
+        reply.take(16)  # atime and mtime
+        return Attributes((fsid, 0), fileid, reply.u32() * 10**9 + reply.u32())
+
+    def open_export(self, export: str) -> tuple[bytes, Offer]:
+        mountd, lockd = self._ports()
+        if mountd == 0:
+            raise SilentError("its mountd is not running")
+        path = opaque(os.fsencode(export))
+        with self._connect(mountd or _TRITON_V1_MOUNTD) as connection:
+            reply = connection.call(_MOUNT, 3, _MNT, path)
+            require_success(reply.u32())
+            handle = reply.opaque()
+        offer = Offer(3, locks=bool(lockd), mountd_port=None if mountd else _TRITON_V1_MOUNTD)
+        return handle, offer
+
+    def names(self, directory: bytes) -> list[bytes]:
+        reply = self._call(_READDIR, opaque(directory) + u64(0) + bytes(8) + u32(1024))
+        reply.take((_ATTRIBUTES_SIZE if reply.u32() else 0) + 8)
+        names = []
+        while reply.u32():
+            reply.u64()  # Triton's version 1 server makes this file id up
+            names.append(reply.opaque())
+            reply.u64()
+        return names
+
+    def lookup(self, directory: bytes, name: bytes) -> bytes:
+        return self._call(_LOOKUP, opaque(directory) + opaque(name)).opaque()
+
+    def _call(self, procedure: int, arguments: bytes) -> Reader:
+        reply = self.connection.call(NFS_PROGRAM, 3, procedure, arguments)
+        require_success(reply.u32())
+        return reply
+
+    def _ports(self) -> tuple[Optional[int], Optional[int]]:
+        """Where mountd and the lock manager listen: 0 if nowhere, None with no portmapper."""
+        with suppress(GuestinitError), self._connect(PORTMAPPER_PORT) as connection:
+            mountd, lockd = (
+                connection.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0)).u32()
+                for program, version in ((_MOUNT, 3), (_LOCK_MANAGER, 4))
+            )
+            return mountd & 0xFFFF, lockd
+        return None, None
+
+    def _connect(self, port: int) -> "closing[Connection]":
+        return closing(Connection(self.connection.address, port, self.connection.patience))
