@@ -6,6 +6,7 @@ import logging
 import os
 import threading
 import time
+from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Optional
@@ -31,10 +32,11 @@ def describe(event: Mapping[str, Any]) -> str:
 class Events:
     """Anybody may read them. Those of another machine, as in a captured image, are skipped."""
 
-    def __init__(self, state_dir: Path, owner: str) -> None:
+    def __init__(self, state_dir: Path, owner: str, logged: bool = True) -> None:
         self._newer = state_dir / "events.jsonl"
         self._older = state_dir / "events.1.jsonl"
         self._owner = owner
+        self._logged = logged
         self._lock = threading.Lock()
 
     def add(
@@ -51,19 +53,19 @@ class Events:
             "why": why[:_LONGEST_TEXT],
             "stalled": None if stalled is None else round(stalled, 2),
         }
-        log.info("%s", describe(event))
+        if self._logged:
+            log.info("%s", describe(event))
         with self._lock, contextlib.suppress(OSError, ValueError, TypeError):
             self._append(json.dumps(event, default=str, allow_nan=False).encode() + b"\n")
 
-    def read(self) -> list[Event]:
+    def read(self, last: Optional[int] = None) -> list[Event]:
         """Oldest first. Raises OSError if they are there but cannot be read."""
-        return list(self._parse(self._lines()))
+        return list(deque(self._parse(self._lines()), last))
 
     def follow(self, last: Optional[int] = None) -> Iterator[Event]:
         """The `last` ones so far, or all, and then each new one, for ever."""
         stamp, seen = self._stamp(), self._lines()
-        earlier = list(self._parse(seen))
-        yield from earlier if last is None else earlier[max(len(earlier) - last, 0) :]
+        yield from deque(self._parse(seen), last)
         while True:
             time.sleep(_POLL)
             if stamp != (stamp := self._stamp()):

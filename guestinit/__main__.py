@@ -1,0 +1,3 @@
+from guestinit.cli import main
+
+main()

@@ -1,0 +1,112 @@
+"""The `guestinit` command. A subcommand parses, calls and prints."""
+
+import importlib
+import io
+import logging
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn, Optional
+
+import click
+
+from guestinit import __version__, logs
+from guestinit.cli import output
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.inputs import settings, text, values
+
+log = logging.getLogger(__name__)
+
+# Each is imported only when it is asked for, so that `status` starts fast.
+COMMANDS = {
+    "status": "looking:status",
+    "explain": "looking:explain",
+    "plan": "looking:plan",
+    "wait": "looking:wait",
+    "events": "history:events",
+    "doctor": "checkup:doctor",
+    "refresh": "passes:refresh",
+    "pause": "control:pause",
+    "resume": "control:resume",
+    "pin": "control:pin",
+    "unpin": "control:unpin",
+    "remount": "control:remount",
+    "address": "address:command",
+    "boot": "passes:boot",
+    "run": "passes:run",
+    "shutdown": "passes:shutdown",
+    "import-fstab": "setup:import_fstab",
+    "clean": "setup:clean",
+    "operator": "operator:command",
+}
+
+
+class _LazyGroup(click.Group):
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> Optional[click.Command]:
+        if cmd_name not in COMMANDS:
+            return None
+        module, _, attribute = COMMANDS[cmd_name].partition(":")
+        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
+        command.name = cmd_name
+        return command
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[Optional[str], Optional[click.Command], list[str]]:
+        if args[0] not in COMMANDS and not args[0].startswith("-") and not ctx.resilient_parsing:
+            hint = values.suggestion(args[0].lower(), COMMANDS)
+            ctx.fail(f"No such command {text.quote(args[0])}{hint}")
+        return super().resolve_command(ctx, args)
+
+
+@click.group("guestinit", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.option(
+    "--config",
+    type=click.Path(path_type=Path, readable=False),
+    help="The configuration file. Default: $GUESTINIT_CONFIG, else /etc/guestinit/config.toml. "
+    "Files in conf.d beside it are read too.",
+)
+@click.version_option(__version__, message="guestinit %(version)s")
+@click.pass_context
+def root(ctx: click.Context, config: Optional[Path]) -> None:
+    """Mount NFS volumes and follow them when their address changes.
+
+    Exits 0 when all is well, 1 when the command could not do its job, 2 for bad usage or
+    configuration, and 3 when it ran but a volume, address or source needs attention.
+
+    \b
+    Examples:
+      guestinit status
+      guestinit explain data
+    """
+    ctx.obj = lambda: settings.load(config)
+
+
+def main(args: Optional[Sequence[str]] = None) -> NoReturn:
+    for stream in (sys.stdout, sys.stderr):
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    logs.setup(daemon=False)
+    sys.exit(_exit_code(args))
+
+
+def _exit_code(args: Optional[Sequence[str]]) -> int:
+    try:
+        return int(root.main(args, prog_name="guestinit", standalone_mode=False) or output.OK)
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except (click.Abort, KeyboardInterrupt):
+        return output.INTERRUPTED
+    except GuestinitError as error:
+        log.error("%s", error)
+        return output.USAGE if isinstance(error, ConfigError) else output.FAILED
+    except OSError as error:
+        log.error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)
+        output.abandon()
+    except Exception:
+        log.exception("internal error (GUESTINIT_DEBUG=1 shows more)")
+    return output.FAILED

@@ -1,0 +1,38 @@
+"""The `doctor` command."""
+
+from dataclasses import asdict
+
+import click
+
+from guestinit.cli import output, progress
+from guestinit.cli.common import Load, json_option
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def doctor(load: Load, as_json: bool) -> None:
+    """Check everything that mounting and moving depend on.
+
+    Checks tools, kernel support, init wiring, metadata, DNS and each volume's server, and names the
+    fix for each failure. Changes nothing.
+
+    \b
+    Example:
+      guestinit doctor
+    """
+    from guestinit.doctor import examine
+
+    config = load()
+    with progress.shown("checking"):
+        checks = examine(config)
+    failures = [check for check in checks if not check.ok]
+    if as_json:
+        health = "degraded" if failures else "ok"
+        output.emit_json({"format": 1, "health": health, "checks": list(map(asdict, checks))})
+    else:
+        output.table([("ok" if c.ok else "FAIL", c.name, c.detail) for c in checks], coloured=0)
+        if failures:
+            output.say("", "To fix:", *(f"  {c.name}: {c.fix or c.detail}" for c in failures))
+    if failures:
+        click.get_current_context().exit(output.ATTENTION)

@@ -1,0 +1,91 @@
+"""Parameters and checks that several commands share."""
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import Any, Callable, Optional, TypeVar
+
+import click
+
+from guestinit.config import Config
+from guestinit.errors import GuestinitError
+from guestinit.inputs import settings, values
+from guestinit.inputs.text import InputError
+
+F = TypeVar("F", bound=Callable[..., Any])
+Load = Callable[[], Config]
+Report = Mapping[str, Any]
+
+
+def checked(parse: Callable[[object], object]) -> Callable[..., object]:
+    """A callback that reads an argument as the same value is read in a file."""
+
+    def callback(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
+        try:
+            return tuple(map(parse, value)) if isinstance(value, tuple) else parse(value)
+        except InputError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def json_option(command: F) -> F:
+    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
+
+
+def timeout_option(default: int) -> Callable[[F], F]:
+    return click.option(
+        "--timeout",
+        default=str(default),
+        metavar="SECONDS",
+        callback=checked(values.duration),
+        help=f"Stop waiting after this long. Default: {default}.",
+    )
+
+
+def volume_argument(command: F) -> F:
+    return _volumes("volume", 1)(command)  # type: ignore[no-any-return]
+
+
+def volumes_argument(command: F) -> F:
+    return _volumes("volumes", -1, "[VOLUME]...")(command)  # type: ignore[no-any-return]
+
+
+def require_root(what: str) -> None:
+    if os.geteuid() != 0:
+        raise GuestinitError(f"only root may {what}; try again with sudo")
+
+
+def known_volumes(config: Config) -> list[str]:
+    """The names that local files and the last pass know of. Makes no request."""
+    from guestinit import front
+    from guestinit.inputs import volumes
+    from guestinit.model import LOCAL
+
+    local = volumes.merge([(LOCAL, config.volumes)], {})
+    names = {volume["name"] for volume in front.status(config)["volumes"]}
+    names.update(volume.name for volume in local.volumes)
+    names.update(volume.name for volume in local.invalid)
+    return sorted(names)
+
+
+def no_such_volume(name: str, known: Sequence[str]) -> str:
+    hint = values.suggestion(name, known) or "; `guestinit status` lists them"
+    return f"no volume is named {name}{hint}"
+
+
+def _volumes(name: str, count: int, metavar: Optional[str] = None) -> Any:
+    return click.argument(
+        name,
+        nargs=count,
+        metavar=metavar,
+        callback=checked(values.volume_name),
+        shell_complete=_complete_volume,
+    )
+
+
+def _complete_volume(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
+    try:
+        known = known_volumes(settings.load(ctx.find_root().params.get("config")))
+    except (GuestinitError, OSError):
+        return []
+    return [name for name in known if name.startswith(typed)]

@@ -1,0 +1,168 @@
+"""The commands by which an operator overrules the agent."""
+
+import sys
+from collections.abc import Sequence
+
+import click
+
+from guestinit import front
+from guestinit.cli import output, progress, report
+from guestinit.cli.common import (
+    Load,
+    checked,
+    known_volumes,
+    no_such_volume,
+    require_root,
+    volume_argument,
+    volumes_argument,
+)
+from guestinit.config import EVERY_VOLUME, Config
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.events import Events
+from guestinit.inputs import overrides, values
+
+
+@click.command()
+@volumes_argument
+@click.pass_obj
+def pause(load: Load, volumes: Sequence[str]) -> None:
+    """Stop mounting, moving and unmounting volumes.
+
+    With no name, pauses all of them. Watching goes on. A pause lasts until `resume`, across
+    reboots too.
+
+    \b
+    Example:
+      guestinit pause data
+    """
+    config = load()
+    require_root("pause volumes")
+    _require_known(volumes, known_volumes(config))
+    changed = overrides.pause(config.path, volumes)
+    _announce(config, changed, "paused", volumes)
+    output.say(f"Paused {_list(volumes)}. Undo with: {' '.join(['guestinit resume', *volumes])}")
+
+
+@click.command()
+@volumes_argument
+@click.pass_obj
+def resume(load: Load, volumes: Sequence[str]) -> None:
+    """Let paused volumes be changed again.
+
+    With no name, resumes all of them.
+
+    \b
+    Example:
+      guestinit resume
+    """
+    config = load()
+    require_root("resume volumes")
+    known = known_volumes(config)
+    _require_known(volumes, [*known, *config.paused - {EVERY_VOLUME}])
+    changed = overrides.resume(config.path, volumes, known)
+    _announce(config, changed, "resumed", volumes)
+    output.say(f"Resumed {_list(volumes)}." if changed else "Nothing to resume.")
+
+
+@click.command()
+@volume_argument
+@click.argument("address", callback=checked(values.address))
+@click.pass_obj
+def pin(load: Load, volume: str, address: str) -> None:
+    """Give a volume's address, overriding every source.
+
+    The address must still prove that it serves the same volume before a mount moves to it. A pin
+    lasts until `unpin`, across reboots too.
+
+    \b
+    Example:
+      guestinit pin data 192.0.2.11
+    """
+    config = load()
+    require_root("pin a volume")
+    _require_known([volume], known_volumes(config))
+    changed = overrides.pin(config.path, volume, address)
+    _announce(config, changed, "pinned", [volume], f"to {address}, by command")
+    output.say(f"Pinned {volume} to {address}. Undo with: guestinit unpin {volume}")
+
+
+@click.command()
+@volume_argument
+@click.pass_obj
+def unpin(load: Load, volume: str) -> None:
+    """Let a volume's address come from its sources again.
+
+    \b
+    Example:
+      guestinit unpin data
+    """
+    config = load()
+    require_root("unpin a volume")
+    _require_known([volume], [*known_volumes(config), *config.pins])
+    changed = overrides.unpin(config.path, volume)
+    _announce(config, changed, "unpinned", [volume])
+    output.say(f"Unpinned {volume}." if changed else f"{volume} was not pinned.")
+
+
+@click.command()
+@volume_argument
+@click.option("--force", is_flag=True, help="Detach it even if it is busy or its server is dead.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask before forcing.")
+@click.pass_obj
+def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
+    """Unmount a volume and mount it again.
+
+    This accepts a volume that was replaced by another. Without --force, a mount that is in use is
+    left alone. With it, unwritten data may be lost, so it lists the processes that hold the mount
+    and asks first.
+
+    \b
+    Examples:
+      guestinit remount data
+      guestinit remount data --force
+    """
+    config = load()
+    require_root("remount a volume")
+    if force:
+        _confirm(volume, front.holders(config, volume), yes)
+    with progress.shown(f"remounting {volume}"):
+        result = front.remount(config, volume, force)
+    report.show(result)
+    if not any(v["name"] == volume and v["state"] == "mounted" for v in result["volumes"]):
+        click.get_current_context().exit(output.ATTENTION)
+
+
+def _confirm(volume: str, holders: Sequence[str], yes: bool) -> None:
+    held = f"is held by {', '.join(holders)}" if holders else "has no holder that can be seen"
+    output.note(f"{volume} {held}. Forcing it loses whatever is not yet written to the server.")
+    if yes:
+        return
+    try:
+        is_sure = sys.stdin is not None and click.confirm("Force it?", err=True)
+    except click.Abort:
+        output.note("")
+        is_sure = False
+    if not is_sure:
+        raise GuestinitError(f"{volume} was left alone; --yes forces it without asking")
+
+
+def _require_known(names: Sequence[str], known: Sequence[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ConfigError(no_such_volume(name, known))
+
+
+def _announce(
+    config: Config, changed: bool, kind: str, names: Sequence[str], why: str = "by command"
+) -> None:
+    if changed:
+        history = Events(config.state_dir, front.brand(config).machine().identity, logged=False)
+        for name in names or [_list(names)]:
+            history.add(kind, name, why)
+    front.reload(config)
+    if changed and kind != "paused" and not front.status(config)["daemon"]:
+        output.note("The daemon is not running: `guestinit refresh` applies this now.")
+
+
+def _list(names: Sequence[str]) -> str:
+    return ", ".join(names) or "all volumes"

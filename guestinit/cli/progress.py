@@ -1,0 +1,62 @@
+"""One line on a terminal that says what a command is waiting for. A log gets none of it."""
+
+import contextlib
+import itertools
+import os
+import sys
+import threading
+import time
+from collections.abc import Iterator, Sequence
+from typing import Callable
+
+from guestinit import logs
+from guestinit.cli.common import Report
+from guestinit.inputs.text import printable
+
+_TICK = 0.2
+
+
+@contextlib.contextmanager
+def shown(doing: str, names: Sequence[str] = ()) -> Iterator[Callable[[Report], None]]:
+    """Yields a function to call with each new status document."""
+    if not logs.stderr_is_terminal():
+        yield lambda report: None
+        return
+    started = time.monotonic()
+    done = threading.Event()
+    text = doing
+
+    def update(report: Report) -> None:
+        nonlocal text
+        text = _summary(report, names) or doing
+
+    def draw() -> None:
+        with contextlib.suppress(OSError):
+            for spinner in itertools.cycle("|/-\\"):
+                line = printable(f"{spinner} {time.monotonic() - started:.0f} s  {text}")
+                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+                _write(line[: width - 1])
+                if done.wait(_TICK):
+                    return _write("")
+
+    thread = threading.Thread(target=draw, daemon=True)
+    thread.start()
+    try:
+        yield update
+    finally:
+        done.set()
+        thread.join(1)
+
+
+def _summary(report: Report, names: Sequence[str]) -> str:
+    volumes = [volume for volume in report["volumes"] if not names or volume["name"] in names]
+    late = [volume for volume in volumes if volume["state"] != "mounted"]
+    if not late:
+        return ""
+    first = f"{late[0]['name']}: {late[0]['reason'] or late[0]['state']}"
+    return f"{len(volumes) - len(late)} of {len(volumes)} mounted; {first}"
+
+
+def _write(line: str) -> None:
+    # Past Python's buffer, whose lock a forked child could otherwise inherit while it is held.
+    os.write(sys.stderr.fileno(), (logs.ERASE_LINE + line).encode(errors="replace"))
