@@ -35,8 +35,8 @@ COMMANDS = {
     "boot": "passes:boot",
     "run": "passes:run",
     "shutdown": "passes:shutdown",
-    "import-fstab": "setup:import_fstab",
-    "clean": "setup:clean",
+    "import-fstab": "fstab:import_fstab",
+    "clean": "cleaning:clean",
     "operator": "operator:command",
 }
 

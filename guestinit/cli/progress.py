@@ -37,7 +37,8 @@ def shown(doing: str, names: Sequence[str] = ()) -> Iterator[Callable[[Report], 
                 width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
                 _write(line[: width - 1])
                 if done.wait(_TICK):
-                    return _write("")
+                    break
+            _write("")
 
     thread = threading.Thread(target=draw, daemon=True)
     thread.start()
