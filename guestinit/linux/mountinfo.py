@@ -24,9 +24,8 @@ class Line:
     options: Mapping[str, str]  # the superblock's; "" for a flag
 
 
-def parse(text: str, escaped: bool = True) -> list[Line]:
-    """Skips lines that make no sense. In LX, `escaped=False` keeps a path's own backslashes."""
-    decode = _unescape if escaped else str
+def parse(text: str) -> list[Line]:
+    """Skips lines that make no sense."""
     lines = []
     # Not splitlines(): a path may hold any of the other characters that it breaks at.
     for row in text.split("\n"):
@@ -36,15 +35,15 @@ def parse(text: str, escaped: bool = True) -> list[Line]:
             continue
         source, _, listed = row[middle.end() :].rpartition(" ")
         pairs = (option.partition("=") for option in listed.split(",") if option)
-        options = {decode(key): decode(value) for key, _, value in pairs}
+        options = {unescape(key): unescape(value) for key, _, value in pairs}
         lines.append(
             Line(
                 device=head[1],
-                root=decode(head[2]),
-                mountpoint=decode(row[head.end() : middle.start()]),
+                root=unescape(head[2]),
+                mountpoint=unescape(row[head.end() : middle.start()]),
                 mode="ro" if "ro" in options else middle[1],
                 fstype=middle[2],
-                source=decode(source),
+                source=unescape(source),
                 options=options,
             )
         )
@@ -60,5 +59,5 @@ def split_source(source: str) -> tuple[str, str]:
     return host, "/" + "/".join(filter(None, export.split("/")))
 
 
-def _unescape(field: str) -> str:
+def unescape(field: str) -> str:
     return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)

@@ -1,0 +1,136 @@
+"""A native SmartOS zone."""
+
+import logging
+import os
+import re
+import stat
+import threading
+import time
+from collections.abc import Sequence
+from concurrent import futures
+from typing import Callable
+
+from guestinit import child
+from guestinit.brands.zone import Zone, complaint
+from guestinit.errors import BusyError, GuestinitError
+from guestinit.illumos import mnttab, vfstab
+from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
+from guestinit.store import write_atomically
+
+log = logging.getLogger(__name__)
+
+_SERVICES = {
+    "boot service": "svc:/site/guestinit-boot:default",
+    "daemon service": "svc:/site/guestinit:default",
+    "lock manager": "svc:/network/nfs/nlockmgr:default",
+}
+
+
+class SmartOS(Zone):
+    name = "smartos"
+    address_backend = "ipadm"
+    native = ""
+    mount_command = ("usr/sbin/mount", "-F", "nfs")
+
+    def machine(self) -> Machine:
+        # illumos has no boot id, but each boot of a zone mounts /proc afresh.
+        proc = next((line for line in self._lines() if line.mountpoint == "/proc"), None)
+        if proc is None:
+            raise GuestinitError(f"{self.root / 'etc/mnttab'} does not list /proc")
+        uptime = max(time.time() - proc.time, 0)
+        started = max(round(time.monotonic() - uptime), 0)
+        return Machine(self._zone_name(), f"{proc.time}-{proc.device}", started)
+
+    def holders(self, mount: Mount) -> Sequence[Holder]:
+        try:
+            users = self._ask("usr/sbin/fuser", "-c", mount.mountpoint)
+        except GuestinitError:
+            return []
+        # "/data:     812o     907cm [nfssrv]": each process id, then letters for its kind of use.
+        listed = users.partition(f"{mount.mountpoint}: ")[2].split("\n")[0]
+        pids = sorted({int(pid) for pid in re.findall(r"(?<!\S)([0-9]+)[a-z]*(?!\S)", listed)})
+        names = self._commands(pids) if pids else {}
+        return [Holder(pid, names.get(pid, "unknown")) for pid in pids]
+
+    def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        mountpoints = {volume.mountpoint for volume in volumes}
+        if self._edit_vfstab(lambda text: vfstab.disable(text, mountpoints)):
+            log.info(
+                "vfstab: turned off the platform's lines for the volumes that guestinit mounts"
+            )
+
+    def uninstall(self) -> None:
+        if self._edit_vfstab(vfstab.restore):
+            log.info("vfstab: turned the platform's lines back on")
+
+    def checks(self) -> Sequence[Check]:
+        return [*super().checks(), *(self._service(*item) for item in _SERVICES.items())]
+
+    def _lines(self) -> Sequence[mnttab.Line]:
+        return mnttab.parse(self._read("etc/mnttab"))
+
+    def _detach(self, mount: Mount, force: bool) -> None:
+        argv = [str(self._native("usr/sbin/umount")), *(["-f"] if force else []), mount.mountpoint]
+        task = f"{'forcibly ' if force else ''}unmounting {mount.mountpoint}"
+        outcome: futures.Future[child.Result] = futures.Future()
+
+        def run() -> None:
+            try:
+                outcome.set_result(child.run(argv, self.unmount_timeout, task))
+            except Exception as error:
+                outcome.set_exception(error)
+
+        # Once the mount is gone, umount still tries to tell the server, which may be dead. The
+        # thread waits that out, and we do not.
+        threading.Thread(target=run, daemon=True).start()
+        while not futures.wait([outcome], 0.05).done:
+            if not self._is_mounted(mount):
+                return
+        result = outcome.result()
+        if result.output.endswith(" busy"):
+            raise BusyError(f"{mount.mountpoint} is in use")
+        if result.status != 0:
+            raise GuestinitError(f"cannot unmount {mount.mountpoint}: {complaint(result)}")
+
+    def _commands(self, pids: Sequence[int]) -> dict[int, str]:
+        try:
+            rows = self._ask(
+                "usr/bin/ps", "-o", "pid=", "-o", "comm=", "-p", ",".join(map(str, pids))
+            )
+        except GuestinitError:
+            return {}
+        return {
+            int(pid): "".join(c if c.isprintable() else "?" for c in os.path.basename(command))
+            for pid, command in re.findall(r"(?m)^ *([0-9]+) +(.*\S)", rows)
+        }
+
+    def _service(self, name: str, fmri: str) -> Check:
+        try:
+            state = self._ask("usr/bin/svcs", "-H", "-o", "state", fmri)
+        except GuestinitError as error:
+            return Check(name, False, str(error), "run this in a SmartOS zone")
+        if state == "online":
+            return Check(name, True, f"{fmri} is online")
+        if state == "disabled":
+            return Check(name, False, f"{fmri} is disabled", f"svcadm enable -r {fmri}")
+        if "match" in state:
+            return Check(name, False, f"{fmri} is not installed", "run brands/smartos/install.sh")
+        return Check(name, False, f"{fmri} is {state}", f"svcs -xv {fmri}")
+
+    def _ask(self, program: str, *arguments: str) -> str:
+        return child.run([str(self._native(program)), *arguments], self.lookup_timeout).output
+
+    def _edit_vfstab(self, edit: Callable[[str], str]) -> bool:
+        path = (self.root / "etc/vfstab").resolve()
+        try:
+            before = os.fsdecode(path.read_bytes())
+            after = edit(before)
+            if after != before:
+                status = path.stat()
+                write_atomically(path, os.fsencode(after), stat.S_IMODE(status.st_mode))
+                os.chown(path, status.st_uid, status.st_gid)
+        except FileNotFoundError:
+            return False
+        except OSError as error:
+            raise GuestinitError(f"cannot update {path}: {error.strerror}") from error
+        return after != before

@@ -1,0 +1,162 @@
+"""What LX and native zones share: the illumos NFS client, which moves only by remounting."""
+
+import contextlib
+import ipaddress
+import os
+from abc import abstractmethod
+from collections.abc import Sequence
+from pathlib import Path
+from typing import ClassVar, Optional, Union
+
+from guestinit import child
+from guestinit.brands.base import Brand
+from guestinit.errors import BusyError, GuestinitError, HungError
+from guestinit.illumos import mnttab, options
+from guestinit.linux import mountinfo
+from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, nfs_source
+
+Line = Union[mnttab.Line, mountinfo.Line]
+
+
+class Zone(Brand):
+    # Version 3 first, as the platform mounts them.
+    versions = (3, 4)
+
+    native: ClassVar[str]  # where the host's programs appear, relative to the root
+    mount_command: ClassVar[tuple[str, ...]]  # a native program, and its first arguments
+
+    mount_timeout = 30.0
+    unmount_timeout = 15.0
+    lookup_timeout = 3.0
+
+    @abstractmethod
+    def _lines(self) -> Sequence[Line]:
+        """The mount table, oldest first."""
+
+    @abstractmethod
+    def _detach(self, mount: Mount, force: bool) -> None:
+        """Asks the kernel to unmount, and raises what it answers."""
+
+    def metadata_transport(self) -> str:
+        # The socket may appear late in the boot, so its directory is what shows that one is due.
+        socket = self._native(".zonecontrol/metadata.sock")
+        return f"unix:{socket}" if socket.parent.is_dir() else "none"
+
+    def observe(self) -> MountTable:
+        lines = self._lines()
+        return MountTable(
+            nfs=tuple(_mount(line) for line in lines if line.fstype in mountinfo.NFS_TYPES),
+            others={
+                line.mountpoint: line.fstype
+                for line in lines
+                if line.fstype not in mountinfo.NFS_TYPES
+            },
+        )
+
+    def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        if "," in volume.export:
+            raise GuestinitError(f"illumos reads the comma in {volume.export} as a list of servers")
+        program, *flags = self.mount_command
+        argv = [str(self._native(program)), *flags, "-o", options.translate(volume, offer)]
+        argv += [nfs_source(address, volume.export), volume.mountpoint]
+        wanted = (volume.mountpoint, _canonical(address), volume.export)
+
+        def mounted() -> bool:
+            return wanted in ((m.mountpoint, m.address, m.export) for m in self.observe().nfs)
+
+        try:
+            result = child.run(argv, self.mount_timeout, f"mounting {volume.mountpoint}")
+        except HungError:
+            if mounted():
+                return
+            raise
+        if not mounted():
+            cause = complaint(result)
+            if offer.mountd_port:
+                cause += "; a zone finds mountd through rpcbind, which this server does not run"
+            raise GuestinitError(f"cannot mount {volume.mountpoint} from {address}: {cause}")
+
+    def unmount(self, mount: Mount, force: bool = False) -> None:
+        if not self._is_mounted(mount):
+            return
+        # The call names a path, so it would take whatever is on top.
+        top = [line for line in self._lines() if line.mountpoint == mount.mountpoint][-1:]
+        if any(line.device != mount.device for line in top):
+            raise BusyError(f"another file system is mounted on top of {mount.mountpoint}")
+        # illumos flushes before it looks for users, so with a dead server a busy mount would hang
+        # rather than refuse.
+        if not force and self.holders(mount):
+            raise BusyError(f"{mount.mountpoint} is in use")
+        try:
+            self._detach(mount, force)
+        except GuestinitError:
+            if self._is_mounted(mount):
+                raise
+        if self._is_mounted(mount):
+            raise GuestinitError(f"{mount.mountpoint} is still mounted after unmounting it")
+
+    def seal(self, directory: str, sealed: bool) -> None:
+        """Does nothing: clearing ZFS's immutable flag takes privileges that no zone has."""
+
+    def checks(self) -> Sequence[Check]:
+        program = self._native(self.mount_command[0])
+        folder = self._native(".zonecontrol")
+        fix = f'if this is not a Triton {self.name} zone, set brand = "auto"'
+        return [
+            present("mount program", program, os.access(program, os.X_OK), fix),
+            present("zone control directory", folder, folder.is_dir(), fix),
+        ]
+
+    def _native(self, path: str) -> Path:
+        return self.root / self.native / path
+
+    def _read(self, path: str) -> str:
+        try:
+            return os.fsdecode((self.root / path).read_bytes())
+        except OSError as error:
+            raise GuestinitError(f"cannot read {self.root / path}: {error.strerror}") from error
+
+    def _zone_name(self) -> str:
+        """The instance's UUID, which any user may ask for."""
+        with contextlib.suppress(GuestinitError):
+            result = child.run([str(self._native("usr/bin/zonename"))], self.lookup_timeout)
+            if result.status == 0 and result.output:
+                return result.output
+        return os.uname().nodename
+
+    def _is_mounted(self, mount: Mount) -> bool:
+        place = (mount.mountpoint, mount.device)
+        return any((line.mountpoint, line.device) == place for line in self._lines())
+
+
+def complaint(result: child.Result) -> str:
+    return " ".join(result.output.split()) or f"no message, and exit status {result.status}"
+
+
+def present(name: str, path: Path, found: bool, fix: str) -> Check:
+    return Check(name, True, str(path)) if found else Check(name, False, f"no {path}", fix)
+
+
+def _mount(line: Line) -> Mount:
+    host, export = mountinfo.split_source(line.source)
+    return Mount(
+        mountpoint=line.mountpoint,
+        export=export,
+        address=_canonical(host),
+        device=line.device,
+        mode=line.mode,
+        # The table shows only the options that were given, and every Triton server speaks 3.
+        version=4 if line.options.get("vers", "").startswith("4") else 3,
+        port=_port(line.options.get("port", "")) or NFS_PORT,
+    )
+
+
+def _port(text: str) -> Optional[int]:
+    return int(text) if text.isdecimal() and len(text) <= 5 else None
+
+
+def _canonical(host: str) -> str:
+    try:
+        return str(ipaddress.ip_address(host))
+    except ValueError:
+        return host.lower().rstrip(".")
