@@ -1,0 +1,61 @@
+"""guestinit.service in the guest."""
+
+import json
+
+from tests.lab.waiting import wait_until
+
+UNITS = "guestinit.service guestinit-boot.service"
+CURSOR = "/var/lib/lab/journal-cursor"
+
+
+class Daemon:
+    def __init__(self, guest):
+        self.guest = guest
+
+    def start(self):
+        """Returns once it is ready. The boot unit runs only in `lab.reboot()`."""
+        self.guest.run("systemctl start --job-mode=ignore-dependencies guestinit", timeout=120)
+
+    def stop(self):
+        self.guest.run("systemctl stop guestinit", timeout=120)
+
+    def restart(self):
+        self.stop()
+        self.start()
+
+    def kill(self):
+        """SIGKILL for it and its children. It stays down until `start`."""
+        self.guest.run("systemctl kill -s KILL guestinit; systemctl stop guestinit", timeout=120)
+
+    def pid(self):
+        return int(self.guest.run("systemctl show -P MainPID guestinit").stdout) or None
+
+    def log(self):
+        """What both units have logged in this test."""
+        return self.journal("-u guestinit -u guestinit-boot")
+
+    def journal(self, options=""):
+        cursor = (self.guest.read(CURSOR) or "").strip()
+        after = f"--after-cursor='{cursor}'" if cursor else ""
+        return self.guest.run(f"journalctl -q -o short-monotonic {after} {options}").stdout
+
+    def published(self):
+        """The status that it last wrote, or None. This starts no process."""
+        text = self.guest.read("/run/guestinit/status.json")
+        return json.loads(text) if text else None
+
+    def wait_for(self, name, state="mounted", timeout=60, **fields):
+        """Returns the volume's status once it has this state and these fields, or, for None, goes."""
+        wanted = {"state": state, **fields}
+        seen = None
+
+        def reached():
+            nonlocal seen
+            status = self.published()
+            seen = next((v for v in (status or {}).get("volumes", []) if v["name"] == name), None)
+            if state is None:
+                return status and not seen
+            return seen and all(seen.get(key) == value for key, value in wanted.items())
+
+        wait_until(reached, lambda: f"{name} to be {wanted}; it is {seen}", timeout)
+        return seen

@@ -1,0 +1,60 @@
+# Turns the stock image into the lab's guest, at its first boot.
+cd /etc/systemd/system
+
+echo guest >/etc/hostname
+echo 0123456789abcdef0123456789abcdef >/etc/machine-id
+printf '127.0.0.1 localhost guest\n::1 localhost\n' >/etc/hosts
+echo 'nameserver 192.0.2.53' >/etc/resolv.conf
+: >/etc/fstab
+mkdir -p /etc/guestinit guestinit.service.d guestinit-boot.service.d
+
+printf '#!/usr/bin/python3\nfrom guestinit.cli import main\n\nmain()\n' >/usr/bin/guestinit
+chmod +x /usr/bin/guestinit
+ln -s /usr/bin/guestinit /usr/local/bin/
+echo /opt/lab >/usr/lib/python3/dist-packages/lab.pth
+
+for unit in guestinit guestinit-boot; do
+    printf '[Unit]\nConditionPathExists=!/run/lab/hold\n' >$unit.service.d/lab.conf
+done
+
+cat >lab-network.service <<UNIT
+[Unit]
+Description=The lab's network, NFS servers and DNS
+DefaultDependencies=no
+Wants=network.target
+Before=network.target network-online.target shutdown.target
+Conflicts=shutdown.target
+
+[Service]
+Type=oneshot
+RemainAfterExit=yes
+ExecStart=sh -c 'read -r _ </run/lab/network-up'
+ExecStop=ip link set eth0 down
+
+[Install]
+WantedBy=multi-user.target network-online.target
+UNIT
+
+set -- /opt/lab/brands/kvm/systemd/*.service
+if [ -e "$1" ]; then cp "$@" /usr/lib/systemd/system/; else set --; fi
+for path; do units="$units ${path##*/}"; done
+systemctl --quiet --root=/ enable lab-network.service $units
+
+# Slow to start, and of no use here.
+systemctl --quiet --root=/ mask nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount rpc-gssd \
+    rpc-svcgssd auth-rpcgss-module rpc-statd-notify fio e2scrub_reap getty.target \
+    serial-getty@ modprobe@ ldconfig kmod-static-nodes timers.target \
+    dev-hugepages.mount dev-mqueue.mount sys-fs-fuse-connections.mount \
+    sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
+    proc-sys-fs-binfmt_misc.automount systemd-binfmt systemd-firstboot systemd-logind \
+    systemd-journal-catalog-update systemd-machine-id-commit systemd-modules-load \
+    systemd-pstore systemd-random-seed systemd-remount-fs systemd-repart systemd-sysctl \
+    systemd-sysusers systemd-tmpfiles-setup-dev systemd-update-utmp \
+    systemd-update-utmp-runlevel systemd-user-sessions systemd-udevd systemd-udev-trigger \
+    systemd-udevd-control.socket systemd-udevd-kernel.socket systemd-journald-audit.socket
+rm -f multi-user.target.wants/autofs.service /usr/lib/systemd/system/multi-user.target.wants/dbus.service
+mkdir -p ../system-generators
+for generator in cryptsetup debug getty gpt-auto hibernate-resume integritysetup rc-local run \
+    system-update sysv veritysetup; do
+    : >../system-generators/systemd-$generator-generator
+done

@@ -1,0 +1,149 @@
+"""The guest's end of the channel: one JSON call a line, each answered on a thread of its own."""
+
+import binascii
+import contextlib
+import fcntl
+import json
+import os
+import select
+import signal
+import subprocess
+import threading
+import time
+
+ENVIRONMENT = {"PATH": os.environ["PATH"], "HOME": "/root", "LANG": "C.UTF-8"}
+groups = set()  # the process groups that the current test started
+
+
+def encode(data):
+    return binascii.b2a_base64(data, newline=False).decode()
+
+
+def start(command, output, errors, lasting):
+    process = subprocess.Popen(
+        ["/bin/sh", "-ec", command],
+        stdout=output,
+        stderr=errors,
+        env=ENVIRONMENT,
+        cwd="/",
+        start_new_session=True,
+    )
+    if not lasting:
+        groups.add(process.pid)
+    return process
+
+
+def kill_group(group):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(group, signal.SIGKILL)
+
+
+def run(command, limit, lasting):
+    # Files, not pipes, which a daemon or a hung child would hold open.
+    with open(os.memfd_create("out"), "rb") as out, open(os.memfd_create("err"), "rb") as err:
+        process = start(command, out, err, lasting)
+        with open(os.pidfd_open(process.pid), "rb") as ended:
+            if select.select([ended], [], [], limit)[0]:
+                process.wait()
+            else:
+                kill_group(process.pid)
+        out.seek(0)
+        err.seek(0)
+        return process.returncode, *(file.read().decode(errors="replace") for file in (out, err))
+
+
+def spawn(command, log, lasting):
+    with open(log, "wb") as output:
+        process = start(command, output, output, lasting)
+    threading.Thread(target=process.wait).start()
+    return process.pid
+
+
+def send_signal(pid, number):
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(pid, number)
+
+
+def kill_started():
+    while groups:
+        kill_group(groups.pop())
+
+
+def read(path, offset):
+    try:
+        with open(path, "rb") as file:
+            if offset:
+                file.seek(offset)
+            return encode(file.read())
+    except (FileNotFoundError, ProcessLookupError):
+        return None
+
+
+def write(path, data, mode):
+    os.makedirs(os.path.dirname(path), exist_ok=True)
+    with open(path, "wb") as file:
+        file.write(binascii.a2b_base64(data))
+    if mode is not None:
+        os.chmod(path, mode)
+
+
+def try_lock(path):
+    with open(path, "r+b") as file:
+        try:
+            fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+    return True
+
+
+def locks(path):
+    found = os.stat(path)
+    key = f" {os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino} "
+    with open("/proc/locks") as table:
+        return [line.strip() for line in table if key in line and " POSIX " in line]
+
+
+def set_clock(now):
+    time.clock_settime(time.CLOCK_REALTIME, now)
+
+
+CALLS = {
+    call.__name__: call
+    for call in [
+        *(run, spawn, send_signal, kill_started, read, write, try_lock, locks, set_clock),
+        *(time.monotonic, os.listdir, os.path.lexists),
+    ]
+}
+
+
+def open_port():
+    while True:
+        with contextlib.suppress(OSError, IndexError):
+            return os.open("/dev/" + os.listdir("/sys/class/virtio-ports")[0], os.O_RDWR)
+        time.sleep(0.05)
+
+
+def main():
+    port = open_port()
+    replies, sending = os.fdopen(port, "wb"), threading.Lock()
+
+    def send(message):
+        with sending:
+            # The first newline ends whatever a reboot cut short.
+            replies.write(b"\n" + json.dumps(message).encode() + b"\n")
+            replies.flush()
+
+    def answer(call):
+        try:
+            send({"id": call["id"], "value": CALLS[call["name"]](*call["arguments"])})
+        except Exception as error:
+            send({"id": call["id"], "error": repr(error)})
+
+    send({"booted": True})
+    for line in os.fdopen(port, "rb", closefd=False):
+        with contextlib.suppress(ValueError):
+            threading.Thread(target=answer, args=[json.loads(line)]).start()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,129 @@
+"""One QEMU process, and the lock that lets only one run on this host."""
+
+import contextlib
+import fcntl
+import os
+import shutil
+import socket
+import subprocess
+import tempfile
+import time
+from pathlib import Path
+
+from tests.lab import payload
+from tests.lab.channel import Channel
+from tests.lab.image import cache_folder
+from tests.lab.waiting import LabError, say, wait_until
+
+UUID = "7d0c5f4e-3a52-4c1b-9d3e-6b1f0a8c2e47"
+KERNEL_OPTIONS = (
+    "console=ttyS0 root=/dev/nvme0n1 rootwait rw init=/lab-init panic=-1 mitigations=off "
+    "loglevel=4 audit=0 no_timer_check tsc=reliable cryptomgr.notests init_on_alloc=0 nokaslr "
+    "systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0"
+)
+KEPT_CONSOLES = 20
+
+
+@contextlib.contextmanager
+def host_lock():
+    # Read-only and never created twice, so that every user of the host can take it.
+    path = "/tmp/guestinit-lab.lock"
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+    with open(path) as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            say(f"another lab is running on this host; waiting for {path}")
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+
+
+def qemu(image, accelerator):
+    processor = "host" if accelerator == "kvm" else "qemu64,+rdrand"
+    return [
+        *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
+        *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
+        *("-accel", accelerator, "-cpu", processor, "-smp", "2", "-m", "1536"),
+        *("-kernel", image / "vmlinuz"),
+    ]
+
+
+def choose_accelerator(image):
+    """/dev/kvm can exist and not work, so a kernel has to boot under it, once for each image."""
+    if forced := os.environ.get("GUESTINIT_LAB_ACCEL"):
+        return forced
+    if not os.access("/dev/kvm", os.R_OK | os.W_OK):
+        return "tcg"
+    verdict = image / "accelerator"
+    if not verdict.exists():
+        probe = ["-no-reboot", "-serial", "stdio", "-append", "console=ttyS0 quiet panic=-1"]
+        try:
+            output = subprocess.run(
+                qemu(image, "kvm") + probe, stdin=subprocess.DEVNULL, capture_output=True, timeout=8
+            ).stdout
+        except subprocess.TimeoutExpired:
+            output = b""
+        # With no disk, a kernel that works gets as far as looking for one.
+        verdict.write_text("kvm" if b"Unable to mount root" in output else "tcg")
+    return verdict.read_text()
+
+
+def new_console_log():
+    folder = cache_folder() / "consoles"
+    folder.mkdir(exist_ok=True)
+    for old in sorted(folder.iterdir())[:-KEPT_CONSOLES]:
+        old.unlink()
+    return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+
+
+class Machine:
+    """Make it on the main thread: QEMU is killed when the thread that started it ends."""
+
+    def __init__(self, image):
+        self.accelerator = choose_accelerator(image)
+        self.console_log = new_console_log()
+        self._folder = Path(tempfile.mkdtemp(prefix="guestinit-lab-"))
+        tar = payload.pack(image, self._folder)
+        ours, theirs = socket.socketpair()
+        devices = [
+            *("-append", KERNEL_OPTIONS, "-uuid", UUID),
+            *("-smbios", "type=1,manufacturer=Joyent,product=SmartDC HVM"),
+            *("-drive", f"id=root,if=none,format=raw,snapshot=on,file={image}/root.img"),
+            *("-drive", f"id=payload,if=none,format=raw,file={tar}"),
+            *("-device", "nvme,serial=lab"),
+            *("-device", "nvme-ns,drive=root", "-device", "nvme-ns,drive=payload"),
+            *("-serial", f"file:{self.console_log}"),
+            *("-serial", f"unix:{self._folder}/ttyS1,server=on,wait=off"),
+            *("-chardev", f"socket,id=lab,fd={theirs.fileno()}"),
+            *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=lab"),
+        ]
+        with theirs:
+            self._process = subprocess.Popen(
+                qemu(image, self.accelerator) + devices,
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+        self.channel = Channel(ours)
+
+    def wait_for_boot(self, number, timeout):
+        def booted():
+            if self.channel.closed:
+                raise LabError(f"QEMU ended; see {self.console_log}")
+            return self.channel.boots >= number
+
+        wait_until(booted, f"the guest to boot; see {self.console_log}", timeout, every=0.02)
+
+    def connect_serial(self):
+        """A socket to the guest's ttyS1. QEMU takes one at a time."""
+        sock = socket.socket(socket.AF_UNIX)
+        sock.connect(str(self._folder / "ttyS1"))
+        return sock
+
+    def console(self):
+        return self.console_log.read_text(errors="replace")
+
+    def close(self):
+        self._process.kill()
+        self._process.wait()
+        shutil.rmtree(self._folder, ignore_errors=True)

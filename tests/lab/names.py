@@ -1,0 +1,90 @@
+"""The guest's name server, a real dnsmasq. Names that it doesn't know get NXDOMAIN."""
+
+import re
+import signal
+
+from tests.lab.network import NAMESERVER
+from tests.lab.waiting import wait_until
+
+HOSTS = "/run/lab/dns-hosts"
+DEFAULT_TTL = 30  # as on CNS
+
+
+class Dns:
+    address = NAMESERVER
+
+    def __init__(self, network):
+        self.network = network
+        self.guest = network.guest
+        self.process = None
+        self.records, self.aliases, self.ttl = {}, {}, DEFAULT_TTL
+        self._log_start = 0
+
+    def set(self, name, *addresses):
+        """Replaces the name's A and AAAA records, and returns once they are served."""
+        self.records[name] = addresses
+        self._reload()
+
+    def remove(self, name):
+        self.set(name)
+
+    def alias(self, name, target):
+        self.aliases[name] = target
+        self._restart()
+
+    def set_ttl(self, seconds):
+        self.ttl = seconds
+        self._restart()
+
+    def queries(self):
+        """(type, name) of each query since the test began or the server last started."""
+        return re.findall(r"query\[(\w+)\] (\S+) from", self._log(self._log_start))
+
+    def start(self):
+        self._write_hosts()
+        options = [
+            *("--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/#/"),
+            *("--log-queries", "--log-facility=-", f"--addn-hosts={HOSTS}"),
+            f"--local-ttl={self.ttl}",
+            *(f"--cname={name},{target}" for name, target in self.aliases.items()),
+        ]
+        self.process = self.network.switch.spawn(["exec", "dnsmasq", *options], lasting=True)
+        self._log_start = 0
+        self._wait_for_hosts(0)
+
+    def stop(self):
+        if self.process:
+            self.process.kill()
+        self.process = None
+
+    def reset(self):
+        changed = self.aliases or self.ttl != DEFAULT_TTL or not self.process
+        self.records, self.aliases, self.ttl = {}, {}, DEFAULT_TTL
+        if changed:
+            self.stop()
+            self.start()
+        else:
+            self._reload()
+            self._log_start = len(self._log(0))
+
+    def _restart(self):
+        if self.process:
+            self.stop()
+            self.start()
+
+    def _reload(self):
+        if self.process:
+            self._write_hosts()
+            seen = len(self._log(0))
+            self.process.signal(signal.SIGHUP)
+            self._wait_for_hosts(seen)
+
+    def _write_hosts(self):
+        lines = [f"{address} {name}\n" for name, all in self.records.items() for address in all]
+        self.guest.write(HOSTS, "".join(lines))
+
+    def _wait_for_hosts(self, offset):
+        wait_until(lambda: f"read {HOSTS}" in self._log(offset), self.process.output, every=0.02)
+
+    def _log(self, offset):
+        return self.guest.read_bytes(self.process.log, offset).decode("latin-1")
