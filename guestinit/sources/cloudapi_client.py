@@ -1,11 +1,11 @@
 """Asks CloudAPI where an account's volumes are. The budget, backoff and cache are the caller's."""
 
-import ipaddress
 from typing import TYPE_CHECKING, Optional
 from urllib.parse import quote
 
 from guestinit.config import CloudApiSettings
 from guestinit.errors import GuestinitError
+from guestinit.inputs.filesystem_path import place
 from guestinit.sources.signing import SigningError, load_signer
 
 if TYPE_CHECKING:
@@ -57,23 +57,12 @@ def list_volumes(settings: CloudApiSettings) -> dict[str, tuple[str, str]]:
     if not isinstance(listed, list) or (listed and not any(map(_is_volume, listed))):
         raise CloudApiError(f"CloudAPI at {settings.url}: the reply is not a list of volumes.")
     ready = (each for each in filter(_is_volume, listed) if each.get("state", "ready") == "ready")
-    places = ((volume["name"], _place(volume.get("filesystem_path"))) for volume in ready)
-    return {name: place for name, place in places if place}
+    places = ((volume["name"], place(volume.get("filesystem_path"))) for volume in ready)
+    return {name: found for name, found in places if found}
 
 
 def _is_volume(item: object) -> bool:
     return isinstance(item, dict) and isinstance(item.get("name"), str)
-
-
-def _place(filesystem_path: object) -> Optional[tuple[str, str]]:
-    host, found, export = str(filesystem_path).partition(":/")
-    try:
-        address = ipaddress.ip_address(host.strip("[]"))
-    except ValueError:
-        return None
-    if not found or not export.isprintable() or "%" in host:
-        return None
-    return str(address), "/" + export.rstrip("/")
 
 
 def _advice(error: "WebError", settings: CloudApiSettings, fingerprint: str) -> str:

@@ -1,0 +1,176 @@
+"""`guestinit operator`: commands for the admin network."""
+
+import signal
+import sys
+import uuid
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+import click
+
+from guestinit import logs
+from guestinit.cli import common, output
+from guestinit.cli.common import F
+from guestinit.errors import GuestinitError
+from guestinit.inputs import endpoints, values
+from guestinit.inputs.text import InputError, quote
+
+if TYPE_CHECKING:
+    from guestinit.operator.sync import Options, Report
+
+
+def _vm(value: object) -> str:
+    try:
+        return str(uuid.UUID(values.string(value)))
+    except ValueError:
+        raise InputError(f"{quote(value)} is not a UUID") from None
+
+
+def _url(value: object) -> str:
+    # The guest's settings suggest https, which these services do not speak.
+    try:
+        return endpoints.url(value)
+    except InputError:
+        raise InputError("is not of the form http://HOST[:PORT]") from None
+
+
+def _interval(value: object) -> float:
+    seconds = values.duration(value)
+    if seconds < 1:
+        raise InputError("must be at least 1 second")
+    return seconds
+
+
+def _option(
+    name: str, metavar: str, parse: Callable[[object], object], **more: Any
+) -> Callable[[F], F]:
+    check = common.checked(lambda value: None if value is None else parse(value))
+    return click.option(name, metavar=metavar, callback=check, **more)
+
+
+def _service_option(service: str) -> Callable[[F], F]:
+    return _option(
+        f"--{service.lower()}",
+        "URL",
+        _url,
+        required=True,
+        envvar=f"GUESTINIT_{service}_URL",
+        show_envvar=True,
+        help=f"Where {service} is.",
+    )
+
+
+@click.group("operator")
+def command() -> None:
+    """Commands for Triton's admin network, not for a guest.
+
+    \b
+    Example:
+      guestinit operator sync --dry-run \\
+        --volapi http://volapi.dc1.example.test \\
+        --vmapi http://vmapi.dc1.example.test
+    """
+
+
+@command.command("sync")
+@_service_option("VOLAPI")
+@_service_option("VMAPI")
+@click.option("--dry-run", is_flag=True, help="Show what is out of date, and write nothing.")
+@_option("--vm", "UUID", _vm, help="Only this VM.")
+@_option("--interval", "SECONDS", _interval, help="Keep running, with this long between passes.")
+@click.option(
+    "--owner-key",
+    is_flag=True,
+    help="Also update literal addresses in guestinit:volumes, which KVM and bhyve guests use.",
+)
+@click.option(
+    "--accept-replaced",
+    is_flag=True,
+    help="Also follow a name that now belongs to another volume, with other data.",
+)
+@_option("--rate", "N", values.count, help="At most this many requests a second. Default: 10.")
+@_option("--parallel", "N", values.count, help="Guests to update at once. Default: 4.")
+@_option("--job-timeout", "SECONDS", values.period, help="How long a job may take. Default: 330.")
+@common.json_option
+@click.pass_context
+def sync_command(
+    ctx: click.Context, /, interval: Optional[float], as_json: bool, **given: Any
+) -> None:
+    """Bring guests' volume metadata in line with VOLAPI.
+
+    Exits 0 when every guest is up to date, 1 when the pass could not finish, and 3 when a guest
+    needs attention or a dry run found one out of date. It is safe to interrupt and to repeat.
+
+    \b
+    Examples:
+      export GUESTINIT_VOLAPI_URL=http://volapi.dc1.example.test
+      export GUESTINIT_VMAPI_URL=http://vmapi.dc1.example.test
+      guestinit operator sync --dry-run
+      guestinit operator sync --vm 5f0c6f0e-8d3a-4c55-9d0b-0c2f6a1e7b44
+      guestinit operator sync --owner-key --interval 60
+    """
+    from guestinit.operator.sync import Options
+
+    options = Options(**{name: value for name, value in given.items() if value is not None})
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        ctx.exit(_serve(options, interval, as_json) if interval else _once(options, as_json))
+    finally:
+        signal.signal(signal.SIGTERM, previous)
+
+
+def _once(options: "Options", as_json: bool) -> int:
+    from guestinit.operator.sync import Report, sync
+
+    report = Report()
+    try:
+        sync(options, report, progress=_progress)
+    except KeyboardInterrupt:
+        report.error = "interrupted"
+        output.note("Interrupted. Submitted jobs go on; run it again to do the rest.")
+        raise
+    finally:
+        if as_json:
+            output.emit_json(report.document())
+        elif report.checked or report.problems or not report.error:
+            output.say(*_lines(report))
+    if report.error:
+        raise GuestinitError(report.error)
+    return output.ATTENTION if report.needs_attention else output.OK
+
+
+def _serve(options: "Options", interval: float, as_json: bool) -> int:
+    from guestinit.operator.service import serve
+
+    def on_pass(report: "Report") -> None:
+        if as_json:
+            output.emit_json(report.document(), one_line=True)
+
+    logs.setup(daemon=True)
+    try:
+        serve(options, interval, on_pass)
+    except KeyboardInterrupt:
+        return output.OK
+
+
+def _progress(items: Iterable[Any], label: str, length: Optional[int]) -> Iterator[Any]:
+    if not logs.stderr_is_terminal():
+        yield from items
+        return
+    with click.progressbar(items, length, label, show_pos=True, file=sys.stderr) as bar:
+        yield from bar
+
+
+def _lines(report: "Report") -> Iterator[str]:
+    for update in report.updates:
+        yield f"{update.vm} {update.state}" + (f": {update.reason}" if update.reason else "")
+        yield from (f"  {change}" for change in update.changes)
+    yield from (f"{problem.subject}: {problem.message}" for problem in report.problems)
+    counts = Counter(update.state for update in report.updates)
+    outcome = ", ".join(f"{count} {state}" for state, count in counts.items())
+    yield (
+        f"Guests: {report.checked} checked, {outcome or 'none to update'}."
+        + (f" Problems: {len(report.problems)}." if report.problems else "")
+        + (" Dry run: nothing was written." if report.dry_run else "")
+    )

@@ -1,0 +1,1 @@
+"""The admin network's side: brings guests' metadata in line with VOLAPI."""

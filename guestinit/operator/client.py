@@ -1,0 +1,88 @@
+"""Requests to an admin service: paced, and retried where that is safe."""
+
+import time
+from typing import Any, Callable, Optional
+from urllib.parse import urlencode
+
+import tenacity
+
+from guestinit import web
+
+TIMEOUT = 30.0
+ATTEMPTS = 4
+_LONGEST_WAIT = 60  # a service that asks for more than this ends the pass instead
+_TURNED_AWAY = (420, 429, 503)
+
+
+class Pace:
+    """Spaces requests evenly, with no bursts."""
+
+    def __init__(self, rate: float, sleep: Callable[[float], None] = time.sleep) -> None:
+        self.sleep = sleep
+        self._gap = 1 / rate
+        self._next = 0.0
+
+    def wait(self) -> None:
+        delay = self._next - time.monotonic()
+        if delay > 0:
+            self.sleep(delay)
+        self._next = time.monotonic() + self._gap
+
+
+class Client:
+    """Raises WebError, with the service named in its message."""
+
+    def __init__(self, name: str, url: str, pace: Pace) -> None:
+        self._name = name
+        self._url = url
+        self._pace = pace
+
+    def get(self, path: str, **query: object) -> Any:
+        target = f"{path}?{urlencode(query)}" if query else path
+        return self._call("GET", target, None, lambda error: error.transient)
+
+    def get_objects(self, path: str, **query: object) -> list[dict[str, Any]]:
+        listed = self.get(path, **query)
+        if not isinstance(listed, list) or not all(isinstance(each, dict) for each in listed):
+            raise self.malformed(f"the reply to GET {path} is not a list of objects")
+        return listed
+
+    def post(self, path: str, body: object) -> Any:
+        # After a lost reply the job may exist, so only an outright refusal is tried again.
+        return self._call("POST", path, body, lambda error: error.status in _TURNED_AWAY)
+
+    def malformed(self, cause: str) -> web.WebError:
+        return web.WebError(f"{self._name} at {self._url}: {cause}")
+
+    def _call(
+        self, method: str, target: str, body: object, may_retry: Callable[[web.WebError], bool]
+    ) -> Any:
+        def attempt() -> Any:
+            self._pace.wait()
+            return web.request(method, self._url, target, body=body, timeout=TIMEOUT)
+
+        def is_worth_retrying(error: BaseException) -> bool:
+            return (
+                isinstance(error, web.WebError)
+                and may_retry(error)
+                and (error.retry_after or 0) <= _LONGEST_WAIT
+            )
+
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(is_worth_retrying),
+            stop=tenacity.stop_after_attempt(ATTEMPTS),
+            wait=_delay,
+            sleep=self._pace.sleep,
+            reraise=True,
+        )
+        try:
+            return retrying(attempt)
+        except web.WebError as error:
+            error.args = (f"{self._name} at {self._url}: {error}",)
+            raise
+
+
+def _delay(state: tenacity.RetryCallState) -> float:
+    error = state.outcome.exception() if state.outcome else None
+    asked: Optional[float] = getattr(error, "retry_after", None)
+    return (asked or 0) + tenacity.wait_random_exponential(multiplier=1)(state)
