@@ -1,0 +1,196 @@
+"""The commands for floating addresses."""
+
+from typing import Optional
+
+import click
+
+from guestinit.cli import output, progress
+from guestinit.cli.common import Load, Report, json_option, require_root
+from guestinit.config import Config, Entry
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.inputs import overrides, values
+from guestinit.inputs.text import InputError
+
+_MOVE_TIME = 5  # seconds; a move takes one or two
+
+
+@click.group("address")
+def command() -> None:
+    """List, attach and detach floating addresses.
+
+    They are off until `enabled = true` is set under [addresses] in the configuration.
+
+    \b
+    Example:
+      guestinit address attach 198.51.100.7/24
+    """
+
+
+@command.command("list")
+@json_option
+@click.pass_obj
+def list_(load: Load, as_json: bool) -> None:
+    """Show the floating addresses and their states.
+
+    Makes no request and needs no root.
+
+    \b
+    Example:
+      guestinit address list --json
+    """
+    from guestinit import front
+
+    config = load()
+    addresses = front.status(config)["addresses"]
+    if not config.addresses_enabled:
+        output.note(_off(config))
+    _finish(addresses, as_json, "No floating addresses.")
+
+
+@command.command()
+@click.argument("address")
+@click.option("--interface", metavar="NAME", help="Default: the one on its subnet, or the primary.")
+@click.option("--mac", metavar="MAC", help="Choose the interface by its MAC address.")
+@click.option("--gateway", metavar="ADDRESS", help="Send what comes from it through this router.")
+@click.option("--kind", metavar="KIND", help="floating (the default) or ephemeral.")
+@json_option
+@click.pass_obj
+def attach(load: Load, as_json: bool, **given: Optional[str]) -> None:
+    """Attach an address, and keep it across reboots.
+
+    One that cannot be attached yet, as while another host still has it, stays listed and is tried
+    again until `address detach`.
+
+    \b
+    Examples:
+      guestinit address attach 198.51.100.7/24
+      guestinit address attach 2001:db8::7/64 --interface eth1 --gateway fe80::1
+    """
+    from guestinit.addresses import listing
+
+    config = load()
+    try:
+        entry = listing.parse(given)
+    except InputError as error:
+        raise ConfigError(str(error)) from None
+    ip = str(entry.address.ip)
+    _require_possible(config)
+    _refuse_if_written(config, ip, "change it there")
+    known = _settled_addresses(config)
+    fields = {name: str(value) for name, value in vars(entry).items() if value}
+    # An address that was only listed would make the agent refuse them all.
+    others = [
+        Entry("", {"address": a["address"], "kind": a["kind"]})
+        for a in known
+        if _bare(a["address"]) != ip and a["state"] not in ("detaching", "invalid")
+    ]
+    try:
+        listing.read("", [*(e for e in config.addresses if _names(e) != ip), Entry("", fields)])
+        listing.read("", [*others, Entry("", fields)])
+    except InputError as error:
+        raise GuestinitError(f"{ip} was not attached: {str(error).partition(': ')[2]}") from None
+    overrides.add_address(config.path, fields)
+    statuses = _apply(load(), ip, f"attaching {ip}")
+    if not statuses:
+        raise GuestinitError(f"{ip} is listed, but was not attached; see `guestinit status`")
+    if statuses[0]["state"] != "attached":
+        output.note(f"It stays listed and is tried again. Undo with: guestinit address detach {ip}")
+    _finish(statuses, as_json)
+
+
+@command.command()
+@click.argument("address")
+@json_option
+@click.pass_obj
+def detach(load: Load, address: str, as_json: bool) -> None:
+    """Detach an address that `address attach` attached.
+
+    One that a mount is using stays `detaching` until that mount has another way to its server.
+
+    \b
+    Example:
+      guestinit address detach 198.51.100.7
+    """
+    config = load()
+    try:
+        ip = values.address(address.partition("/")[0])
+    except InputError as error:
+        raise ConfigError(f"address {error}") from None
+    _require_possible(config)
+    _refuse_if_written(config, ip, "remove it there, then run `guestinit refresh`")
+    _settled_addresses(config)
+    changed = overrides.remove_address(config.path, ip)
+    statuses = _apply(load(), ip, f"detaching {ip}")
+    if statuses and statuses[0]["state"] != "detaching":
+        why = statuses[0]["reason"] or ""
+        if not why.startswith("kept"):
+            why = "it is listed in the metadata key guestinit:addresses; remove it there"
+        raise GuestinitError(f"{ip} was not detached: {why}")
+    _finish(statuses, as_json, f"Detached {ip}." if changed else f"{ip} is not a floating address.")
+
+
+def _require_possible(config: Config) -> None:
+    from guestinit import front
+    from guestinit.addresses.reconciler import NOT_ON_LX
+
+    if front.brand(config).address_backend == "none":
+        raise GuestinitError(NOT_ON_LX)
+    if not config.addresses_enabled:
+        raise ConfigError(_off(config))
+    require_root("change addresses")
+
+
+def _off(config: Config) -> str:
+    return f"floating addresses are off; set `enabled = true` under [addresses] in {config.path}"
+
+
+def _refuse_if_written(config: Config, ip: str, advice: str) -> None:
+    """Commands do not overrule, or edit, what a person wrote in a file."""
+    by_command = str(overrides.location(config.path))
+    for entry in config.addresses:
+        if _names(entry) == ip and not entry.subject.startswith(by_command):
+            raise GuestinitError(f"{ip} is listed in {entry.subject}; {advice}")
+
+
+def _settled_addresses(config: Config) -> list[Report]:
+    from guestinit import front
+
+    report = front.status(config)
+    moving = [volume["name"] for volume in report["volumes"] if volume["state"] == "moving"]
+    if moving:
+        raise GuestinitError(
+            f"volume {moving[0]} is moving, so nothing was changed; retry in {_MOVE_TIME} seconds"
+        )
+    return list(report["addresses"])
+
+
+def _apply(config: Config, ip: str, doing: str) -> list[Report]:
+    from guestinit import front
+
+    with progress.shown(doing) as tell:
+        report = front.refresh(config, tell)
+    return [status for status in report["addresses"] if _bare(status["address"]) == ip]
+
+
+def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:
+    if as_json:
+        output.emit_json({"format": 1, "addresses": addresses})
+    elif addresses:
+        rows = [(a["address"], a["state"], a["interface"], a["kind"]) for a in addresses]
+        output.table([("ADDRESS", "STATE", "INTERFACE", "KIND"), *rows], coloured=1)
+        output.say(*(f"{a['address']}: {a['reason']}" for a in addresses if a["reason"]))
+    else:
+        output.say(if_none)
+    if any(a["state"] != "attached" or a["reason"] for a in addresses):
+        click.get_current_context().exit(output.ATTENTION)
+
+
+def _names(entry: Entry) -> str:
+    return _bare(entry.fields.get("address"))
+
+
+def _bare(address: object) -> str:
+    try:
+        return values.address(str(address).partition("/")[0])
+    except InputError:
+        return ""
