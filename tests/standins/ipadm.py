@@ -1,0 +1,141 @@
+"""`ipadm` and `netstat` of a native zone, as far as addresses go. They have never met illumos.
+
+They follow illumos-gate: cmd/cmd-inet/usr.sbin/ipadm/ipadm.c for arguments and messages,
+lib/libipadm for the rules, and lib/libofmt for the parsable output.
+"""
+
+import contextlib
+import getopt
+import json
+import re
+import shlex
+import sys
+from pathlib import Path
+
+
+class Zone:
+    """Installs the two programs in a folder, which a test then puts on PATH."""
+
+    def __init__(self, folder):
+        self.file = folder / "zone.json"
+        state = {
+            "links": {"lo0": "ok", "net0": "ok"},
+            "objects": {},
+            "elsewhere": [],  # addresses that other hosts hold
+            "allowed": None,  # the link's allowed-ips, if it has any
+            "connections": [],
+            "fail": None,  # a subcommand that cannot reach ipmgmtd
+            "calls": [],
+        }
+        self.file.write_text(json.dumps(state))
+        self.add("lo0/v4", "127.0.0.1/8")
+        self.add("lo0/v6", "::1/128")
+        for name in ("ipadm", "netstat"):
+            command = shlex.join([sys.executable, "-IS", __file__, str(self.file), name])
+            (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
+            (folder / name).chmod(0o755)
+
+    def __getitem__(self, key):
+        return json.loads(self.file.read_text())[key]
+
+    def __setitem__(self, key, value):
+        with editing(self.file) as state:
+            state[key] = value
+
+    def add(self, name, address, state="ok"):
+        self["objects"] = {**self["objects"], name: {"addr": address, "state": state}}
+
+
+@contextlib.contextmanager
+def editing(file):
+    state = json.loads(file.read_text())
+    try:
+        yield state
+    finally:
+        file.write_text(json.dumps(state))
+
+
+def die(message):
+    sys.exit(f"ipadm: {message}")
+
+
+def show(rows, options):
+    columns = options["-o"].split(",")
+    assert "-p" in options
+    for row in rows:
+        print(":".join(re.sub(r"([:\\])", r"\\\1", row[column]) for column in columns))
+
+
+def create(state, options, name):
+    link, _, label = name.partition("/")
+    if options.get("-T") != "static" or "-a" not in options:
+        die("Invalid arguments")
+    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]{0,31}", label):
+        die("Error in creating address object: Invalid argument provided")
+    if name in state["objects"]:
+        die("Could not create address: Address object already exists")
+    if link not in state["links"]:
+        die("Could not create address: Could not open DLPI link")
+    if state["allowed"] is not None and options["-a"].partition("/")[0] not in state["allowed"]:
+        die("Could not create address: Permission denied")
+    made = {"addr": options["-a"], "state": "down", "temporary": "-t" in options}
+    state["objects"][name] = made
+    if "-d" not in options:
+        bring_up(state, made)  # a duplicate is no error here
+
+
+def bring_up(state, found):
+    is_duplicate = found["addr"].partition("/")[0] in state["elsewhere"]
+    found["state"] = "duplicate" if is_duplicate else "tentative"
+    return not is_duplicate
+
+
+def change(state, command, options, name):
+    prefix = {
+        "delete-addr": "could not delete address",
+        "up-addr": "Could not mark the address up",
+        "set-addrprop": "set-addrprop",
+    }[command]
+    found = state["objects"].get(name) or die(f"{prefix}: Object not found")
+    if command == "delete-addr":
+        del state["objects"][name]
+    elif found.get("temporary") and "-t" not in options:
+        die(f"{prefix}: Persistent operation on temporary object")
+    elif command == "set-addrprop":
+        found.update([options["-p"].split("=")])
+    elif not bring_up(state, found):
+        die(f"{prefix}: Duplicate address detected")
+
+
+def ipadm(state, command, *arguments):
+    state["calls"].append(command)
+    if command == state["fail"]:
+        die("Could not communicate with ipmgmtd")
+    letters = {"create-addr": "T:a:dt", "set-addrprop": "p:t", "up-addr": "t", "delete-addr": "r"}
+    pairs, names = getopt.getopt(arguments, letters.get(command, "po:"))
+    options = dict(pairs)
+    if command == "show-if":
+        show([{"ifname": name, "state": s} for name, s in state["links"].items()], options)
+    elif command == "show-addr":
+        show([{"addrobj": name, **found} for name, found in state["objects"].items()], options)
+        for found in state["objects"].values():
+            if found["state"] == "tentative":  # detection takes a moment
+                found["state"] = "ok"
+    elif command == "create-addr":
+        create(state, options, *names)
+    else:
+        change(state, command, options, *names)
+
+
+def netstat(state, *arguments):
+    assert arguments == ("-n", "-P", "tcp")
+    print("\nTCP: IPv4")
+    print("   Local Address        Remote Address    Swind Send-Q Rwind Recv-Q    State")
+    print("-------------------- -------------------- ----- ------ ----- ------ -----------")
+    for local, remote, condition in state["connections"]:
+        print(f"{local:20} {remote:20} 1049792      0 1049800      0 {condition}")
+
+
+if __name__ == "__main__":
+    with editing(Path(sys.argv[1])) as zone:
+        {"ipadm": ipadm, "netstat": netstat}[sys.argv[2]](zone, *sys.argv[3:])
