@@ -20,7 +20,7 @@ def disable(text: str, mountpoints: Collection[str]) -> str:
     Today's address is turned off too: it may go stale while the zone is down.
     """
     rows = text.split("\n")
-    result = []
+    result: list[str] = []
     for row in rows:
         match = _PLATFORM_LINE.fullmatch(row)
         if match and _normal(match[2]) in mountpoints:

@@ -1,0 +1,219 @@
+"""What the zone brands ask of the native programs, and what they make of the answers."""
+
+import ctypes
+import errno
+import os
+import subprocess
+import sys
+import time
+from dataclasses import replace
+
+import pytest
+
+from guestinit import brands
+from guestinit.brands import lx as lx_module
+from guestinit.config import Config
+from guestinit.errors import BusyError, ConfigError, GuestinitError, HungError
+from guestinit.illumos.options import translate
+from guestinit.inputs import options as accepted
+from guestinit.model import Holder, Mount, Offer, Volume
+from tests.standins import zone
+
+DATA = Volume("data", "nas.example.test", "/exports/data", "/mnt/team files")
+V3 = Offer(3)
+
+
+def mounted(guest):
+    guest.brand.mount(DATA, "192.0.2.10", V3)
+    (mount,) = guest.brand.observe().nfs
+    return mount
+
+
+def test_detection():
+    assert brands.detect("Linux", "BrandZ virtual linux") == "lx"
+    assert brands.detect("Linux", "#1 SMP Debian 6.1.0") == "kvm"
+    assert brands.detect("SunOS", "joyent_20240101T000000Z") == "smartos"
+    with pytest.raises(ConfigError, match="Darwin"):
+        brands.detect("Darwin", "")
+    with pytest.raises(ConfigError, match="kvm, lx, smartos"):
+        brands.load(Config(brand="xen"))
+
+
+@pytest.mark.parametrize(
+    ("options", "offer", "expected"),
+    [
+        ("", V3, "vers=3,retry=0,rw,sec=sys"),
+        ("", Offer(3, locks=False), "vers=3,retry=0,rw,sec=sys,llock"),
+        ("lock", Offer(3, locks=False), "vers=3,retry=0,rw,sec=sys"),
+        ("nolock,nodev", Offer(3, locks=False), "vers=3,retry=0,rw,llock,nodevices,sec=sys"),
+        ("vers=4.1,nconnect=4,noatime,sec=krb5", Offer(4), "vers=4,retry=0,rw,sec=krb5"),
+        ("proto=tcp6,port=2050,hard", V3, "vers=3,retry=0,rw,proto=tcp,port=2050,hard,sec=sys"),
+    ],
+)
+def test_linux_options_are_translated(options, offer, expected):
+    assert translate(replace(DATA, options=accepted.parse(options, True)), offer) == expected
+
+
+def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
+    every = [*accepted._FLAGS, *(f"{name}={most}" for name, (_, most) in accepted._RANGES.items())]
+    every += [f"{name}={value}" for name, values in accepted._CHOICES.items() for value in values]
+    refused = set()
+    for option in every:
+        try:
+            listed = translate(replace(DATA, options=(option,)), V3)
+        except GuestinitError as error:
+            assert option in str(error)
+            refused.add(option)
+        else:
+            assert all(map(zone.OPTION.fullmatch, listed.split(","))), option
+    assert {"sync", "lookupcache=none"} <= refused
+
+
+def test_a_mount_is_made_by_address_in_one_attempt(any_zone):
+    any_zone.brand.mount(replace(DATA, mode="ro", options=("port=2050",)), "2001:db8::7", Offer(4))
+    assert any_zone.calls()[-1].endswith(
+        "-o vers=4,retry=0,ro,port=2050,sec=sys [2001:db8::7]:/exports/data /mnt/team files"
+    )
+    assert any_zone.brand.observe().nfs == (
+        Mount("/mnt/team files", "/exports/data", "2001:db8::7", "8b00002", "ro", 4, 2050),
+    )
+
+
+def test_a_refused_mount_gives_the_programs_words(any_zone):
+    any_zone.faults(refusal="192.0.2.10:/exports/data: Permission denied")
+    with pytest.raises(GuestinitError, match=r"Permission denied$"):
+        mounted(any_zone)
+    with pytest.raises(GuestinitError, match="rpcbind"):
+        any_zone.brand.mount(DATA, "192.0.2.10", Offer(3, mountd_port=1892))
+
+
+def test_the_table_decides_whatever_the_exit_status(any_zone):
+    program = next(iter(zone.PROGRAMS[any_zone.name]))
+    script = any_zone.read(program)
+    any_zone.write(program, "#!/bin/sh\nexit 0\n")
+    with pytest.raises(GuestinitError, match="cannot mount"):
+        mounted(any_zone)
+    any_zone.write(program, script.replace("exec ", "") + "exit 33\n")
+    assert mounted(any_zone).address == "192.0.2.10"
+
+
+def test_a_silent_server_ends_the_attempt(any_zone):
+    any_zone.faults(silent=["192.0.2.10"])
+    any_zone.brand.mount_timeout = 0.3
+    with pytest.raises(HungError):
+        mounted(any_zone)
+
+
+def test_a_mount_that_covers_ours_is_not_unmounted(any_zone):
+    mount = mounted(any_zone)
+    cover = f"swap\t{mount.mountpoint}\ttmpfs\trw,dev=89c0035\t1700000020\n"
+    any_zone.write("etc/mnttab", any_zone.read("etc/mnttab") + cover)
+    with pytest.raises(BusyError, match="on top"):
+        any_zone.brand.unmount(mount, force=True)
+
+
+def test_the_metadata_socket_is_waited_for_only_in_a_zone(any_zone):
+    socket = any_zone.root / zone.SOCKETS[any_zone.name]
+    assert any_zone.brand.metadata_transport() == f"unix:{socket}"
+    socket.parent.rmdir()
+    assert any_zone.brand.metadata_transport() == "none"
+
+
+def test_a_zone_is_known_by_its_name(any_zone):
+    assert any_zone.brand.machine().identity == zone.ZONE
+
+
+# Native zones
+
+
+def test_umount_is_not_waited_for_once_the_mount_is_gone(smartos):
+    mount = mounted(smartos)
+    smartos.faults(silent=["192.0.2.10"])
+    started = time.monotonic()
+    smartos.brand.unmount(mount)
+    assert time.monotonic() - started < smartos.brand.unmount_timeout
+    assert smartos.brand.observe().nfs == ()
+
+
+def test_unwritten_data_is_given_up_only_by_force(smartos):
+    mount = mounted(smartos)
+    smartos.faults(unwritten=[mount.mountpoint])
+    smartos.brand.unmount_timeout = 0.5
+    with pytest.raises(HungError):
+        smartos.brand.unmount(mount)
+    assert smartos.brand.observe().nfs == (mount,)
+    assert not [call for call in smartos.calls() if call.startswith("umount -f")]
+
+    smartos.brand.unmount_timeout = 30
+    smartos.brand.unmount(mount, force=True)
+    assert smartos.brand.observe().nfs == ()
+
+
+def test_a_busy_mount_names_its_users_and_is_not_made_to_flush(smartos):
+    mount = mounted(smartos)
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as user:
+        smartos.faults(users={mount.mountpoint: [user.pid]}, unwritten=[mount.mountpoint])
+        with pytest.raises(BusyError):
+            smartos.brand.unmount(mount)
+        assert smartos.brand.holders(mount) == [Holder(user.pid, "cat")]
+
+
+def test_a_mount_that_only_the_kernel_holds_is_busy(smartos):
+    mount = mounted(smartos)
+    smartos.faults(held=[mount.mountpoint])
+    with pytest.raises(BusyError):
+        smartos.brand.unmount(mount)
+
+
+@pytest.mark.parametrize(
+    ("state", "fix"),
+    [("disabled", "svcadm enable"), ("maintenance", "svcs -xv"), (None, "install.sh")],
+)
+def test_doctor_names_the_fix_for_a_service(smartos, state, fix):
+    smartos.faults(services={"svc:/site/guestinit:default": state})
+    (failed,) = [check for check in smartos.brand.checks() if not check.ok]
+    assert fix in failed.fix
+
+
+# LX
+
+
+def test_lx_reads_mountinfo_unless_mnttab_is_the_kernels(lx):
+    lx.write("proc/self/mountinfo", "22 15 301:2 / /my data ro - nfs NAS.test:/x/ ro,vers=3\n")
+    assert lx.brand.observe().nfs == ()
+    lx.write("etc/mnttab", "left:/over\t/data\tnfs\trw,dev=1\t5\n")
+    assert lx.brand.observe().nfs == (Mount("/my data", "/x", "nas.test", "301:2", "ro"),)
+
+
+def test_lx_counts_uptime_from_the_zones_boot(lx):
+    before = time.monotonic()
+    assert before - 6 <= lx.brand.machine().started <= time.monotonic() - 4
+
+
+@pytest.mark.parametrize("force", [False, True])
+def test_lx_passes_no_flag_that_its_umount2_refuses(lx, monkeypatch, force):
+    class Libc:
+        def umount2(self, path, flags):
+            if flags != int(force) or path != os.fsencode(DATA.mountpoint):
+                ctypes.set_errno(errno.EINVAL)
+                return -1
+            lx.write("etc/mnttab", zone.SYSTEM_MOUNTS)
+            return 0
+
+    monkeypatch.setattr(lx_module, "_libc", Libc())
+    lx.brand.unmount(mounted(lx), force)
+    assert lx.brand.observe().nfs == ()
+
+
+def test_the_smartos_brand_loads_nothing_of_linux(smartos):
+    program = f"""
+import sys
+from pathlib import Path
+from guestinit import brands, config
+brand = brands.load(config.Config(brand="smartos"), Path({str(smartos.root)!r}))
+brand.machine(), brand.observe(), brand.checks()
+print(*sorted(m for m in sys.modules if m.startswith(("guestinit.linux.", "ctypes", "pyroute2"))))
+"""
+    loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    # That one only parses text.
+    assert loaded.stdout.split() == ["guestinit.linux.mountinfo"], loaded.stderr

@@ -1,0 +1,264 @@
+"""The native programs of a zone, strict about their arguments.
+
+They follow illumos's usr/src/cmd/fs.d/nfs/{mount,umount}, cmd/fuser and svc/milestone/mdata-fetch.
+Where the real program only warns, these refuse. Beneath the root "/" they drive Linux's NFS
+client, which is for the lab's guest alone. Beneath any other root nothing is mounted: etc/mnttab
+is the whole kernel, and faults.json says what goes wrong.
+"""
+
+import contextlib
+import json
+import os
+import re
+import sys
+import time
+
+ZONE = "c3a91e07-58b2-4f6d-9a10-2d7e6b4c8f15"
+CALLS = "var/log/native-calls"
+PROGRAMS = {
+    "lx": {"native/usr/lib/fs/nfs/mount": "mount_nfs", "native/usr/bin/zonename": "zonename"},
+    "smartos": {
+        **{f"usr/sbin/{name}": name for name in ("mount", "umount", "fuser")},
+        **{f"usr/bin/{name}": name for name in ("zonename", "svcs")},
+    },
+}
+SOCKETS = {"lx": "native/.zonecontrol/metadata.sock", "smartos": ".zonecontrol/metadata.sock"}
+SYSTEM_MOUNTS = (
+    f"zones/{ZONE}\t/\tzfs\trw,devices,setuid,dev=4410042\t1700000000\n"
+    f"proc\t/proc\tproc\trw,nodevices,zone={ZONE},dev=8900012\t1700000001\n"
+    f"mnttab\t/etc/mnttab\tmntfs\trw,nodevices,zone={ZONE},dev=8980012\t1700000001\n"
+)
+OPTION = re.compile(
+    r"r[ow]|hard|soft|llock|noac|nocto|(no)?(intr|suid|setuid|devices|exec|xattr|forcedirectio)"
+    r"|vers=[234]|proto=(tcp|udp)|sec=(sys|none|dh|krb5[ip]?)"
+    r"|(port|[rw]size|timeo|retrans|retry|actimeo|ac(reg|dir)(min|max))=[0-9]+"
+)
+SOURCE = re.compile(r"(?:\[([0-9a-f:]+)\]|([0-9a-z.-]+)):(/[^,]*)")
+PATIENCE = 30  # seconds spent on a silent server
+
+
+def scripts(brand, root, python, path=__file__):
+    """The files that put the stand-ins in place, by their path beneath the root."""
+    return {
+        place: f"#!/bin/sh\necho {ZONE}\n"
+        if name == "zonename"
+        else f"#!/bin/sh\nexec '{python}' -SI '{path}' '{root}' {name} \"$@\"\n"
+        for place, name in PROGRAMS[brand].items()
+    }
+
+
+def mdata_fetch(vfstab, volumes):
+    """The text of vfstab once mdata:fetch has run."""
+    for volume in volumes:
+        source = volume["nfsvolume"]
+        if not any(row.startswith((f"{source} ", f"{source}\t")) for row in vfstab.split("\n")):
+            vfstab += f"{source} - {volume['mountpoint']} nfs - yes {volume.get('mode', 'rw')}\n"
+    return vfstab
+
+
+def nfs_client_mounts(vfstab):
+    """The sources that nfs/client would wait for."""
+    rows = [row.split() for row in vfstab.split("\n") if not row.startswith("#")]
+    return [row[0] for row in rows if len(row) == 7 and (row[3], row[5]) == ("nfs", "yes")]
+
+
+class Misuse(Exception):
+    pass
+
+
+class Kernel:
+    """A kernel on paper."""
+
+    def __init__(self, root):
+        self.root = root
+        self.faults = {}
+        with contextlib.suppress(FileNotFoundError), open(f"{root}/faults.json") as file:
+            self.faults = json.load(file)
+
+    def rows(self):
+        with open(f"{self.root}/etc/mnttab") as file:
+            return [row.rstrip("\n").split("\t") for row in file]
+
+    def save(self, rows):
+        scratch = f"{self.root}/etc/mnttab.{os.getpid()}"
+        with open(scratch, "w") as file:
+            file.writelines("\t".join(row) + "\n" for row in rows)
+        os.replace(scratch, f"{self.root}/etc/mnttab")
+
+    def answers(self, host):
+        return host not in self.faults.get("silent", ())
+
+    def users(self, path):
+        return self.faults.get("users", {}).get(path, [])
+
+    def mount(self, source, path, options):
+        """Returns the error, if there is one."""
+        if not self.answers(source.partition(":")[0]):
+            time.sleep(PATIENCE)
+        return self.faults.get("refusal")
+
+    def unmount(self, path, force):
+        """False if it is busy."""
+        if not force and path in self.faults.get("unwritten", ()):
+            time.sleep(PATIENCE)
+        return force or not (self.users(path) or path in self.faults.get("held", ()))
+
+
+class Linux(Kernel):
+    def rows(self):
+        with contextlib.suppress(FileNotFoundError):
+            return super().rows()
+        return []
+
+    def save(self, rows):
+        # LX has the real thing in mountinfo.
+        if os.path.exists("/etc/mnttab"):
+            super().save(rows)
+
+    def answers(self, host):
+        import socket
+
+        with contextlib.suppress(OSError), socket.create_connection((host, 111), 2):
+            return True
+        return False
+
+    def users(self, path):
+        def uses(pid):
+            with contextlib.suppress(OSError):
+                for link in ["cwd", *(f"fd/{fd}" for fd in os.listdir(f"/proc/{pid}/fd"))]:
+                    if f"{os.readlink(f'/proc/{pid}/{link}')}/".startswith(f"{path}/"):
+                        return True
+            return False
+
+        return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and uses(pid)]
+
+    def mount(self, source, path, options):
+        spelling = {"llock": "nolock", "nodevices": "nodev", "vers=4": "vers=4.0"}
+        listed = ",".join(spelling.get(option, option) for option in options)
+        failed = os.spawnl(os.P_WAIT, "/sbin/mount.nfs", "mount.nfs", source, path, "-no", listed)
+        return f"mount: {path}: failed" if failed else None
+
+    def unmount(self, path, force):
+        import ctypes
+
+        # A forced unmount on illumos takes the mount away from its users.
+        return ctypes.CDLL(None).umount2(os.fsencode(path), 3 if force else 0) == 0
+
+
+@contextlib.contextmanager
+def table(kernel):
+    import fcntl
+
+    with open(f"{kernel.root}/{CALLS}") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        rows = kernel.rows()
+        yield rows
+        kernel.save(rows)
+
+
+def mount(kernel, *arguments):
+    if arguments[:2] != ("-F", "nfs"):
+        raise Misuse("expected -F nfs")
+    return mount_nfs(kernel, *arguments[2:])
+
+
+def mount_nfs(kernel, *arguments):
+    if len(arguments) != 4 or arguments[0] != "-o":
+        raise Misuse("expected -o OPTIONS SOURCE MOUNTPOINT")
+    _, listed, source, path = arguments
+    options = listed.split(",")
+    if unknown := [option for option in options if not OPTION.fullmatch(option)]:
+        raise Misuse(f"unknown options {unknown}")
+    if len({option.partition("=")[0] for option in options}) < len(options):
+        raise Misuse("an option is given twice")
+    if not SOURCE.fullmatch(source) or not path.startswith("/"):
+        raise Misuse("expected one HOST:/PATH and an absolute mountpoint")
+    if any(row[1] == path for row in kernel.rows()):
+        return fail(33, f"nfs mount: mount: {path}: Device busy")
+    if error := kernel.mount(source, path, options):
+        return fail(33, f"nfs mount: {error}")
+    with table(kernel) as rows:
+        # As on illumos, the lowest free device number is used again.
+        taken = {row[3].rpartition("dev=")[2] for row in rows}
+        device = next(f"{n:x}" for n in range(0x8B00002, 0x8C00000) if f"{n:x}" not in taken)
+        shown = f"{listed},xattr,zone={ZONE},dev={device}"
+        rows.append([source, path, "nfs", shown, str(int(time.time()))])
+    return 0
+
+
+def umount(kernel, *arguments):
+    if not arguments or arguments[:-1] not in [(), ("-f",)] or not arguments[-1].startswith("/"):
+        raise Misuse("expected [-f] MOUNTPOINT")
+    path, force = arguments[-1], len(arguments) == 2
+    found = [row for row in kernel.rows() if row[1] == path]
+    if not found:
+        return fail(1, f"umount: warning: {path} not in mnttab")
+    if not kernel.unmount(path, force):
+        return fail(32, f"nfs umount: {path}: is busy")
+    with table(kernel) as rows:
+        rows.remove(found[-1])
+    # The mount is gone, and now the program tells the server so.
+    source = SOURCE.fullmatch(found[-1][0])
+    if "vers=4" not in found[-1][3] and not kernel.answers(source[1] or source[2]):
+        time.sleep(5 if force else PATIENCE)
+    return 0
+
+
+def fuser(kernel, *arguments):
+    if len(arguments) != 2 or arguments[0] != "-c":
+        raise Misuse("expected -c MOUNTPOINT")
+    os.write(2, os.fsencode(f"{arguments[1]}: "))
+    for pid in kernel.users(arguments[1]):
+        os.write(1, b" %7d" % pid)
+        os.write(2, b"co")
+    os.write(2, b"\n")
+    return 0
+
+
+def svcs(kernel, *arguments):
+    if len(arguments) != 4 or arguments[:3] != ("-H", "-o", "state"):
+        raise Misuse("expected -H -o state FMRI")
+    state = kernel.faults.get("services", {}).get(arguments[3], "online")
+    if state is None:
+        return fail(1, f"svcs: Pattern '{arguments[3]}' doesn't match any instances")
+    print(state)
+    return 0
+
+
+def metadata(_, socket_path, folder):
+    """Not a native program: the host's end of the socket, with one file for each key."""
+    sys.path.insert(0, os.path.dirname(__file__))
+    from metadata import MetadataHost
+
+    class Files:
+        def get(self, key):
+            with contextlib.suppress(FileNotFoundError), open(f"{folder}/{key}") as file:
+                return file.read()
+
+    with MetadataHost() as host:
+        host.values = Files()
+        host.serve_unix(socket_path)
+        time.sleep(3600)
+
+
+def fail(status, message):
+    print(message, file=sys.stderr)
+    return status
+
+
+def main(root, name, *arguments):
+    def record(*words):
+        with open(f"{root}/{CALLS}", "a") as calls:
+            print(*words, file=calls)
+
+    record(name, *arguments)
+    programs = {p.__name__: p for p in (mount, mount_nfs, umount, fuser, svcs, metadata)}
+    try:
+        return programs[name]((Linux if root == "/" else Kernel)(root), *arguments)
+    except Misuse as error:
+        record("MISUSE:", error)
+        return fail(99, f"{name}: {error}")
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))
