@@ -6,9 +6,7 @@ from typing import Optional
 
 from guestinit.addresses.model import IP, Assigned, Failure, Network, Placed
 
-
-def in_use(holder: str) -> str:
-    return f"{holder} is using it on this network; it is attached once that host lets it go"
+IN_USE = "is using it on this network; it is attached once that host lets it go"
 
 
 class Backend(ABC):

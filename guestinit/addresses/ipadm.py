@@ -12,7 +12,7 @@ from typing import Optional
 
 from guestinit import child
 from guestinit.addresses import ways
-from guestinit.addresses.backend import Backend, in_use
+from guestinit.addresses.backend import IN_USE, Backend
 from guestinit.addresses.model import (
     EPHEMERAL,
     FLOATING,
@@ -77,7 +77,7 @@ class Ipadm(Backend):
             time.sleep(0.2)
         for held, state in found:
             if held.address.ip in started and state == "duplicate":
-                failures[held.address.ip] = Failure(in_use("another host"), touched=False)
+                failures[held.address.ip] = Failure(f"another host {IN_USE}", touched=False)
             elif held.address.ip in started and state != "ok":
                 failures[held.address.ip] = Failure(f"ipadm shows it as {state}")
         half = [held for held, state in found if held.address.ip in failures and state != "ok"]

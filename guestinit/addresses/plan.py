@@ -11,6 +11,8 @@ from guestinit.addresses.nics import Nic, spoofing_warning
 from guestinit.errors import GuestinitError
 from guestinit.model import Problem
 
+KEPT = "kept until the list of addresses can be read in full"
+
 
 @dataclass
 class Plan:
@@ -67,21 +69,21 @@ def make(
         elif listing.complete or not held.mark.finished:
             _leave(plan, held, None)
         else:
-            kept = "kept until the list of addresses can be read in full"
             plan.statuses[ip] = Status(
-                str(held.address), held.link, held.mark.kind, "attached", kept
+                str(held.address), held.link, held.mark.kind, "attached", KEPT
             )
     return plan
 
 
 def _refuse_clash(ip: IP, network: Network, platform: set[IP]) -> None:
     if ip in platform:
-        raise GuestinitError("it is one of the guest's own addresses in sdc:nics; unlist it")
+        raise GuestinitError(
+            "it is one of the guest's own addresses in sdc:nics, which are left alone"
+        )
     other = next((a for a in network.addresses if a.address.ip == ip), None)
     if other and not network.ours(ip):
         raise GuestinitError(
-            f"somebody else put {other.address} on {other.link}, so it is left alone; "
-            "unlist it, or remove it there"
+            f"somebody else put {other.address} on {other.link}, so it is left alone"
         )
 
 

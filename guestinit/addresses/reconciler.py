@@ -160,7 +160,7 @@ class Addresses:
             retries.append(_RETRY)
             if held in work.stranded:
                 servers = ", ".join(sorted(map(str, work.stranded[held])))
-                explain(held.address.ip, "detaching", _IN_USE.format(servers))
+                explain(held.address.ip, "detaching", _MOUNTED.format(servers))
             elif held.address.ip in work.stuck:
                 explain(held.address.ip, "detaching", work.stuck[held.address.ip])
         return Outcome(
@@ -176,7 +176,7 @@ _FIGHT = (
     "something keeps removing it or its routes, so it is restored less often; "
     "tell the network manager to keep foreign addresses"
 )
-_IN_USE = "mounts have no other way to {}; it goes once they have one, move or are unmounted"
+_MOUNTED = "mounts have no other way to {}; it goes once they have one, move or are unmounted"
 
 
 def _detach(backend: Backend, work: _Pass, network: Network, leaving: Sequence[Assigned]) -> None:

@@ -58,15 +58,17 @@ def list_(load: Load, as_json: bool) -> None:
 def attach(load: Load, as_json: bool, **given: Optional[str]) -> None:
     """Attach an address, and keep it across reboots.
 
-    One that cannot be attached yet, as while another host still has it, stays listed and is tried
-    again until `address detach`.
+    One that another host still has, or whose link is down, stays listed and is tried again
+    until `address detach`.
 
     \b
     Examples:
       guestinit address attach 198.51.100.7/24
       guestinit address attach 2001:db8::7/64 --interface eth1 --gateway fe80::1
     """
+    from guestinit import front
     from guestinit.addresses import listing
+    from guestinit.addresses.backend import IN_USE
 
     config = load()
     try:
@@ -74,26 +76,22 @@ def attach(load: Load, as_json: bool, **given: Optional[str]) -> None:
     except InputError as error:
         raise ConfigError(str(error)) from None
     ip = str(entry.address.ip)
+    fields = {name: str(value) for name, value in vars(entry).items() if value}
     _require_possible(config)
     _refuse_if_written(config, ip, "change it there")
-    known = _settled_addresses(config)
-    fields = {name: str(value) for name, value in vars(entry).items() if value}
-    # An address that was only listed would make the agent refuse them all.
-    others = [
-        Entry("", {"address": a["address"], "kind": a["kind"]})
-        for a in known
-        if _bare(a["address"]) != ip and a["state"] not in ("detaching", "invalid")
-    ]
-    try:
-        listing.read("", [*(e for e in config.addresses if _names(e) != ip), Entry("", fields)])
-        listing.read("", [*others, Entry("", fields)])
-    except InputError as error:
-        raise GuestinitError(f"{ip} was not attached: {str(error).partition(': ')[2]}") from None
+    _refuse_past_limits(config, _settled_addresses(config), ip, Entry("", fields))
+    is_new = ip not in map(_names, config.addresses)
     overrides.add_address(config.path, fields)
     statuses = _apply(load(), ip, f"attaching {ip}")
     if not statuses:
         raise GuestinitError(f"{ip} is listed, but was not attached; see `guestinit status`")
-    if statuses[0]["state"] != "attached":
+    state, reason = statuses[0]["state"], statuses[0]["reason"]
+    if is_new and state == "blocked" and not reason.endswith(IN_USE):
+        # Left listed, a slip such as the guest's own address could take effect at the next boot.
+        overrides.remove_address(config.path, ip)
+        front.reload(config)
+        raise GuestinitError(f"{ip} was not attached: {reason}")
+    if state != "attached":
         output.note(f"It stays listed and is tried again. Undo with: guestinit address detach {ip}")
     _finish(statuses, as_json)
 
@@ -111,6 +109,8 @@ def detach(load: Load, address: str, as_json: bool) -> None:
     Example:
       guestinit address detach 198.51.100.7
     """
+    from guestinit.addresses.plan import KEPT
+
     config = load()
     try:
         ip = values.address(address.partition("/")[0])
@@ -122,9 +122,8 @@ def detach(load: Load, address: str, as_json: bool) -> None:
     changed = overrides.remove_address(config.path, ip)
     statuses = _apply(load(), ip, f"detaching {ip}")
     if statuses and statuses[0]["state"] != "detaching":
-        why = statuses[0]["reason"] or ""
-        if not why.startswith("kept"):
-            why = "it is listed in the metadata key guestinit:addresses; remove it there"
+        in_metadata = "it is listed in the metadata key guestinit:addresses; remove it there"
+        why = f"it is {KEPT}" if statuses[0]["reason"] == KEPT else in_metadata
         raise GuestinitError(f"{ip} was not detached: {why}")
     _finish(statuses, as_json, f"Detached {ip}." if changed else f"{ip} is not a floating address.")
 
@@ -150,6 +149,22 @@ def _refuse_if_written(config: Config, ip: str, advice: str) -> None:
     for entry in config.addresses:
         if _names(entry) == ip and not entry.subject.startswith(by_command):
             raise GuestinitError(f"{ip} is listed in {entry.subject}; {advice}")
+
+
+def _refuse_past_limits(config: Config, known: list[Report], ip: str, new: Entry) -> None:
+    """One address too many would have the agent refuse the whole list."""
+    from guestinit.addresses import listing
+
+    entries = {
+        _bare(a["address"]): Entry("", {"address": a["address"], "kind": a["kind"]})
+        for a in known
+        if a["state"] not in ("detaching", "invalid")
+    }
+    entries.update({_names(entry): entry for entry in config.addresses})
+    try:
+        listing.read("", list({**entries, ip: new}.values()))
+    except InputError as error:
+        raise GuestinitError(f"{ip} was not attached: {str(error).partition(': ')[2]}") from None
 
 
 def _settled_addresses(config: Config) -> list[Report]:

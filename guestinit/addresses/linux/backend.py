@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 
-from guestinit.addresses.backend import Backend, in_use
+from guestinit.addresses.backend import IN_USE, Backend
 from guestinit.addresses.linux import detours, kernel, launcher, marks, neighbours, steps
 from guestinit.addresses.model import IP, Assigned, Failure, Network, Placed
 from guestinit.errors import GuestinitError
@@ -40,7 +40,7 @@ class Netlink(Backend):
             reason = f"cannot check whether it is in use: {error.strerror}"
             failures.update({ip: Failure(reason, touched=False) for _, ip in new})
         else:
-            failures.update({ip: Failure(in_use(who), False) for ip, who in holders.items()})
+            failures.update({ip: Failure(f"{who} {IN_USE}", False) for ip, who in holders.items()})
         free = [placed for placed in batch if placed.address.ip not in failures]
         broken = launcher.perform_each({p.address.ip: steps.attach(network, p) for p in free})
         if broken:
