@@ -16,6 +16,7 @@ from guestinit.logs import span
 log = logging.getLogger(__name__)
 
 FORMAT = 1
+FILES = ("events.jsonl", "events.1.jsonl")
 MOST_BYTES = 256 * 1024  # in each of the two files
 _LONGEST_TEXT = 1000
 _POLL = 0.25
@@ -33,8 +34,7 @@ class Events:
     """Anybody may read them. Those of another machine, as in a captured image, are skipped."""
 
     def __init__(self, state_dir: Path, owner: str, logged: bool = True) -> None:
-        self._newer = state_dir / "events.jsonl"
-        self._older = state_dir / "events.1.jsonl"
+        self._newer, self._older = (state_dir / name for name in FILES)
         self._owner = owner
         self._logged = logged
         self._lock = threading.Lock()

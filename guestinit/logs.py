@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Callable, Optional
 
+from guestinit.errors import GuestinitError
 from guestinit.inputs.text import printable
 
 log = logging.getLogger(__name__)
@@ -62,6 +63,10 @@ def describe(error: BaseException) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     place = f" ({os.path.basename(frames[-1].filename)}:{frames[-1].lineno})" if frames else ""
     return f"{type(error).__name__}: {error}{place}"
+
+
+def cause(error: BaseException) -> str:
+    return str(error) if isinstance(error, GuestinitError) else describe(error)
 
 
 @dataclass

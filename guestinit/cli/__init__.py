@@ -22,7 +22,7 @@ COMMANDS = {
     "status": "looking:status",
     "explain": "looking:explain",
     "plan": "looking:plan",
-    "wait": "looking:wait",
+    "wait": "waiting:wait",
     "events": "history:events",
     "doctor": "checkup:doctor",
     "refresh": "passes:refresh",

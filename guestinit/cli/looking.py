@@ -1,8 +1,5 @@
 """The commands that change nothing."""
 
-import time
-from collections.abc import Sequence
-
 import click
 
 from guestinit import front
@@ -11,14 +8,10 @@ from guestinit.cli.common import (
     Load,
     Report,
     json_option,
-    no_such_volume,
-    timeout_option,
     volume_argument,
-    volumes_argument,
 )
-from guestinit.logs import span
 
-_POLL = 0.25
+_STUCK = ("unreachable", "stale", "blocked")
 
 
 @click.command()
@@ -56,7 +49,7 @@ def plan(load: Load, as_json: bool) -> None:
         output.emit_json(result)
     else:
         _show_plan(result)
-    if result["problems"]:
+    if result["problems"] or any(held["state"] in _STUCK for held in result["held"]):
         click.get_current_context().exit(output.ATTENTION)
 
 
@@ -78,64 +71,11 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     with progress.shown("asking sources and servers"):
         result = front.explain(config, volume)
     if as_json:
-        output.emit_json({"format": 1, **result})
+        output.emit_json(result)
     else:
         _show_explanation(result)
     if result["volume"]["state"] != "mounted":
         click.get_current_context().exit(output.ATTENTION)
-
-
-@click.command()
-@volumes_argument
-@timeout_option(60)
-@click.pass_obj
-def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
-    """Wait until volumes are mounted and answering.
-
-    With no name, waits for all of them. Mounts nothing itself. If the time runs out, it says what
-    is missing and exits 3.
-
-    \b
-    Example:
-      guestinit wait data logs --timeout 120
-    """
-    config = load()
-    deadline = time.monotonic() + timeout
-    with progress.shown("waiting for volumes", volumes) as update:
-        while True:
-            current = front.status(config)
-            update(current)
-            missing = _missing(current, volumes)
-            if not missing:
-                return
-            if time.monotonic() >= deadline:
-                break
-            time.sleep(min(_POLL, timeout))
-    for line in (f"gave up after {span(timeout)}", *missing):
-        output.note(line)
-    if not current["daemon"]:
-        output.note("the daemon is not running: start it, or run `guestinit refresh`")
-    click.get_current_context().exit(output.ATTENTION)
-
-
-def _missing(current: Report, names: Sequence[str]) -> list[str]:
-    volumes = {volume["name"]: volume for volume in current["volumes"]}
-    if not names:
-        # An empty list means "none" only once the sources have been read.
-        if current["age"] is None:
-            return ["nothing has looked at the volumes since boot"]
-        if current["metadata"]["error"] and current["metadata"]["age"] is None:
-            return [f"the list of volumes is unknown: {current['metadata']['error']}"]
-        names = [name for name, volume in volumes.items() if volume["state"] != "unmounting"]
-    missing = []
-    for name in names:
-        volume = volumes.get(name)
-        if volume is None:
-            missing.append(no_such_volume(name, list(volumes)))
-        elif not volume.get("ready", volume["state"] == "mounted"):
-            reason = f": {volume['reason']}" if volume["reason"] else ""
-            missing.append(f"{name} is {volume['state']}{reason}")
-    return missing
 
 
 def _show_plan(result: Report) -> None:
@@ -151,6 +91,9 @@ def _show_plan(result: Report) -> None:
         place = f" at {action['address']}" if action.get("volume") and action.get("address") else ""
         why = f": {action['reason']}" if action.get("reason") else ""
         output.say(f"  {action['action']} {subject}{place}{why}")
+    if result["held"]:
+        output.say("", "Held back:")
+        output.table([(f"  {h['volume']}", h["state"], h["reason"]) for h in result["held"]], 1)
     if result["problems"]:
         output.say(
             "", "Problems:", *(f"  {p['subject']}: {p['message']}" for p in result["problems"])
@@ -181,4 +124,4 @@ def _show_explanation(result: Report) -> None:
 
 
 def _outcome(candidate: Report) -> str:
-    return ": ".join(filter(None, (candidate["outcome"], candidate["detail"])))
+    return str(candidate["outcome"]) + (f" ({candidate['detail']})" if candidate["detail"] else "")

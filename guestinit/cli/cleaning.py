@@ -1,0 +1,80 @@
+"""The `clean` command."""
+
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+import click
+
+from guestinit import control, front
+from guestinit.agent import mountpoints
+from guestinit.agent.memory import Memory
+from guestinit.cli import output
+from guestinit.cli.common import Load, require_root
+from guestinit.config import Config
+from guestinit.errors import GuestinitError
+from guestinit.events import FILES as EVENT_FILES
+from guestinit.inputs import overrides
+from guestinit.plan.scene import ancestors
+from guestinit.status import STATUS_FILE
+
+# How every file of a Store begins. state_dir may be shared, so nothing else is removed.
+_OURS = re.compile(rb'\{"format": \d+, "owner": ')
+_NO_OVERRIDES = overrides.Overrides()
+
+
+@click.command()
+@click.option(
+    "--overrides",
+    "everything",
+    is_flag=True,
+    help="Remove pins, pauses and attached addresses too.",
+)
+@click.pass_obj
+def clean(load: Load, everything: bool) -> None:
+    """Remove identity, cache and history before an image is captured.
+
+    The daemon must be stopped. Mounts and configuration are left as they are.
+
+    \b
+    Example:
+      guestinit shutdown; guestinit clean
+    """
+    config = load()
+    require_root("clean")
+    lock = control.Lock(config.run_dir)
+    if not lock.hold():
+        raise GuestinitError(
+            "guestinit is running, and would write its files again; "
+            "stop its service or run `guestinit shutdown` first"
+        )
+    _release_mountpoints(config)
+    asked = overrides.location(config.path)
+    doomed = [*_own_files(config), config.run_dir / STATUS_FILE, config.metrics_file]
+    for path in filter(None, [*doomed, asked if everything else None]):
+        if path.is_file():
+            path.unlink()
+            output.say(f"Removed {path}")
+    if not everything and (config.overrides_error or overrides.read(config.path) != _NO_OVERRIDES):
+        output.note(f"{asked} holds pins, pauses or addresses; --overrides removes them too.")
+    output.say("Ready for an image to be captured.")
+
+
+def _release_mountpoints(config: Config) -> None:
+    """Once the record of a sealed directory has gone, nothing would ever unseal it."""
+    brand = front.brand(config)
+    table = brand.observe()
+    mounted = {mount.mountpoint for mount in table.nfs}
+    for path, made in Memory(config, brand.machine()).directories.items():
+        if path in mounted:
+            output.note(f"{path} is still mounted, so the directory beneath it stays sealed.")
+        elif path not in table.others and mounted.isdisjoint(ancestors(path)):
+            mountpoints.release(brand, path, made)
+
+
+def _own_files(config: Config) -> Iterator[Path]:
+    for path in sorted(config.state_dir.glob("*")):
+        if path.is_file() and not path.is_symlink():
+            with path.open("rb") as file:
+                if path.name in EVENT_FILES or _OURS.match(file.read(64)):
+                    yield path

@@ -1,0 +1,92 @@
+"""The `wait` command."""
+
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+
+import click
+
+from guestinit import front
+from guestinit.cli import output, progress
+from guestinit.cli.common import Load, Report, no_such_volume, timeout_option, volumes_argument
+from guestinit.config import Config
+from guestinit.errors import GuestinitError
+from guestinit.logs import span
+from guestinit.nfs.rpc import Connection
+
+_POLL = 0.25
+_PATIENCE = 1
+_NFS_PROGRAM, _NULL = 100003, 0
+
+
+@click.command()
+@volumes_argument
+@timeout_option(60)
+@click.pass_obj
+def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
+    """Wait until volumes are mounted and answering.
+
+    With no name, waits for all of them. Mounts nothing itself. If the time runs out, it says what
+    is missing and exits 3.
+
+    \b
+    Example:
+      guestinit wait data logs --timeout 120
+    """
+    config = load()
+    transport = config.metadata.transport
+    transport = front.brand(config).metadata_transport() if transport == "auto" else transport
+    has_metadata = transport != "none"
+    deadline = time.monotonic() + timeout
+    with progress.shown("waiting for volumes", volumes) as update:
+        while True:
+            current = front.status(config)
+            update(current)
+            missing = _missing(current, volumes, has_metadata)
+            if not missing and not current["daemon"]:
+                missing = list(_silent(config, current, volumes))
+            if not missing:
+                return
+            if time.monotonic() >= deadline:
+                break
+            time.sleep(min(_POLL, timeout))
+    for line in (f"gave up after {span(timeout)}", *missing):
+        output.note(line)
+    if not current["daemon"]:
+        output.note("the daemon is not running: start it, or run `guestinit refresh`")
+    click.get_current_context().exit(output.ATTENTION)
+
+
+def _missing(current: Report, names: Sequence[str], has_metadata: bool) -> list[str]:
+    volumes = {volume["name"]: volume for volume in current["volumes"]}
+    if not names:
+        # An empty list means "none" only once the sources have been read.
+        if current["age"] is None:
+            return ["nothing has looked at the volumes since boot"]
+        if has_metadata and current["metadata"]["age"] is None:
+            return [f"metadata is unread: {current['metadata']['error'] or 'no answer yet'}"]
+        names = [name for name, volume in volumes.items() if volume["state"] != "unmounting"]
+    missing = []
+    for name in names:
+        volume = volumes.get(name)
+        if volume is None:
+            missing.append(no_such_volume(name, list(volumes)))
+        elif not volume["ready"]:
+            reason = f": {volume['reason']}" if volume["reason"] else ""
+            missing.append(f"{name} is {volume['state']}{reason}")
+    return missing
+
+
+def _silent(config: Config, current: Report, names: Sequence[str]) -> Iterator[str]:
+    """With no daemon to watch them, being in the mount table does not show that they answer."""
+    wanted = (volume for volume in current["volumes"] if not names or volume["name"] in names)
+    name_at = {volume["mountpoint"]: volume["name"] for volume in wanted if volume["ready"]}
+    mounts = front.brand(config).observe().nfs
+    servers = {(m.address, m.port, m.version): m for m in mounts if m.mountpoint in name_at}
+    for (address, port, version), mount in servers.items():
+        try:
+            with closing(Connection(address, port, _PATIENCE)) as connection:
+                connection.call(_NFS_PROGRAM, version, _NULL)
+        except GuestinitError as error:
+            yield f"{name_at[mount.mountpoint]} is mounted from {address}, but {error}"
+            return
