@@ -11,8 +11,7 @@ from tests.lab.waiting import LabError
 
 class Channel:
     def __init__(self, sock):
-        self.boots = 0
-        self.closed = False
+        self.listening = False
         self._socket = sock
         self._socket.settimeout(60)
         self._ids = itertools.count()
@@ -38,7 +37,6 @@ class Channel:
             for line in self._lines():
                 with contextlib.suppress(ValueError):
                     self._deliver(json.loads(line))
-        self.closed = True
         self._fail_pending("the guest is gone")
 
     def _lines(self):
@@ -57,8 +55,7 @@ class Channel:
 
     def _deliver(self, message):
         if message.get("booted"):
-            self._fail_pending("the guest rebooted")
-            self.boots += 1
+            self.listening = True
         elif reply := self._pending.pop(message["id"], None):
             if "error" in message:
                 reply.set_exception(LabError(message["error"]))

@@ -12,9 +12,10 @@ class Daemon:
     def __init__(self, guest):
         self.guest = guest
 
-    def start(self):
-        """Returns once it is ready. The boot unit runs only in `lab.reboot()`."""
-        self.guest.run("systemctl start --job-mode=ignore-dependencies guestinit", timeout=120)
+    def start(self, boot=False):
+        """Returns once it is ready. With `boot`, guestinit-boot.service runs first."""
+        alone = "" if boot else "--job-mode=ignore-dependencies"
+        self.guest.run(f"systemctl start {alone} guestinit", timeout=120)
 
     def stop(self):
         self.guest.run("systemctl stop guestinit", timeout=120)
@@ -45,7 +46,7 @@ class Daemon:
         return json.loads(text) if text else None
 
     def wait_for(self, name, state="mounted", timeout=60, **fields):
-        """Returns the volume's status once it has this state and these fields, or, for None, goes."""
+        """Returns the volume's status once it has this state and these fields. None: gone."""
         wanted = {"state": state, **fields}
         seen = None
 

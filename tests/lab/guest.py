@@ -51,8 +51,8 @@ class Guest:
     Processes end with the test that started them, unless they are `lasting`.
     """
 
-    def __init__(self, channel):
-        self.call = channel.call
+    def __init__(self, machine):
+        self.call = machine.call
         self._originals = {}
         self._logs = itertools.count()
 

@@ -10,7 +10,12 @@ from pathlib import Path
 from tests.lab.waiting import LabError, say
 
 RECIPE = Path(__file__).with_name("build-image.sh")
-TOOLS = {"qemu-system-x86_64": "qemu-system-x86", "mmdebstrap": "mmdebstrap", "mke2fs": "e2fsprogs"}
+TOOLS = {
+    "qemu-system-x86_64": "qemu-system-x86",
+    "mmdebstrap": "mmdebstrap",
+    "mke2fs": "e2fsprogs",
+    "qemu-img": "qemu-utils",
+}
 
 
 def cache_folder():

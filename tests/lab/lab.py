@@ -15,6 +15,8 @@ from tests.lab.writer import Writer
 from tests.standins.metadata import MetadataHost
 
 BOOT_TIMEOUT = 240
+# SIGINT to init is Ctrl-Alt-Del, a clean reboot under systemd and sysvinit alike.
+REBOOT = "kill -INT 1"
 
 
 class Lab(Guest):
@@ -22,7 +24,7 @@ class Lab(Guest):
 
     def __init__(self, image):
         self.machine = Machine(image)
-        super().__init__(self.machine.channel)
+        super().__init__(self.machine)
         self.network = Network(self)
         self.dns = Dns(self.network)
         self.daemon = Daemon(self)
@@ -32,8 +34,6 @@ class Lab(Guest):
         self.spoiled = False  # set it after a change that a reset doesn't undo
         self._spare_servers = []
         try:
-            self.machine.wait_for_boot(1, BOOT_TIMEOUT)
-            self.metadata.serve(self.machine.connect_serial())
             self._bring_up(dns=True)
             self.wait_for_init()
             self.run("rm /run/lab/hold")
@@ -90,12 +90,10 @@ class Lab(Guest):
         They are back before the guest's network counts as up. `hard` skips the shutdown.
         Without `wait`, it returns while init is still starting services.
         """
-        boots = self.machine.channel.boots
-        clean = "if [ -d /run/systemd/system ]; then systemctl reboot; else reboot; fi"
         disks = [export.on_disk() for server in self.servers for export in server.exports]
         self.run(["sync", "--file-system", *disks, "/"])
-        self.spawn("sleep 0.1; " + ("echo b >/proc/sysrq-trigger" if hard else clean))
-        self.machine.wait_for_boot(boots + 1, timeout)
+        self.spawn("sleep 0.2; " + ("echo b >/proc/sysrq-trigger" if hard else REBOOT))
+        self.machine.wait_for_power_off(timeout)
         self._spare_servers.clear()
         self._bring_up(dns=self.dns.process is not None)
         if wait:
@@ -134,6 +132,8 @@ class Lab(Guest):
         self.machine.close()
 
     def _bring_up(self, dns):
+        self.machine.power_on(BOOT_TIMEOUT)
+        self.metadata.serve(self.machine.connect_serial())
         self.network.start()
         with ThreadPoolExecutor() as pool:
             jobs = [pool.submit(server.power_on) for server in self.servers]

@@ -78,41 +78,56 @@ def new_console_log():
 
 
 class Machine:
-    """Make it on the main thread: QEMU is killed when the thread that started it ends."""
+    """Power it on from the main thread: QEMU is killed when the thread that started it ends."""
 
     def __init__(self, image):
         self.accelerator = choose_accelerator(image)
         self.console_log = new_console_log()
         self._folder = Path(tempfile.mkdtemp(prefix="guestinit-lab-"))
-        tar = payload.pack(image, self._folder)
+        self._image = image
+        self._payload = payload.pack(image, self._folder)
+        self._disk = self._folder / "root.qcow2"
+        backing = ["-F", "raw", "-b", image / "root.img"]
+        subprocess.run(["qemu-img", "create", "-qf", "qcow2", *backing, self._disk], check=True)
+        self._process = None
+
+    def call(self, *arguments, **options):
+        return self._channel.call(*arguments, **options)
+
+    def power_on(self, timeout):
+        """Each boot is a new QEMU, since one that resets itself sometimes hangs."""
         ours, theirs = socket.socketpair()
         devices = [
-            *("-append", KERNEL_OPTIONS, "-uuid", UUID),
+            *("-append", KERNEL_OPTIONS, "-uuid", UUID, "-no-reboot"),
             *("-smbios", "type=1,manufacturer=Joyent,product=SmartDC HVM"),
-            *("-drive", f"id=root,if=none,format=raw,snapshot=on,file={image}/root.img"),
-            *("-drive", f"id=payload,if=none,format=raw,file={tar}"),
+            *("-drive", f"id=root,if=none,format=qcow2,cache=unsafe,file={self._disk}"),
+            *("-drive", f"id=payload,if=none,format=raw,file={self._payload}"),
             *("-device", "nvme,serial=lab"),
             *("-device", "nvme-ns,drive=root", "-device", "nvme-ns,drive=payload"),
-            *("-serial", f"file:{self.console_log}"),
+            *("-chardev", f"file,id=console,append=on,path={self.console_log}"),
+            *("-serial", "chardev:console"),
             *("-serial", f"unix:{self._folder}/ttyS1,server=on,wait=off"),
             *("-chardev", f"socket,id=lab,fd={theirs.fileno()}"),
             *("-device", "virtio-serial-pci,max_ports=2", "-device", "virtserialport,chardev=lab"),
         ]
         with theirs:
             self._process = subprocess.Popen(
-                qemu(image, self.accelerator) + devices,
+                qemu(self._image, self.accelerator) + devices,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )
-        self.channel = Channel(ours)
+        self._channel = Channel(ours)
 
-    def wait_for_boot(self, number, timeout):
         def booted():
-            if self.channel.closed:
+            if self._process.poll() is not None:
                 raise LabError(f"QEMU ended; see {self.console_log}")
-            return self.channel.boots >= number
+            return self._channel.listening
 
         wait_until(booted, f"the guest to boot; see {self.console_log}", timeout, every=0.02)
+
+    def wait_for_power_off(self, timeout):
+        what = f"the guest to shut down; see {self.console_log}"
+        wait_until(lambda: self._process.poll() is not None, what, timeout)
 
     def connect_serial(self):
         """A socket to the guest's ttyS1. QEMU takes one at a time."""
@@ -124,6 +139,7 @@ class Machine:
         return self.console_log.read_text(errors="replace")
 
     def close(self):
-        self._process.kill()
-        self._process.wait()
+        if self._process:
+            self._process.kill()
+            self._process.wait()
         shutil.rmtree(self._folder, ignore_errors=True)

@@ -44,7 +44,7 @@ def stop_processes(lab):
     lab.run(
         f"""
         systemctl kill -s KILL guestinit.service || true
-        systemctl stop --job-mode=ignore-dependencies guestinit.service
+        systemctl stop --job-mode=ignore-dependencies {UNITS}
         systemctl reset-failed {UNITS}
         """,
         check=False,

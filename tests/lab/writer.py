@@ -47,9 +47,12 @@ class Writer:
 
         return wait_until(progress, lambda: f"the writer; errors: {self.errors()[:3]}", timeout)
 
+    def ask_to_stop(self):
+        self.process.signal(signal.SIGTERM)
+
     def stop(self, timeout=60):
         """Lets it close its files, which flushes the unsynced bytes and frees the lock."""
-        self.process.signal(signal.SIGTERM)
+        self.ask_to_stop()
         self.process.wait(timeout)
 
     def verify(self, export):
@@ -62,9 +65,8 @@ class Writer:
         for name, written in [(self.name, records), (f"{self.name}.unsynced", UNSYNCED)]:
             found = export.read_bytes(name) or b""
             if found != written:
-                raise AssertionError(
-                    f"{name} differs on the server: {len(written)} bytes written, {len(found)} found"
-                )
+                sizes = f"{len(written)} bytes written, {len(found)} found"
+                raise AssertionError(f"{name} differs on the server: {sizes}")
         return count
 
     def _lines(self):

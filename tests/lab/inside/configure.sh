@@ -35,10 +35,8 @@ ExecStop=ip link set eth0 down
 WantedBy=multi-user.target network-online.target
 UNIT
 
-set -- /opt/lab/brands/kvm/systemd/*.service
-if [ -e "$1" ]; then cp "$@" /usr/lib/systemd/system/; else set --; fi
-for path; do units="$units ${path##*/}"; done
-systemctl --quiet --root=/ enable lab-network.service $units
+cp /opt/lab/brands/kvm/systemd/* /usr/lib/systemd/system/
+systemctl --quiet --root=/ enable lab-network.service guestinit.service
 
 # Slow to start, and of no use here.
 systemctl --quiet --root=/ mask nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount rpc-gssd \
@@ -46,13 +44,16 @@ systemctl --quiet --root=/ mask nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount
     serial-getty@ modprobe@ ldconfig kmod-static-nodes timers.target \
     dev-hugepages.mount dev-mqueue.mount sys-fs-fuse-connections.mount \
     sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
-    proc-sys-fs-binfmt_misc.automount systemd-binfmt systemd-firstboot systemd-logind \
+    proc-sys-fs-binfmt_misc.automount systemd-binfmt systemd-firstboot \
     systemd-journal-catalog-update systemd-machine-id-commit systemd-modules-load \
     systemd-pstore systemd-random-seed systemd-remount-fs systemd-repart systemd-sysctl \
     systemd-sysusers systemd-tmpfiles-setup-dev systemd-update-utmp \
     systemd-update-utmp-runlevel systemd-user-sessions systemd-udevd systemd-udev-trigger \
     systemd-udevd-control.socket systemd-udevd-kernel.socket systemd-journald-audit.socket
-rm -f multi-user.target.wants/autofs.service /usr/lib/systemd/system/multi-user.target.wants/dbus.service
+# These start when something asks for them.
+rm multi-user.target.wants/autofs.service
+rm /usr/lib/systemd/system/multi-user.target.wants/dbus.service
+rm /usr/lib/systemd/system/multi-user.target.wants/systemd-logind.service
 mkdir -p ../system-generators
 for generator in cryptsetup debug getty gpt-auto hibernate-resume integritysetup rc-local run \
     system-update sysv veritysetup; do

@@ -129,8 +129,7 @@ def main():
 
     def send(message):
         with sending:
-            # The first newline ends whatever a reboot cut short.
-            replies.write(b"\n" + json.dumps(message).encode() + b"\n")
+            replies.write(json.dumps(message).encode() + b"\n")
             replies.flush()
 
     def answer(call):

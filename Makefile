@@ -1,0 +1,53 @@
+# What the tests need from Debian or Ubuntu. The guest's packages are in tests/lab/build-image.sh.
+APT_PACKAGES = \
+	python3-venv git \
+	qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs \
+	dnsmasq-base iproute2 nftables openssh-client procps \
+	libxml2-utils man-db shellcheck
+
+BIN = .venv/bin
+SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
+
+.PHONY: test lint test-host test-lab demo setup packages
+# The tests share two cores badly.
+.NOTPARALLEL:
+
+test: lint test-host test-lab
+
+lint: .venv/installed
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+test-host: setup
+	$(BIN)/pytest -m "not lab" $(ARGS)
+
+test-lab: setup
+	$(BIN)/python -m tests.lab image
+	$(BIN)/pytest -m lab -v --durations=10 $(ARGS)
+
+demo: setup
+	$(BIN)/python -m tests.lab.demo
+
+setup: packages .venv/installed
+
+packages:
+	@command -v dpkg-query >/dev/null || { \
+		echo "Not Debian or Ubuntu. Install the like of: $(APT_PACKAGES)"; exit 0; }; \
+	missing=; \
+	for package in $(APT_PACKAGES); do \
+		dpkg-query -W -f '$${Status}' $$package 2>/dev/null | grep -q 'ok installed' \
+			|| missing="$$missing $$package"; \
+	done; \
+	[ -z "$$missing" ] || { \
+		echo "Installing:$$missing"; \
+		$(SUDO) apt-get update -q; \
+		$(SUDO) env DEBIAN_FRONTEND=noninteractive \
+			apt-get install -qy --no-install-recommends $$missing; \
+	} || { echo "Install these, then try again:$$missing" >&2; exit 1; }
+
+.venv/installed: pyproject.toml | packages
+	test -x $(BIN)/pip || python3 -m venv .venv
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

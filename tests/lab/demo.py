@@ -1,0 +1,97 @@
+"""`make demo`: two mounts, one stock and one guestinit's, as both their servers move."""
+
+import sys
+import time
+
+from tests.lab.image import ensure_image
+from tests.lab.inside.writer import UNSYNCED, record
+from tests.lab.lab import Lab
+from tests.lab.machine import host_lock
+
+NAMES = ("stock", "guestinit")
+WATCH = 12  # seconds after the move
+
+
+def step(text):
+    print(f"\n== {text}", flush=True)
+
+
+def row(label, cells):
+    print(f"   {label:<24}" + "".join(f"{cell:<28}" for cell in cells).rstrip(), flush=True)
+
+
+def watch(lab, writers, seconds):
+    for _ in range(seconds):
+        time.sleep(1)
+        cells = []
+        for writer in writers:
+            syncs = writer.syncs()
+            idle = lab.now() - syncs[-1]
+            cells.append(f"{len(syncs):>4}  " + ("writing" if idle < 1 else f"hung {idle:.0f} s"))
+        row("records synced", cells)
+
+
+def show(lab):
+    step("Starting two NFS servers, each with a name in DNS")
+    exports = [lab.server().export() for _ in NAMES]
+    hosts = [f"{name}.example.test" for name in NAMES]
+    for host, export in zip(hosts, exports):
+        lab.dns.set(host, export.server.address)
+        print(f"   {host} is {export.server.address}")
+
+    step("Mounting both by name: one with mount(8), one by guestinit from the metadata")
+    lab.mount(exports[0].at(hosts[0]), "/mnt/stock")
+    lab.publish({"name": "data", "nfsvolume": exports[1].at(hosts[1]), "mountpoint": "/mnt/data"})
+    lab.daemon.start()
+    lab.wait_for("data")
+
+    step("On each, a process locks a file and appends to it, with unsynced bytes in another")
+    writers = stock, followed = lab.writer("/mnt/stock"), lab.writer("/mnt/data")
+    row("", NAMES)
+    watch(lab, writers, 3)
+
+    step("Both servers move to another subnet, and DNS is updated")
+    for host, export in zip(hosts, exports):
+        lab.dns.set(host, export.server.move(subnet="other"))
+        print(f"   {host} is now {export.server.address}")
+    moved = lab.now()
+    watch(lab, writers, WATCH)
+    followed.wait_for_progress()
+    locked = not exports[1].rival_can_lock(followed.name)
+
+    step("Asking both writers to finish, then reading the servers' own disks")
+    stock.ask_to_stop()
+    followed.verify(exports[1])
+    row("", NAMES)
+    row("writer", ["still hung" if w.process.running() else "finished" for w in writers])
+    row("errors", [len(w.errors()) for w in writers])
+    row("records since the move", [sum(t > moved for t in w.syncs()) for w in writers])
+    row("records on disk", [len(e.read_bytes("records")) // len(record(0)) for e in exports])
+    unsynced = [len(e.read_bytes("records.unsynced")) for e in exports]
+    row("unsynced bytes on disk", [f"{count:,} of {len(UNSYNCED):,}" for count in unsynced])
+    print(
+        f"\nWith guestinit the writer paused for {followed.longest_gap():.1f} s, "
+        f"{'kept' if locked else 'LOST'} its lock, and every byte on the disk matches."
+    )
+
+    step("guestinit status")
+    print(lab.guestinit("status").stdout, end="")
+    return locked
+
+
+def main():
+    with host_lock():
+        image = ensure_image()
+        step("Booting a Debian guest in QEMU, with no network card")
+        lab = Lab(image)
+        try:
+            return 0 if show(lab) else 1
+        except (AssertionError, TimeoutError) as error:
+            print(f"\nThe demo failed: {error}\n{lab.daemon.log()}", file=sys.stderr)
+            return 1
+        finally:
+            lab.close()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
