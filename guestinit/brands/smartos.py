@@ -53,8 +53,15 @@ class SmartOS(Zone):
         return [Holder(pid, names.get(pid, "unknown")) for pid in pids]
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
-        mountpoints = {volume.mountpoint for volume in volumes}
-        if self._edit_vfstab(lambda text: vfstab.disable(text, mountpoints)):
+        ours = {volume.mountpoint for volume in volumes}
+        real = ours | {mount.mountpoint for mount in table.nfs}
+
+        def disable(text: str) -> str:
+            # A volume's mountpoint has had its symlinks followed, and the platform's has not.
+            unknown = vfstab.platform_mountpoints(text) - real
+            return vfstab.disable(text, ours | {p for p in unknown if self._leads_to(p) in ours})
+
+        if volumes and self._edit_vfstab(disable):
             log.info(
                 "vfstab: turned off the platform's lines for the volumes that guestinit mounts"
             )
@@ -91,6 +98,14 @@ class SmartOS(Zone):
             raise BusyError(f"{mount.mountpoint} is in use")
         if result.status != 0:
             raise GuestinitError(f"cannot unmount {mount.mountpoint}: {complaint(result)}")
+
+    def _leads_to(self, path: str) -> str:
+        try:
+            return child.call(
+                lambda: os.path.realpath(path), self.lookup_timeout, f"following {path}"
+            )
+        except GuestinitError:
+            return path
 
     def _commands(self, pids: Sequence[int]) -> dict[int, str]:
         try:

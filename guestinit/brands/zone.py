@@ -53,6 +53,12 @@ class Zone(Brand):
             },
         )
 
+    def lack(self) -> Optional[str]:
+        program = self._native(self.mount_command[0])
+        if os.access(program, os.X_OK):
+            return None
+        return f"{program} is missing, so this cannot be a Triton {self.name} zone"
+
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         if "," in volume.export:
             raise GuestinitError(f"illumos reads the comma in {volume.export} as a list of servers")
@@ -103,7 +109,7 @@ class Zone(Brand):
         folder = self._native(".zonecontrol")
         fix = f'if this is not a Triton {self.name} zone, set brand = "auto"'
         return [
-            present("mount program", program, os.access(program, os.X_OK), fix),
+            present("mount program", program, not self.lack(), fix),
             present("zone control directory", folder, folder.is_dir(), fix),
         ]
 

@@ -14,6 +14,11 @@ _PLATFORM_LINE = re.compile(r"([^#\s]\S*:/\S* - (/.*) nfs - )yes( r[ow])")
 _NOTE = "# guestinit (format 1) mounts this volume; `guestinit clean` restores: "
 
 
+def platform_mountpoints(text: str) -> set[str]:
+    """Of the platform's lines that are still on."""
+    return {_normal(line[2]) for line in map(_PLATFORM_LINE.fullmatch, text.split("\n")) if line}
+
+
 def disable(text: str, mountpoints: Collection[str]) -> str:
     """Turns off the platform's lines for these mountpoints, each below a note of what it was.
 

@@ -11,21 +11,19 @@ from tests.standins import zone
 
 
 class PaperGuest:
-    """A guest's system files and native programs in a folder. Nothing is ever mounted."""
+    """A zone's system files and native programs in a folder. Nothing is ever mounted."""
 
     def __init__(self, name, root):
         self.name, self.root = name, root
         self.write(zone.CALLS, "")
-        if name in zone.PROGRAMS:
-            for path, script in zone.scripts(name, root, sys.executable).items():
-                self.write(path, script).chmod(0o755)
-            (root / zone.SOCKETS[name]).parent.mkdir()
-            self.write("etc/mnttab", zone.SYSTEM_MOUNTS)
+        for path, script in zone.scripts(name, root, sys.executable).items():
+            self.write(path, script).chmod(0o755)
+        (root / zone.SOCKETS[name]).parent.mkdir()
+        self.write("etc/mnttab", zone.SYSTEM_MOUNTS)
         if name == "smartos":
             # Both systems' ps take the same POSIX options.
             (root / "usr/bin/ps").symlink_to(shutil.which("ps"))
         else:
-            self.write("etc/machine-id", "0123456789abcdef0123456789abcdef\n")
             self.write("proc/sys/kernel/random/boot_id", "first-boot\n")
             self.write("proc/uptime", "5.00 4.00\n")
             self.write("proc/self/mountinfo", "15 0 203:0 / / rw - zfs /dev/zfsds0 rw\n")
@@ -52,11 +50,6 @@ def paper_guest(name, root):
     guest = PaperGuest(name, root)
     yield guest
     assert not [call for call in guest.calls() if call.startswith("MISUSE")]
-
-
-@pytest.fixture(params=list(brands.BRANDS))
-def guest(request, tmp_path):
-    yield from paper_guest(request.param, tmp_path)
 
 
 @pytest.fixture(params=list(zone.PROGRAMS))

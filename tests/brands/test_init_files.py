@@ -55,6 +55,7 @@ def test_stopping_unmounts_only_when_the_system_goes_down(shell):
     cases = [
         (exec_stop, "systemctl", ["stopping"], ["running", "degraded", "starting", ""]),
         (sysvinit, "runlevel", ["2 0", "2 6"], ["N 2", "2 1", "unknown"]),
+        (openrc("stop"), "runlevel", ["2 0", "2 6"], ["N 2", ""]),
         (smf, "who", [*map(who.format, "056")], [who.format(3), ""]),
     ]
     for code, program, down, up in cases:
@@ -63,7 +64,6 @@ def test_stopping_unmounts_only_when_the_system_goes_down(shell):
             assert result.stdout == ("ran shutdown\n" if state in down else ""), (program, state)
             assert result.returncode == 0
     assert shell(openrc("stop", "YES")).stdout == "ran shutdown\n"
-    assert shell(openrc("stop")).stdout == ""
 
 
 @pytest.mark.parametrize(

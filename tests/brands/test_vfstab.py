@@ -2,6 +2,7 @@
 
 import os
 import stat
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -77,6 +78,14 @@ def test_a_full_disk_leaves_the_file_whole(smartos, monkeypatch):
     with pytest.raises(GuestinitError, match="vfstab: No space"):
         smartos.brand.tidy([DATA], MountTable())
     assert smartos.read("etc/vfstab") == original
+
+
+def test_a_line_that_reaches_the_mountpoint_by_a_symlink_is_repaired(smartos):
+    link, real = smartos.root / "data", str(smartos.root.resolve() / "srv")
+    link.symlink_to(real)
+    smartos.write("etc/vfstab", mdata_fetch(OTHERS, listed("192.0.2.10", link)))
+    smartos.brand.tidy([replace(DATA, mountpoint=real)], MountTable())
+    assert nfs_client_mounts(smartos.read("etc/vfstab")) == ["198.51.100.1:/backup"]
 
 
 def test_a_missing_vfstab_is_not_made(smartos):

@@ -119,6 +119,13 @@ def test_the_metadata_socket_is_waited_for_only_in_a_zone(any_zone):
     assert any_zone.brand.metadata_transport() == "none"
 
 
+def test_a_missing_mount_program_is_named(any_zone):
+    program = next(iter(zone.PROGRAMS[any_zone.name]))
+    assert any_zone.brand.lack() is None
+    (any_zone.root / program).unlink()
+    assert program in any_zone.brand.lack()
+
+
 def test_a_zone_is_known_by_its_name(any_zone):
     assert any_zone.brand.machine().identity == zone.ZONE
 
