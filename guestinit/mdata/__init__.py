@@ -1,0 +1,1 @@
+"""A read-only client for the SmartOS metadata protocol."""

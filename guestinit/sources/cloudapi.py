@@ -1,0 +1,46 @@
+"""CloudAPI as the last source of addresses, asked only while a volume is in trouble."""
+
+from typing import Optional
+
+from guestinit.budget import Limit, Purpose
+from guestinit.config import CloudApiSettings, Config
+from guestinit.jobs import Jobs
+from guestinit.model import Candidate, Candidates, Machine, Volume
+from guestinit.schedule import cloudapi_pace
+from guestinit.sources.feed import Feed
+from guestinit.sources.record import Answer
+
+
+class CloudApiFeed(Feed):
+    def __init__(
+        self, settings: CloudApiSettings, config: Config, machine: Machine, jobs: Jobs
+    ) -> None:
+        limit = Limit(settings.burst, settings.refill)
+        pace = cloudapi_pace(settings, config.metadata.interval)
+        super().__init__("cloudapi", limit, pace, config, machine, jobs)
+        self.names: frozenset[str] = frozenset()  # the account's other volumes are not kept
+        self._settings = settings
+
+    def read(self, earlier: Answer, purpose: Purpose) -> Answer:
+        from guestinit.sources.cloudapi_client import list_volumes
+
+        listed = {name: " ".join(place) for name, place in list_volumes(self._settings).items()}
+        # A volume whose server is stopped drops out of the list, so its last address stays.
+        known = {**earlier.values, **listed}
+        names = self.names
+        return Answer(
+            {name: place for name, place in known.items() if name in names},
+            {name: "CloudAPI does not list it as ready" for name in names if name not in listed},
+        )
+
+    def candidates(self, volume: Volume, in_trouble: bool) -> Candidates:
+        record = self.record
+        address, _, export = record.answer.values.get(volume.name, "").partition(" ")
+        note: Optional[str] = record.error or record.answer.faults.get(volume.name)
+        if address and export != volume.export:
+            address, note = "", f"CloudAPI's volume of this name has another export, {export}"
+        return Candidates(
+            (Candidate(address, "cloudapi", live=False),) if address else (),
+            pending=in_trouble and self.running and record.attempt is None,
+            notes=(note,) if note else (),
+        )

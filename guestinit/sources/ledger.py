@@ -1,0 +1,102 @@
+"""A source's bucket on disk, shared by every process and every boot of one guest."""
+
+import os
+import time
+from dataclasses import asdict
+from typing import Any, Callable, Optional
+
+from guestinit import budget
+from guestinit.budget import Bucket, Limit, Purpose
+from guestinit.config import Config
+from guestinit.model import Machine
+from guestinit.sources import saved
+from guestinit.sources.locks import locked
+from guestinit.store import Store
+
+LOCK_RETRY = 0.25
+
+
+class Ledger:
+    """The balance lives in `state_dir`.
+
+    Where that cannot be written it restarts with one fetch in `run_dir`, which still binds a
+    crash loop, and failing that in memory. Of several balances the lowest counts.
+    """
+
+    def __init__(
+        self,
+        source: str,
+        limit: Limit,
+        config: Config,
+        machine: Machine,
+        durable: bool = True,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self._name = f"{source}.budget"
+        self._limit = limit
+        self._machine = machine
+        self._clock = clock
+        # The machine is checked here, because another's bucket is not a damaged one.
+        self._state = Store(config.state_dir, "budget", durable)
+        self._run = Store(config.run_dir, f"{machine.identity} {machine.boot}", durable=False)
+        self._memory: Optional[Bucket] = None
+
+    def balance(self) -> int:
+        return int(self._read(self._clock())[0].tokens + budget.ROUNDING)
+
+    def wait(self, purpose: Purpose) -> float:
+        return budget.wait(self._read(self._clock())[0], self._limit, purpose)
+
+    def draw(self, purpose: Purpose, cost: float = 1, patience: float = 2) -> float:
+        """0 if the fetch is paid for, else the seconds until it is worth asking again."""
+        folders = (self._state.folder, self._run.folder)
+        with locked(folders, f"{self._name}.lock", patience) as won:
+            if not won:
+                return LOCK_RETRY
+            now = self._clock()
+            bucket, fallen_back, this_boot = self._read(now)
+            wait = budget.wait(bucket, self._limit, purpose, cost)
+            if wait and this_boot:
+                return wait
+            # A refused boot is recorded too, or a loop of short boots would never earn a token.
+            after = bucket if wait else budget.spend(bucket, purpose, cost)
+            if self._write(self._state, after):
+                return wait
+            if not fallen_back and bucket.tokens >= 1:
+                wait, after = 0, budget.spend(budget.single(self._machine, now), purpose, cost)
+            if not self._write(self._run, after):
+                self._memory = after
+            return wait
+
+    def _read(self, now: float) -> tuple[Bucket, bool, bool]:
+        """The bucket, whether it has had to leave `state_dir`, and whether this boot wrote it."""
+        spares = [each for each in (self._memory, self._load(self._run, now)) if each]
+        main = self._load(self._state, now)
+        known = [*spares, main] if main else spares
+        if not known:
+            if os.path.lexists(self._state.folder / self._name):
+                return budget.single(self._machine, now), False, False
+            return budget.full(self._limit, self._machine, now), False, False
+        credited = (budget.credit(each, self._limit, self._machine, now) for each in known)
+        this_boot = any(each.boot == self._machine.boot and each.at <= now for each in known)
+        return min(credited, key=lambda bucket: bucket.tokens), bool(spares), this_boot
+
+    def _load(self, store: Store, now: float) -> Optional[Bucket]:
+        def decode(fields: Any) -> Bucket:
+            if saved.text(fields["machine"]) != self._machine.identity:
+                return budget.full(self._limit, self._machine, now)
+            numbers = ("tokens", "at", "since_command", "since_fetch", "spare")
+            return Bucket(
+                boot=saved.text(fields["boot"]),
+                **{name: saved.number(fields[name]) for name in numbers},
+            )
+
+        return store.read(self._file(store), decode)
+
+    def _write(self, store: Store, bucket: Bucket) -> bool:
+        fields = {"machine": self._machine.identity, **asdict(bucket)}
+        return store.write(self._file(store), fields, public=True)
+
+    def _file(self, store: Store) -> str:
+        """The two folders may be one."""
+        return self._name if store is self._state else f"{self._name}.spare"

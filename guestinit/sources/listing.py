@@ -1,0 +1,55 @@
+"""What is wanted, from the last good lists and the local configuration.
+
+An answer of None stands for a guest that has no metadata service.
+"""
+
+import contextlib
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Optional
+
+from guestinit.config import Config, Entry
+from guestinit.inputs.text import InputError, trim
+from guestinit.inputs.volumes import merge, parse_list
+from guestinit.model import LOCAL, Problem, Wanted
+from guestinit.sources.metadata import LIST_KEYS
+from guestinit.sources.record import Answer
+
+
+def list_wanted(config: Config, answer: Optional[Answer]) -> Wanted:
+    layers = _layers(config, answer)
+    wanted = merge(layers, config.pins)
+    if answer is None:
+        return wanted
+    faults = (Problem(key, fault.removeprefix(f"{key}: ")) for key, fault in answer.faults.items())
+    return replace(
+        wanted,
+        problems=(*faults, *wanted.problems),
+        complete=wanted.complete and len(layers) == len(LIST_KEYS) + 1,
+    )
+
+
+def entries_named(name: str, config: Config, answer: Optional[Answer]) -> list[dict[str, object]]:
+    return [
+        {"origin": origin, "fields": {key: _plain(value) for key, value in entry.fields.items()}}
+        for origin, entries in _layers(config, answer)
+        for entry in entries
+        if trim(str(entry.fields.get("name"))) == name
+    ]
+
+
+def _plain(value: object) -> object:
+    """Fit for JSON, which a TOML date or a field that was given twice is not."""
+    if isinstance(value, list):
+        return [_plain(each) for each in value]
+    return value if value is None or isinstance(value, (str, int)) else str(value)
+
+
+def _layers(config: Config, answer: Optional[Answer]) -> list[tuple[str, Sequence[Entry]]]:
+    layers: list[tuple[str, Sequence[Entry]]] = []
+    values = answer.values if answer else {}
+    for key in LIST_KEYS:
+        # A key that was never read, or whose saved copy is damaged, is unknown and not empty.
+        with contextlib.suppress(KeyError, InputError):
+            layers.append((key, parse_list(key, values[key]) if values[key] else ()))
+    return [*layers, (LOCAL, config.volumes)]

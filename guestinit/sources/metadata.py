@@ -1,0 +1,102 @@
+"""Which metadata keys a fetch reads, and what it makes of them."""
+
+import os
+from typing import Optional
+
+from guestinit.budget import Limit, Purpose
+from guestinit.config import Config
+from guestinit.inputs import text
+from guestinit.inputs.volumes import parse_list
+from guestinit.jobs import Jobs
+from guestinit.mdata.protocol import MetadataError, TooLargeError
+from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Machine
+from guestinit.schedule import metadata_pace
+from guestinit.sources import cns
+from guestinit.sources.feed import Feed
+from guestinit.sources.record import Answer
+
+MOST_REQUESTS = 4
+DOCKER_KEY, SDC_KEY = PLATFORM_KEYS
+LIST_KEYS = (*PLATFORM_KEYS, OWNER_KEY)
+ADDRESSES_KEY = "guestinit:addresses"
+NICS_KEY = "sdc:nics"
+
+
+def wanted_keys(config: Config) -> list[str]:
+    """Every key that this guest needs, the most urgent first."""
+    keys = [SDC_KEY, OWNER_KEY, DOCKER_KEY, cns.needed_key(config.dns)]
+    return [*keys, ADDRESSES_KEY, NICS_KEY] if config.addresses_enabled else keys
+
+
+def choose_keys(keys: list[str], earlier: Answer, purpose: Purpose) -> list[str]:
+    """The lists, then what this boot has not read yet, then whatever else may have changed."""
+    chosen = [SDC_KEY, OWNER_KEY, *(key for key in keys if key not in earlier.read), ADDRESSES_KEY]
+    if earlier.values.get(DOCKER_KEY):
+        chosen.append(DOCKER_KEY)
+    chosen += earlier.faults
+    if purpose in (Purpose.BOOT, Purpose.COMMAND):
+        chosen += [NICS_KEY, DOCKER_KEY]
+    return [key for key in dict.fromkeys(chosen) if key in keys][:MOST_REQUESTS]
+
+
+class MetadataFeed(Feed):
+    def __init__(self, config: Config, machine: Machine, transport: str, jobs: Jobs) -> None:
+        settings = config.metadata
+        limit = Limit(settings.burst, settings.refill)
+        super().__init__("metadata", limit, metadata_pace(settings), config, machine, jobs)
+        self.keys = wanted_keys(config)
+        self._transport = transport
+        self._path = transport.partition(":")[2]
+
+    def obstacle(self) -> Optional[OSError]:
+        try:
+            os.stat(self._path)
+            if not os.access(self._path, os.R_OK | os.W_OK):
+                raise PermissionError
+        except PermissionError:
+            return PermissionError(self._failed("permission denied; run this as root"))
+        except OSError as error:
+            return OSError(self._failed(error.strerror))
+        return None
+
+    def unfinished(self, answer: Answer) -> bool:
+        return not answer.read.issuperset(self.keys)
+
+    def read(self, earlier: Answer, purpose: Purpose) -> Answer:
+        """All or nothing: an entry on its way between two keys must not vanish from both."""
+        from guestinit.mdata.client import connect
+
+        keys = choose_keys(self.keys, earlier, purpose)
+        values = dict(earlier.values)
+        faults = {key: fault for key, fault in earlier.faults.items() if key not in keys}
+        replies = {}
+        try:
+            with connect(self._transport) as client:
+                for key in keys:
+                    try:
+                        replies[key] = client.get(key)
+                    except TooLargeError as error:
+                        faults[key] = f"{key}: {error}"
+        except MetadataError as error:
+            raise MetadataError(self._failed(error)) from error
+        for key, reply in replies.items():
+            try:
+                values[key] = "" if reply is None else _checked(key, reply)
+            except text.InputError as error:
+                faults[key] = str(error)
+        return Answer(values, faults, earlier.read.union(keys))
+
+    def _failed(self, cause: object) -> str:
+        return f"cannot read metadata from {self._path}: {cause}"
+
+
+def _checked(key: str, reply: bytes) -> str:
+    try:
+        value = text.decode(reply)
+    except text.InputError as error:
+        raise text.InputError(f"{key}: {error}") from None
+    if key in LIST_KEYS:
+        parse_list(key, value)
+    elif key in (ADDRESSES_KEY, NICS_KEY):
+        text.load_objects(key, value)
+    return value

@@ -1,0 +1,42 @@
+"""How the sources are doing, for `status` and metrics."""
+
+import math
+import time
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Optional
+
+from guestinit.budget import Purpose
+from guestinit.sources.feed import Feed
+
+
+@dataclass(frozen=True)
+class SourceReport:
+    fetches: int  # by this process, as are the errors
+    errors: int
+    error: Optional[str]  # the current one
+
+
+@dataclass(frozen=True)
+class MetadataReport:
+    age: Optional[float] = None  # seconds since this boot's last good fetch
+    budget: Optional[int] = None
+    error: Optional[str] = None
+    next_fetch: Optional[float] = None  # seconds
+    put_off: bool = False  # the latest look was refused, so everything is from the cache
+    sources: Mapping[str, SourceReport] = field(default_factory=dict)
+
+
+def report_on(
+    feed: Feed, trouble: Optional[float], sources: Mapping[str, SourceReport]
+) -> MetadataReport:
+    now, record = time.monotonic(), feed.record
+    due = feed.schedule.next(trouble)
+    return MetadataReport(
+        age=None if record.answered is None else max(0.0, now - record.answered),
+        budget=feed.ledger.balance(),
+        error=record.error or next(iter(record.answer.faults.values()), None),
+        next_fetch=feed.ledger.wait(Purpose.COMMAND) if due == math.inf else max(0.0, due - now),
+        put_off=feed.put_off,
+        sources=sources,
+    )
