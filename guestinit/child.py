@@ -25,6 +25,7 @@ _MOST_OUTPUT = 1 << 24
 # Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
 _stuck: dict[str, Callable[[], bool]] = {}
 _stuck_lock = threading.Lock()
+_running: set[int] = set()
 
 
 @dataclass(frozen=True)
@@ -38,7 +39,12 @@ def search_path() -> str:
     return os.pathsep.join(filter(None, [os.environ.get("PATH"), _PATH]))
 
 
-def run(argv: Sequence[str], timeout: float, task: Optional[str] = None) -> Result:
+def run(
+    argv: Sequence[str],
+    timeout: float,
+    task: Optional[str] = None,
+    before: Optional[Callable[[], None]] = None,
+) -> Result:
     """Runs a program without a shell. `task` names it in errors and keeps it from piling up."""
     task = task or " ".join(argv)
     _refuse_if_stuck(task)
@@ -50,6 +56,7 @@ def run(argv: Sequence[str], timeout: float, task: Optional[str] = None) -> Resu
             stderr=subprocess.STDOUT,
             env={**os.environ, "PATH": search_path(), "LC_ALL": "C"},
             start_new_session=True,
+            preexec_fn=before,
         )
     except OSError as error:
         raise GuestinitError(f"cannot run {argv[0]}: {error.strerror}") from error
@@ -87,6 +94,13 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
     if error:
         raise error
     return cast(T, value)
+
+
+def kill_all() -> None:
+    """Before an exit, so that no mount arrives after we have reported it missing."""
+    for pid in list(_running):
+        with contextlib.suppress(ProcessLookupError):
+            os.killpg(pid, signal.SIGKILL)
 
 
 def reap() -> None:
@@ -139,13 +153,17 @@ def _await(task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: fl
             output.extend(chunk)
         return chunk
 
-    # The child's exit ends the wait, not the pipe's: a service that it started may keep that open.
-    while not gone():
-        if time.monotonic() > deadline:
-            _kill(task, pid, gone)
-            raise HungError(f"{task} did not finish in {timeout:g} s")
-        if read(0.05) == b"":
-            time.sleep(0.002)
+    _running.add(pid)
+    try:
+        # Its exit ends the wait, not the pipe's: a service that it started may keep that open.
+        while not gone():
+            if time.monotonic() > deadline:
+                _kill(task, pid, gone)
+                raise HungError(f"{task} did not finish in {timeout:g} s")
+            if read(0.05) == b"":
+                time.sleep(0.002)
+    finally:
+        _running.discard(pid)
     while read(0) and time.monotonic() < deadline + _GRACE:
         pass
     return bytes(output)

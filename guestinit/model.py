@@ -53,6 +53,10 @@ class Volume:
     def nfsvolume(self) -> str:
         return nfs_source(self.host, self.export)
 
+    @property
+    def port(self) -> int:
+        return int(self.option("port") or 0) or NFS_PORT
+
     def option(self, name: str) -> Optional[str]:
         """The option's value, "" for a flag, or None when it is not set."""
         pairs = (option.partition("=") for option in self.options)

@@ -14,7 +14,7 @@ T = TypeVar("T")
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644, durable: bool = True) -> None:
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-    scratch = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_native_id()}")
+    scratch = path.with_name(f".{path.name}.{os.getpid()}.{threading.get_ident()}")
     try:
         flags = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | os.O_NOFOLLOW
         with open(os.open(scratch, flags, mode), "wb") as file:

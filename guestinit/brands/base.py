@@ -3,11 +3,17 @@
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Optional, Protocol
 
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import Check, Holder, Identity, Machine, Mount, MountTable, Offer, Volume
+
+
+class Doorbell(Protocol):
+    def fileno(self) -> int: ...
+
+    def rang(self) -> bool: ...
 
 
 class Brand(ABC):
@@ -36,12 +42,20 @@ class Brand(ABC):
     def observe(self) -> MountTable: ...
 
     def stalled(self) -> set[str]:
-        """The devices whose I/O has begun to wait since the last call."""
+        """The mountpoints whose I/O has begun to wait since the last call."""
         return set()
 
     def wakeups(self) -> Mapping[int, int]:
         """Descriptors, with their poll events, that fire when `observe` would change."""
         return {}
+
+    def network_doorbell(self) -> Optional[Doorbell]:
+        """Rings when a link, address or route changes."""
+        return None
+
+    def lack(self) -> Optional[str]:
+        """What is missing without which nothing can be mounted, and how to get it."""
+        return None
 
     # For workers
 
@@ -71,6 +85,9 @@ class Brand(ABC):
     def move(self, mounts: Sequence[Mount], address: str) -> None:
         """Moves one `Mount.group` with its files open, and returns once I/O gets through."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
+
+    def reconnect(self, mount: Mount) -> None:  # noqa: B027
+        """Its server is back: spares the mount the rest of TCP's backoff."""
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:  # noqa: B027
         """Brings what it keeps outside the mount table in line. Called when either changes."""

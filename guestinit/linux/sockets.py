@@ -4,11 +4,14 @@ pyroute2 cannot destroy a socket, and importing it would take longer than a whol
 """
 
 import contextlib
+import errno
 import os
 import socket
 import struct
-from collections.abc import Iterator
+from collections.abc import Collection, Container, Iterator
 from dataclasses import dataclass
+
+from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
@@ -69,3 +72,43 @@ def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[
                     return
                 yield message
                 offset += length + -length % 4
+
+
+def nfs_connections(address: str, ports: Collection[int]) -> list[Connection]:
+    """The kernel's RPC connections to a server: NFS, portmapper and lock manager."""
+    return [
+        connection
+        for connection in connections()
+        if connection.destination == address
+        and connection.source_port not in PROBE_PORTS
+        and (connection.port in (*ports, PORTMAPPER_PORT) or connection.source_port in KERNEL_PORTS)
+    ]
+
+
+def drop_nfs(address: str, ports: Collection[int]) -> None:
+    """Makes the kernel connect afresh."""
+    for connection in nfs_connections(address, ports):
+        with contextlib.suppress(OSError):  # then it ends at TCP's own pace
+            destroy(connection)
+
+
+def drop_orphans(servers: Container[tuple[str, int]]) -> None:
+    """Ends connections from an address that the guest has lost, which would hang for minutes."""
+    ways = {
+        (connection.destination, connection.port, connection.source)
+        for connection in connections()
+        if (connection.destination, connection.port) in servers
+    }
+    for address, port, source in ways:
+        if not _is_local(source):
+            drop_nfs(address, [port])
+
+
+def _is_local(address: str) -> bool:
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
+        try:
+            sock.bind((address, 0))
+        except OSError as error:
+            return error.errno != errno.EADDRNOTAVAIL
+    return True

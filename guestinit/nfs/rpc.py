@@ -23,10 +23,6 @@ class SilentError(GuestinitError):
     """No answer came. The connection is of no more use."""
 
 
-class NoRouteError(SilentError):
-    """This guest is on no network that leads there."""
-
-
 class UnavailableError(GuestinitError):
     """The server does not have this program or version."""
 
@@ -83,6 +79,9 @@ class Connection:
             return decode_reply(self._xid, self._receive_record(deadline))
         except OSError as error:
             raise _silence(error) from error
+
+    def fileno(self) -> int:
+        return self._socket.fileno()
 
     def close(self) -> None:
         self._socket.close()
@@ -143,7 +142,7 @@ def _tune(sock: socket.socket, patience: float) -> None:
 
 def _silence(error: OSError) -> SilentError:
     if error.errno in (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
-        return NoRouteError("this guest is on no network with a route to it")
+        return SilentError("no route: this guest lacks the network that this address is on")
     if error.errno == errno.ECONNREFUSED:
         return SilentError("nothing serves NFS there")
     return SilentError("it does not answer")

@@ -56,6 +56,7 @@ class Server:
     def __init__(self, address: str, port: int) -> None:
         self.address = address
         self.port = port
+        self.has_answered = False  # whether silence on the last question was about its export alone
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
@@ -68,7 +69,7 @@ class Server:
         patience: float,
     ) -> Finding:
         reused = self._connection is not None
-        started = time.monotonic()
+        started, self.has_answered = time.monotonic(), False
         try:
             if question.mount is None:
                 return self._examine_export(question, remembered, patience)
@@ -88,6 +89,9 @@ class Server:
             return Finding(Verdict.SILENT, str(error))
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
+
+    def fileno(self) -> Optional[int]:
+        return self._connection.fileno() if self._connection else None
 
     def close(self) -> None:
         if self._connection:
@@ -149,6 +153,7 @@ class Server:
             try:
                 with self._speaking(version, patience) as dialect:
                     dialect.ping()
+                    self.has_answered = True
                     root, offer = dialect.open_export(question.export)
                     finding = Finding(Verdict.UNPROVEN)
                     found = survey(dialect, root)

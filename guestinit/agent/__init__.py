@@ -1,0 +1,1 @@
+"""The pass that gathers, plans and applies. `loop.Agent` ties its parts together."""

@@ -1,0 +1,221 @@
+"""The one pass behind `boot`, `run`, `refresh` and `plan`: gather, plan, apply.
+
+Nothing here waits for a server. Lookups, probes and actions run in the background, and each
+result that arrives leads to a new plan.
+"""
+
+import math
+import select
+import time
+from collections.abc import Iterable
+from dataclasses import replace
+from typing import Optional
+
+from guestinit import child
+from guestinit.agent import floating, mountpoints
+from guestinit.agent.actions import Done, Performer
+from guestinit.agent.dispatch import Dispatcher
+from guestinit.agent.floating import Floating
+from guestinit.agent.history import History
+from guestinit.agent.inquiry import IDLE_PROBE, Inquiry
+from guestinit.agent.memory import Claims, Memory
+from guestinit.agent.upkeep import Upkeep
+from guestinit.agent.waker import Waker
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.events import Events
+from guestinit.model import MountTable, Wanted
+from guestinit.plan import Action, Decision, Observed, Plan, plan
+from guestinit.sources import Caller
+from guestinit.status import open_sources
+
+_TICK = 0.5  # seconds between looks at the kernel's counters
+
+
+class Agent:
+    def __init__(self, config: Config, brand: Brand, caller: Caller) -> None:
+        self.config, self.brand, self._caller = config, brand, caller
+        self.waker = Waker()
+        machine, wake = brand.machine(), self.waker.wake
+        events = Events(config.state_dir, machine.identity)
+        self.sources = open_sources(config, brand, caller, wake)
+        self.claims, self.memory = Claims(config, machine), Memory(config, machine)
+        self.history = History(events)
+        self.inquiry = Inquiry(brand, self.memory, wake)
+        self.dispatcher = Dispatcher(Performer(brand, self.claims), wake, self._action_ended)
+        self.upkeep = Upkeep(brand, self.memory, wake)
+        self.floating = Floating(config, brand.address_backend, events, wake)
+        self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
+        self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
+        self._doorbell = brand.network_doorbell()
+        self._table = MountTable()
+        self._look_due = 0.0
+        self._tick_due = 0.0
+
+    def step(self, act: bool = True) -> bool:
+        """Takes in what has arrived, and starts what is due. True if it planned afresh."""
+        arrivals = (self.dispatcher, self.inquiry, self.upkeep.jobs, self.floating.jobs)
+        changed = any([each.collect() for each in arrivals])  # noqa: C419 - all must be called
+        changed |= self.sources.poll(self.history.trouble)
+        now = time.monotonic()
+        if now >= self._look_due:
+            self._look_due = (now // IDLE_PROBE + 1) * IDLE_PROBE
+            self._table, changed = self.brand.observe(), True
+            child.reap()
+        if changed:
+            self._replan(act)
+            if self.sources.poll(self.history.trouble):  # new trouble is acted on at once
+                self._replan(act)
+        if act:
+            self.dispatcher.start(self.plan.decisions, self.upkeep.jobs)
+        self.floating.start(floating.inputs(self.sources, self._table), act)
+        if act and changed:
+            self._keep_house()
+        self.inquiry.ask()
+        return changed
+
+    def wait(self, until: float, readers: Iterable[int] = ()) -> None:
+        """Sleeps until there is something for `step` to do, or one of `readers` is readable."""
+        parts = (self.sources, self.inquiry, self.dispatcher, self.floating)
+        until = min(until, self._look_due, *(part.next_due() for part in parts))
+        kernel, connections = self.brand.wakeups(), self.inquiry.idle_connections()
+        bells = [self._doorbell.fileno()] if self._doorbell else []
+        poller = select.poll()
+        for descriptor in (self.waker.reader.fileno(), *connections, *bells, *readers):
+            poller.register(descriptor, select.POLLIN)
+        for descriptor, mask in kernel.items():
+            poller.register(descriptor, mask)
+        while True:
+            tick = self._tick_due if self._table.nfs else math.inf
+            ready = dict(poller.poll(max(min(until, tick) - time.monotonic(), 0) * 1000))
+            now = time.monotonic()
+            if (now >= tick and self._notice_stalls(now)) or ready or now >= until:
+                break
+        self.waker.drain()
+        if hung_up := {connections[descriptor] for descriptor in ready.keys() & connections.keys()}:
+            self.inquiry.hurry(lambda question: question.address in hung_up)
+        if ready.keys() & kernel.keys():
+            self._look_due = 0
+        if self._doorbell and bells[0] in ready and self._doorbell.rang():
+            self.sources.network_changed()
+            self.inquiry.hurry_after_network_change()
+            self.floating.hurry()
+            self.upkeep.tidy_again()
+            self._look_due = 0
+
+    def refresh(self) -> float:
+        """Looks at everything again. Returns the time to give to `is_settled`."""
+        self.sources.demand()
+        self.inquiry.hurry()
+        self.dispatcher.retry_now()
+        self.floating.hurry()
+        self._look_due = 0
+        return time.monotonic()
+
+    def look_again(self) -> None:
+        self._look_due = 0
+
+    def ask_for_remount(self, name: str, force: bool) -> None:
+        self.remounts[name] = force
+        self.dispatcher.retry_now()
+        self._look_due = 0
+
+    def reconfigure(self, config: Config) -> None:
+        if (
+            replace(config, paused=self.config.paused, addresses=self.config.addresses)
+            != self.config
+        ):
+            self.sources.close()
+            self.sources = open_sources(config, self.brand, self._caller, self.waker.wake)
+        self.config = self.brand.config = self.floating.addresses.config = config
+        self.floating.hurry()
+        self._look_due = 0
+
+    def is_working(self) -> bool:
+        return bool(self.dispatcher.running or self.upkeep.jobs or self.floating.jobs)
+
+    def is_informed(self, since: float) -> bool:
+        """Whether the kernel, the sources and the servers have all been heard since then."""
+        return self._look_due > 0 and not self.sources.busy() and self.inquiry.is_answered(since)
+
+    def is_settled(self, since: float) -> bool:
+        """Whether what followed from that has been done, too."""
+        is_busy = self.is_working() or self.floating.is_behind(since)
+        return self.is_informed(since) and not is_busy
+
+    def decisions(self) -> list[Decision]:
+        """As an operator should see them."""
+        shown = [self.dispatcher.show(decision) for decision in self.plan.decisions]
+        if any(d.state == "waiting" for d in shown) and (lack := self.brand.lack()):
+            step = "guestinit doctor"
+            return [
+                replace(d, state="blocked", reason=lack, next=step) if d.state == "waiting" else d
+                for d in shown
+            ]
+        return shown
+
+    def close(self) -> None:
+        self.sources.close()
+        self.inquiry.close()
+
+    def _replan(self, act: bool) -> None:
+        self.wanted = mountpoints.resolve(self.sources.wanted(), self._table)
+        candidates = {
+            volume.name: self.memory.freshen(volume, self.sources.candidates(volume))
+            for volume in self.wanted.volumes
+        }
+        self.observed = Observed(
+            self._table,
+            candidates,
+            self.inquiry.findings,
+            self.claims.by_path,
+            self.brand.versions,
+            self.config.paused,
+            self.floating.outcome.leaving,
+            self.claims.stopped,
+            self.remounts,
+        )
+        self.plan = plan(self.wanted, self.observed)
+        self.inquiry.pursue(self.plan.questions)
+        # A mount that a worker is changing is neither in trouble nor out of it.
+        running = self.dispatcher.running
+        steady = [
+            replace(d, trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
+        ]
+        for mount in self.history.follow(steady, self.inquiry.silent_since, record=act):
+            self.upkeep.reconnect(mount)
+
+    def _keep_house(self) -> None:
+        running = self.dispatcher.running
+        self.upkeep.start(self.wanted, self._table, self.plan.decisions, running)
+        for decision in self.plan.decisions:
+            volume, mount = decision.volume, decision.mount
+            if volume and volume.mountpoint in running:
+                self.memory.directories.setdefault(volume.mountpoint, False)
+            elif volume and mount:
+                self.memory.settle(volume, mount)
+                self.claims.confirm(volume.name, mount)
+        self.claims.keep_only({mount.mountpoint for mount in self._table.nfs} | running.keys())
+        if self.wanted.complete:
+            self.memory.keep_only({decision.name for decision in self.plan.decisions})
+        self.memory.save()
+
+    def _notice_stalls(self, now: float) -> bool:
+        self._tick_due = now + _TICK
+        stalled = self.brand.stalled()
+        if stalled:
+            self.inquiry.hurry_the_stalled(stalled)
+        return bool(stalled)
+
+    def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
+        self._look_due = 0
+        if action.asked:
+            self.remounts.pop(decision.name, None)
+        if done is None:
+            return self.inquiry.hurry(lambda question: question.name == decision.name)
+        self.inquiry.forget(decision.name)
+        if decision.volume and done.identity:
+            self.memory.learn(decision.name, decision.volume.export, done.identity, None)
+        if done.made_directory:
+            self.memory.directories[decision.mountpoint] = True
+        return self.history.acted(decision, action, self.wanted.volumes)

@@ -1,0 +1,173 @@
+"""The hints that the kernel cannot give back. Losing them makes the agent more careful, no more."""
+
+import threading
+from collections.abc import Collection, Container
+from dataclasses import astuple, dataclass, replace
+from typing import Any, Optional
+
+from guestinit.config import Config
+from guestinit.model import (
+    PLATFORM_KEYS,
+    Candidates,
+    Identity,
+    Machine,
+    Mount,
+    Question,
+    Volume,
+    Witness,
+)
+from guestinit.plan import Claim
+from guestinit.store import Store
+
+_CLAIMS, _VOLUMES = "mounts.json", "volumes.json"
+
+
+@dataclass(frozen=True)
+class _Known:
+    export: str
+    identity: Identity
+    boot: str
+    device: Optional[str]  # of the mount that it describes, once that has been seen
+
+
+class Claims:
+    """Which mounts we made in this boot, and whose services we stopped. Workers write here too."""
+
+    def __init__(self, config: Config, machine: Machine) -> None:
+        self._store = Store(config.run_dir, machine.boot, durable=False)
+        self._lock = threading.Lock()
+        self.by_path, self.stopped = self._read()
+
+    def set(self, mountpoint: str, claim: Optional[Claim]) -> None:
+        with self._lock:
+            if self.by_path.get(mountpoint) != claim:
+                others = {path: old for path, old in self.by_path.items() if path != mountpoint}
+                self.by_path = {**others, mountpoint: claim} if claim else others
+                self._write()
+
+    def set_stopped(self, name: str, stopped: bool) -> None:
+        with self._lock:
+            self.stopped = self.stopped | {name} if stopped else self.stopped - {name}
+            self._write()
+
+    def confirm(self, name: str, mount: Mount) -> None:
+        """Completes a claim that a kill cut short, and follows a volume's change of name."""
+        claim = self.by_path.get(mount.mountpoint)
+        if claim and claim.covers(mount):
+            self.set(mount.mountpoint, replace(claim, name=name, device=mount.device))
+
+    def keep_only(self, mountpoints: Container[str]) -> None:
+        """Also writes the file again if it has been lost."""
+        with self._lock:
+            self.by_path = {path: c for path, c in self.by_path.items() if path in mountpoints}
+            if self._read() != (self.by_path, self.stopped):
+                self._write()
+
+    def _read(self) -> tuple[dict[str, Claim], frozenset[str]]:
+        return self._store.read(_CLAIMS, _decode_claims) or ({}, frozenset())
+
+    def _write(self) -> None:
+        claims = {path: astuple(claim) for path, claim in self.by_path.items()}
+        self._store.write(_CLAIMS, {"claims": claims, "stopped": sorted(self.stopped)}, public=True)
+
+
+class Memory:
+    """What outlasts a boot: each volume's identity, and the directories that we sealed."""
+
+    def __init__(self, config: Config, machine: Machine) -> None:
+        self._store = Store(config.state_dir, machine.identity, durable=False)
+        self._boot = machine.boot
+        self._known: dict[str, _Known]
+        self._platform: dict[str, str]  # the platform's address when we last took it into account
+        self.directories: dict[str, bool]  # True if we made it
+        stored = self._store.read(_VOLUMES, _decode_volumes)
+        self._known, self._platform, self.directories = stored or ({}, {}, {})
+        self._saved = self._snapshot()
+
+    def identity(self, question: Question) -> Optional[Identity]:
+        known = self._known.get(question.name)
+        if known is None or known.export != question.export:
+            return None
+        # Somebody else may have mounted another volume there since.
+        if question.mount and (
+            known.boot != self._boot or known.device not in (None, question.mount.device)
+        ):
+            return None
+        return known.identity
+
+    def learn(self, name: str, export: str, identity: Identity, mount: Optional[Mount]) -> None:
+        self._known[name] = _Known(export, identity, self._boot, mount.device if mount else None)
+
+    def freshen(self, volume: Volume, candidates: Candidates) -> Candidates:
+        """A platform address that has changed was put there on purpose, so it is live."""
+        if volume.origin not in PLATFORM_KEYS:
+            return candidates
+        if self._platform.setdefault(volume.name, volume.host) == volume.host:
+            return candidates
+        found = (replace(c, live=c.live or c.address == volume.host) for c in candidates.found)
+        return replace(candidates, found=tuple(found))
+
+    def settle(self, volume: Volume, mount: Mount) -> None:
+        """Once the mount has been at the platform's address, that address is old news."""
+        if volume.origin in PLATFORM_KEYS and mount.address == volume.host:
+            self._platform[volume.name] = volume.host
+
+    def keep_only(self, names: Collection[str]) -> None:
+        self._known = {name: known for name, known in self._known.items() if name in names}
+        self._platform = {name: host for name, host in self._platform.items() if name in names}
+
+    def save(self) -> None:
+        if self._saved != (snapshot := self._snapshot()):
+            volumes = {
+                name: [known.export, _encode_identity(known.identity), known.boot, known.device]
+                for name, known in self._known.items()
+            }
+            fields = {
+                "volumes": volumes,
+                "platform": self._platform,
+                "directories": self.directories,
+            }
+            if self._store.write(_VOLUMES, fields):
+                self._saved = snapshot
+
+    def _snapshot(self) -> object:
+        return dict(self._known), dict(self._platform), dict(self.directories)
+
+
+def _decode_claims(document: Any) -> tuple[dict[str, Claim], frozenset[str]]:
+    claims = {
+        path: Claim(
+            str(name),
+            str(export),
+            str(mode),
+            _texts(options),
+            _texts(hidden),
+            device and str(device),
+        )
+        for path, (name, export, mode, options, hidden, device) in document["claims"].items()
+    }
+    return claims, frozenset(_texts(document["stopped"]))
+
+
+def _texts(values: Any) -> tuple[str, ...]:
+    return tuple(map(str, values))
+
+
+def _decode_volumes(document: Any) -> tuple[dict[str, _Known], dict[str, str], dict[str, bool]]:
+    known = {
+        name: _Known(str(export), _decode_identity(identity), str(boot), device and str(device))
+        for name, (export, identity, boot, device) in document["volumes"].items()
+    }
+    platform = {name: str(host) for name, host in document["platform"].items()}
+    return known, platform, {path: made is True for path, made in document["directories"].items()}
+
+
+def _encode_identity(identity: Identity) -> list[object]:
+    files = [[f.handle.hex(), f.fileid] for f in (identity.root, *identity.witnesses) if f]
+    return [identity.version, identity.fsid, identity.changed, files]
+
+
+def _decode_identity(encoded: Any) -> Identity:
+    version, (major, minor), changed, files = encoded
+    root, *witnesses = (Witness(bytes.fromhex(handle), int(fileid)) for handle, fileid in files)
+    return Identity(int(version), (int(major), int(minor)), root, int(changed), tuple(witnesses))

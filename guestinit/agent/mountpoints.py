@@ -1,0 +1,104 @@
+"""The directories that volumes are mounted on."""
+
+import os
+from collections.abc import Container
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from functools import partial
+
+from guestinit import child
+from guestinit.brands.base import Brand
+from guestinit.errors import GuestinitError
+from guestinit.inputs.volumes import mountpoint_fault
+from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted
+
+_TIMEOUT = 5
+_MOST_LINKS = 40
+_MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
+
+
+@dataclass(frozen=True)
+class Prepared:
+    made: bool
+    files: tuple[str, ...]  # some of what was there already
+
+
+def resolve(wanted: Wanted, table: MountTable) -> Wanted:
+    """Follows symlinks in mountpoints, and judges each by where it really is."""
+    remote = {mount.mountpoint for mount in table.nfs}
+    remote |= {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
+    volumes: dict[str, Volume] = {}
+    invalid = []
+    for volume in wanted.volumes:
+        path = real_path(volume.mountpoint, remote)
+        fault = None if path == volume.mountpoint else mountpoint_fault(path)
+        if path in volumes:
+            fault = f"{volumes[path].name} is already mounted on {path}"
+        if fault:
+            reason = f"{volume.mountpoint} leads to {path} by a symlink: {fault}"
+            invalid.append(InvalidVolume(volume.name, path, volume.origin, reason))
+        else:
+            volumes[path] = (
+                volume if path == volume.mountpoint else replace(volume, mountpoint=path)
+            )
+    return replace(
+        wanted,
+        volumes=tuple(volumes.values()),
+        invalid=(*wanted.invalid, *invalid),
+        problems=(*wanted.problems, *(Problem(entry.name, entry.reason) for entry in invalid)),
+    )
+
+
+def real_path(path: str, remote: Container[str]) -> str:
+    """Like realpath, but it reads nothing on or beneath a remote mount, which could block."""
+    resolved: list[str] = []
+    ahead = path.split("/")[::-1]
+    links = 0
+    while ahead:
+        part = ahead.pop()
+        if part == "..":
+            del resolved[-1:]
+        elif part not in ("", "."):
+            resolved.append(part)
+            prefixes = ["/" + "/".join(resolved[: n + 1]) for n in range(len(resolved))]
+            if links < _MOST_LINKS and not any(prefix in remote for prefix in prefixes):
+                with suppress(OSError):
+                    target = os.readlink(prefixes[-1])
+                    links += 1
+                    resolved = [] if target.startswith("/") else resolved[:-1]
+                    ahead += target.split("/")[::-1]
+    return "/" + "/".join(resolved)
+
+
+def prepare(brand: Brand, path: str) -> Prepared:
+    """Makes the directory, and seals it, so that nothing lands there while the volume is absent."""
+    try:
+        try:
+            prepared = child.call(partial(_make, path), _TIMEOUT, f"preparing {path}")
+        except PermissionError:
+            raise GuestinitError(
+                f"cannot create {path}: its parent is sealed, or on a volume that refuses root"
+            ) from None
+        brand.seal(path, True)
+    except OSError as error:
+        raise GuestinitError(f"cannot use {path} as a mountpoint: {error.strerror}") from error
+    return prepared
+
+
+def release(brand: Brand, path: str, made: bool) -> None:
+    """Removes at most an empty directory that we made."""
+    with suppress(OSError):
+        brand.seal(path, False)
+        if made:
+            child.call(partial(os.rmdir, path), _TIMEOUT, f"removing {path}")
+
+
+def _make(path: str) -> Prepared:
+    # A link on a volume, or one made since the plan, could lead anywhere.
+    if (real := os.path.realpath(path)) != path:
+        raise GuestinitError(f"{path} leads to {real} by a symlink that cannot be trusted")
+    made = not os.path.isdir(path)
+    os.umask(0o022)
+    os.makedirs(path, exist_ok=True)
+    with os.scandir(path) as entries:
+        return Prepared(made, tuple(entry.name for _, entry in zip(range(3), entries)))

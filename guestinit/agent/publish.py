@@ -1,0 +1,68 @@
+"""Tells the world how a running agent stands: status file, metrics and log."""
+
+import math
+import os
+import time
+
+from guestinit import metrics, report
+from guestinit.agent.loop import Agent
+from guestinit.logs import Complaints
+from guestinit.report import Document
+from guestinit.status import HEARTBEAT, STATUS_FILE
+from guestinit.store import Store, write_atomically
+
+
+class Publisher:
+    def __init__(self, agent: Agent, daemon: bool) -> None:
+        self.errors: dict[str, str] = {}  # the caller's own problems, by subject
+        self._agent = agent
+        self._daemon = daemon
+        self._store = Store(agent.config.run_dir, agent.brand.machine().boot, durable=False)
+        self._complaints = Complaints()
+        self._gist: object = None
+        self._written = -math.inf
+
+    def document(self) -> Document:
+        agent, history = self._agent, self._agent.history
+        own = {**self.errors, **agent.upkeep.errors}
+        return report.status(
+            agent.brand.name,
+            self._daemon,
+            0.0,
+            volumes=[
+                report.volume_status(d, history.moves[d.name], history.stall_seconds.get(d.name, 0))
+                for d in agent.decisions()
+            ],
+            addresses=list(agent.floating.outcome.statuses),
+            problems=report.problems(agent.config, agent.wanted, agent.floating.outcome)
+            + [{"subject": subject, "message": message} for subject, message in own.items()],
+            **report.sources(agent.sources.report()),
+        )
+
+    def publish(self, last: bool = False) -> Document:
+        document, now = self.document(), time.monotonic()
+        gist = {**document, "metadata": document["metadata"]["error"]}
+        if gist == self._gist and now < self._written + HEARTBEAT and not last:
+            return document
+        self._gist, self._written = gist, now
+        pid = os.getpid() if self._daemon and not last else None
+        self._store.write(STATUS_FILE, {**document, "pid": pid, "written": now}, public=True)
+        if path := self._agent.config.metrics_file:
+            self.errors.pop("metrics", None)
+            try:
+                write_atomically(path, metrics.render(document).encode(), durable=False)
+            except OSError as error:
+                self.errors["metrics"] = f"cannot write {path}: {error.strerror}"
+        if self._daemon:
+            self._complaints.update(_complaints(document))
+        return document
+
+
+def _complaints(document: Document) -> dict[str, str]:
+    found = {problem["subject"]: problem["message"] for problem in document["problems"]}
+    found |= {name: each["error"] for name, each in document["sources"].items() if each["error"]}
+    for volume in document["volumes"]:
+        # What has no next step is under way, and will be an event of its own.
+        if volume["next"] and volume["state"] not in ("invalid", "paused"):
+            found[volume["name"]] = f"{volume['state']}: {volume['reason']}"
+    return found

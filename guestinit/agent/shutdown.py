@@ -1,0 +1,64 @@
+"""Unmounts our volumes before the network goes, within a time limit and without force."""
+
+import logging
+import os
+import threading
+import time
+from contextlib import suppress
+
+from guestinit import child
+from guestinit.agent.memory import Claims
+from guestinit.brands.base import Brand
+from guestinit.errors import GuestinitError
+from guestinit.model import Mount, is_beneath
+from guestinit.plan import Decision
+
+log = logging.getLogger(__name__)
+
+
+def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
+    """Returns the volumes that had to be left."""
+    deadline = time.monotonic() + timeout
+    reasons: dict[str, str] = {}
+
+    def ours() -> list[Mount]:
+        known = claims.by_path
+        return [
+            m
+            for m in brand.observe().nfs
+            if m.mountpoint in known and known[m.mountpoint].covers(m)
+        ]
+
+    def unmount(mount: Mount) -> None:
+        for inner, worker in workers.items():
+            if is_beneath(inner, mount.mountpoint):
+                worker.join()
+        try:
+            brand.unmount(mount)
+        except GuestinitError as error:
+            reasons[mount.mountpoint] = str(error)
+
+    # Deepest first, so that each has started before its parent waits for it.
+    workers = {
+        mount.mountpoint: threading.Thread(target=unmount, args=(mount,), daemon=True)
+        for mount in sorted(ours(), key=lambda mount: mount.mountpoint, reverse=True)
+    }
+    for worker in workers.values():
+        worker.start()
+    for worker in workers.values():
+        worker.join(max(deadline - time.monotonic(), 0))
+
+    left = ours()
+    outcome = "data may be unwritten"
+    if left and (remaining := deadline - time.monotonic()) > 0:
+        with suppress(GuestinitError):
+            child.call(os.sync, remaining, "flushing")
+            outcome = "its data has been flushed"
+    child.kill_all()
+    decisions = []
+    for mount in left:
+        name = claims.by_path[mount.mountpoint].name
+        reason = f"{reasons.get(mount.mountpoint, 'its server does not answer')}; {outcome}"
+        log.warning("%s: left mounted: %s", name, reason)
+        decisions.append(Decision(name, mount.mountpoint, "unmounting", reason, mount=mount))
+    return decisions

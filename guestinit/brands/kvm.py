@@ -1,0 +1,185 @@
+"""A guest with a Linux kernel of its own: KVM, bhyve, or any other Linux host."""
+
+import os
+import select
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Optional
+
+from guestinit import child
+from guestinit.brands import wiring
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.linux import (
+    events,
+    evidence,
+    holders,
+    libc,
+    machine,
+    mountinfo,
+    mounting,
+    nfsfs,
+    redirect,
+    sockets,
+)
+from guestinit.linux.repoint import Repointer
+from guestinit.model import (
+    Check,
+    Holder,
+    Identity,
+    Machine,
+    Mount,
+    MountTable,
+    Offer,
+    Volume,
+)
+from guestinit.store import Store
+
+_REDIRECTED = "redirected from "
+_CONFIRM_TIMEOUT = 4
+
+
+class Kvm(Brand):
+    name = "kvm"
+    versions = (4, 3)
+    address_backend = "netlink"
+
+    def __init__(self, config: Config, root: Path = Path("/")) -> None:
+        super().__init__(config, root)
+        self._evidence = evidence.Evidence(root / "proc")
+        self._stalls = nfsfs.Stalls()
+        self._redirects = redirect.Redirects()
+        self._has_nft = redirect.is_installed()
+        self._unconfirmed: set[str] = set()  # redirected groups whose I/O has not got through
+
+    def machine(self) -> Machine:
+        return machine.identify(self.root, self.config.run_dir)
+
+    def metadata_transport(self) -> str:
+        if machine.read(self.root / "sys/class/dmi/id/product_name").startswith("SmartDC"):
+            return f"serial:{self.root / 'dev/ttyS1'}"
+        return "none"
+
+    def observe(self) -> MountTable:
+        mounts, others = self._kernel_table()
+        strategy = self.config.strategy
+        repointed: dict[tuple[str, str], Mount] = {}
+        if strategy in ("auto", "repoint") and self._repointer.is_supported():
+            grouped = self._repointer.group([m for m in mounts if ":" not in m.address])
+            repointed = {(mount.device, mount.mountpoint): mount for mount in grouped}
+        rules = self._rules()
+        can_redirect = strategy in ("auto", "redirect") and self._has_nft
+
+        def place(mount: Mount) -> Mount:
+            group = _REDIRECTED + mount.address
+            redirected = replace(mount, group=group, torn=group in self._unconfirmed)
+            if rule := rules.get(mount.address):
+                return replace(redirected, address=rule.target)
+            fallback = redirected if can_redirect else mount
+            return repointed.get((mount.device, mount.mountpoint), fallback)
+
+        return MountTable(tuple(map(place, mounts)), others)
+
+    def stalled(self) -> set[str]:
+        mountstats = (self.root / "proc/self/mountstats").read_bytes()
+        stalled = self._stalls.update(nfsfs.parse_counters(mountstats))
+        return {nfsfs.decode_path(mountpoint) for mountpoint in stalled}
+
+    def wakeups(self) -> Mapping[int, int]:
+        wakeups = {self._mount_changes: select.POLLPRI}
+        if self._redirects.doorbell:
+            wakeups[self._redirects.doorbell.fileno()] = select.POLLIN
+        return wakeups
+
+    def network_doorbell(self) -> Optional[events.Doorbell]:
+        return events.network()
+
+    def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        mounting.mount(volume, address, offer)
+
+    def unmount(self, mount: Mount, force: bool = False) -> None:
+        mounting.unmount(mount.mountpoint, force)
+
+    def holders(self, mount: Mount) -> Sequence[Holder]:
+        return holders.holders(self.root / "proc", mount.mountpoint)
+
+    def seal(self, directory: str, sealed: bool) -> None:
+        child.call(partial(libc.set_immutable, directory, sealed), 5, f"sealing {directory}")
+
+    def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
+        return self._evidence.gather(mounts, self._kernel_table()[0], self._superblocks())
+
+    def move(self, mounts: Sequence[Mount], address: str) -> None:
+        group = mounts[0].group
+        redirected = group.startswith(_REDIRECTED)
+        if redirected:
+            self._unconfirmed.add(group)
+            ports = {mount.port for mount in mounts}
+            self._redirects.point(group.removeprefix(_REDIRECTED), address, ports)
+        else:
+            self._repointer.move(mounts, self._kernel_table()[0], address)
+        # statvfs is never answered from a cache. Any answer will do, even an error.
+        path = min((mount.mountpoint for mount in mounts if mount.mountpoint), key=len)
+        with suppress(OSError):
+            child.call(lambda: os.statvfs(path).f_bsize, _CONFIRM_TIMEOUT, f"I/O on {path}")
+        self._unconfirmed.discard(group)
+        if not redirected:
+            self._repointer.confirm(mounts, address)
+
+    def reconnect(self, mount: Mount) -> None:
+        redirected = mount.group.startswith(_REDIRECTED)
+        address = mount.group.removeprefix(_REDIRECTED) if redirected else mount.address
+        sockets.drop_nfs(address, [mount.port])
+
+    def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        self._repointer.save()
+        mounts = self._kernel_table()[0]
+        if self._rules():
+            self._redirects.keep_only({mount.address for mount in mounts})
+        if mounts:
+            sockets.drop_orphans({(mount.address, mount.port) for mount in mounts})
+
+    def lack(self) -> Optional[str]:
+        return (
+            "; ".join(f"{c.detail}: {c.fix}" for c in mounting.checks(self.root) if not c.ok)
+            or None
+        )
+
+    def checks(self) -> Sequence[Check]:
+        version = tuple(int(n) for n in os.uname().release.split(".")[:2] if n.isdigit())
+        ways = {
+            "repoint": self._repointer.is_supported() or version >= (5, 14),
+            "redirect": self._has_nft,
+            "remount": self.config.strategy == "remount",
+        }
+        usable = [way for way, ok in ways.items() if ok and self.config.strategy in ("auto", way)]
+        moves = Check("moves", True, f"by {' or '.join(usable)}")
+        if not usable:
+            fix = "install nftables and conntrack, or use Linux 5.14 or later"
+            moves = Check("moves", False, "only by remounting an idle volume", fix)
+        return [*mounting.checks(self.root), moves, *wiring.checks(self.root)]
+
+    def _superblocks(self) -> dict[str, nfsfs.Superblock]:
+        return nfsfs.parse_volumes(machine.read(self.root / "proc/fs/nfsfs/volumes"))
+
+    def _kernel_table(self) -> tuple[list[Mount], dict[str, str]]:
+        """The mounts at the addresses that the kernel believes in, and the other file systems."""
+        lines = mountinfo.parse(os.fsdecode((self.root / "proc/self/mountinfo").read_bytes()))
+        others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
+        return nfsfs.mounts(lines, self._superblocks()), others
+
+    def _rules(self) -> Mapping[str, redirect.Rule]:
+        # Asking would load the module into a kernel that has never had a rule.
+        in_use = (self.root / "sys/module/nft_nat").exists() or self._redirects.doorbell
+        return self._redirects.rules() if self._has_nft and in_use else {}
+
+    @cached_property
+    def _repointer(self) -> Repointer:
+        return Repointer(self.root, Store(self.config.run_dir, self.machine().boot, durable=False))
+
+    @cached_property
+    def _mount_changes(self) -> int:
+        return os.open(self.root / "proc/self/mountinfo", os.O_RDONLY)

@@ -1,0 +1,174 @@
+"""What the commands call. Each function loads only what it needs, so that `status` starts fast."""
+
+import threading
+import time
+from collections.abc import Iterator
+from concurrent.futures import Future
+from contextlib import contextmanager, suppress
+from typing import TYPE_CHECKING, Any, Callable, Optional
+
+from guestinit import brands, child, control, report
+from guestinit import status as standing
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.jobs import Jobs
+from guestinit.report import Document
+from guestinit.sources import Caller
+
+if TYPE_CHECKING:
+    from guestinit.agent.loop import Agent
+
+Progress = Callable[[Document], None]
+
+_REFRESH_TIMEOUT = 45
+_PREVIEW_TIMEOUT = 30
+_REMOUNT_TIMEOUT = 600  # hooks may be slow; every step has a deadline of its own
+_MARGIN = 0.3  # seconds kept back from a timeout, for reporting and exiting
+
+
+def brand(config: Config) -> Brand:
+    return brands.load(config)
+
+
+def status(config: Config) -> Document:
+    return standing.status(config, brand(config))
+
+
+def boot(config: Config, timeout: float, progress: Progress) -> Document:
+    return _carry_out(config, {"command": "boot"}, timeout, progress)
+
+
+def refresh(config: Config, progress: Progress) -> Document:
+    return _carry_out(config, {"command": "refresh"}, _REFRESH_TIMEOUT, progress)
+
+
+def remount(config: Config, name: str, force: bool) -> Document:
+    request = {"command": "remount", "volume": name, "force": force}
+    return _carry_out(config, request, _REMOUNT_TIMEOUT, lambda _: None)
+
+
+def reload(config: Config) -> None:
+    control.ask(config.run_dir, {"command": "reload"}, 10)
+
+
+def run(load: Callable[[], Config]) -> None:
+    from guestinit import daemon
+
+    daemon.run(load)
+
+
+def plan(config: Config) -> Document:
+    from guestinit.agent import floating
+
+    with preview(config) as agent:
+        inputs = floating.inputs(agent.sources, agent.observed.table)
+        addresses = agent.floating.addresses.preview(*inputs)
+        problems = report.problems(config, agent.wanted, addresses)
+        error = agent.sources.report().error
+        if error and not any(error in problem["message"] for problem in problems):
+            problems.append({"subject": "metadata", "message": error})
+        return report.plan(agent.wanted, agent.plan.decisions, addresses, problems)
+
+
+def explain(config: Config, name: str) -> Document:
+    with preview(config) as agent:
+        decision = next((d for d in agent.plan.decisions if d.name == name), None)
+        if decision is None:
+            raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
+        # A daemon also knows what it has tried.
+        now = status(config)
+        told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
+        entry = next(told, report.volume_status(decision))
+        return report.explanation(decision, agent.observed, entry, agent.sources.listings(name))
+
+
+def holders(config: Config, name: str) -> list[str]:
+    guest = brand(config)
+    paths = {
+        v["mountpoint"] for v in standing.status(config, guest)["volumes"] if v["name"] == name
+    }
+    mounts = [mount for mount in guest.observe().nfs if mount.mountpoint in paths]
+    return [str(holder) for mount in mounts for holder in guest.holders(mount)]
+
+
+def shutdown(config: Config, timeout: float) -> Document:
+    from guestinit.agent.memory import Claims
+    from guestinit.agent.shutdown import unmount_all
+
+    deadline = time.monotonic() + timeout - _MARGIN
+    # A daemon would mount them again.
+    with suppress(GuestinitError):
+        control.ask(config.run_dir, {"command": "quit"}, timeout / 8)
+    lock, patience = control.Lock(config.run_dir), time.monotonic() + timeout / 8
+    while not lock.hold() and time.monotonic() < patience:
+        time.sleep(0.05)
+    guest = brand(config)
+    left = unmount_all(guest, Claims(config, guest.machine()), deadline - time.monotonic())
+    volumes = [report.volume_status(decision) for decision in left]
+    return {"format": report.FORMAT, "health": "degraded" if left else "ok", "volumes": volumes}
+
+
+def _carry_out(
+    config: Config, request: dict[str, Any], timeout: float, progress: Progress
+) -> Document:
+    """Through the daemon if there is one, and else here."""
+    deadline = time.monotonic() + timeout - _MARGIN
+    lock = control.Lock(config.run_dir)
+    while not lock.hold():
+        left = deadline - time.monotonic()
+        if left <= 0:
+            raise GuestinitError("another guestinit is making changes; try again when it ends")
+        if answer := _delegate(config, {**request, "timeout": left}, progress):
+            return answer
+        time.sleep(0.1)
+
+    from guestinit.agent import errands
+    from guestinit.agent.loop import Agent
+    from guestinit.agent.publish import Publisher
+
+    caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
+    agent = Agent(config, brand(config), caller)
+    publisher = Publisher(agent, daemon=False)
+    try:
+        errand = errands.begin(agent, {**request, "timeout": deadline - time.monotonic()})
+        while True:
+            if agent.step(act=lock.hold()):
+                progress(publisher.publish())
+            if errand.is_over():
+                return publisher.publish(last=True)
+            agent.wait(errand.deadline)
+    finally:
+        agent.close()
+        child.kill_all()
+        lock.release()
+
+
+def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Optional[Document]:
+    answered = threading.Event()
+    answers: list[Future[Optional[Document]]] = []
+    jobs = Jobs(answered.set)
+    jobs.start(
+        "", lambda: control.ask(config.run_dir, request, request["timeout"] + 5), answers.append
+    )
+    while not answered.wait(0.5):
+        progress(status(config))
+    jobs.collect()
+    return answers[0].result()
+
+
+@contextmanager
+def preview(config: Config) -> Iterator["Agent"]:
+    """An agent that has looked at everything and changed nothing."""
+    from guestinit.agent.loop import Agent
+
+    agent = Agent(config, brand(config), Caller.COMMAND)
+    try:
+        since = agent.refresh()
+        agent.step(act=False)
+        while not agent.is_informed(since) and time.monotonic() < since + _PREVIEW_TIMEOUT:
+            agent.wait(since + _PREVIEW_TIMEOUT)
+            agent.step(act=False)
+        yield agent
+    finally:
+        agent.close()

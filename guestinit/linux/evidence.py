@@ -1,0 +1,99 @@
+"""The kernel's own NFS file handles, which it gives up without asking the server."""
+
+import os
+import struct
+import threading
+import time
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
+from functools import partial
+from pathlib import Path
+from typing import Optional
+
+from guestinit import child
+from guestinit.errors import HungError
+from guestinit.linux import libc
+from guestinit.linux.holders import open_paths
+from guestinit.linux.nfsfs import Superblock
+from guestinit.model import Identity, Mount, Witness, is_beneath
+
+_MOST_READERS, _MOST_WRITERS = 8, 256
+_WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
+_TIMEOUT, _NESTED_TIMEOUT = 10, 1
+_FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
+
+_Root = Optional[tuple[Witness, int]]
+
+
+class Evidence:
+    def __init__(self, proc: Path) -> None:
+        self._proc = proc
+        self._lock = threading.Lock()
+        self._files: dict[str, list[Witness]] = {}
+        self._roots: dict[Mount, _Root] = {}
+        self._searched: tuple[Sequence[Mount], Mapping[str, Superblock]] = ((), {})
+        self._expires = 0.0
+
+    def gather(
+        self, asked: Sequence[Mount], mounts: Sequence[Mount], superblocks: Mapping[str, Superblock]
+    ) -> dict[str, Identity]:
+        """`mounts` are all that there are."""
+        # The way to a nested mount leads through another server, which may be the dead one.
+        paths = [mount.mountpoint for mount in mounts if mount.mountpoint]
+        nested = {path for path in paths if any(is_beneath(path, top) for top in paths)}
+        direct = [mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested]
+
+        def search() -> tuple[dict[str, list[Witness]], dict[Mount, _Root]]:
+            return open_files(self._proc, superblocks), {mount: root(mount) for mount in direct}
+
+        with self._lock:
+            if time.monotonic() > self._expires or self._searched != (mounts, superblocks):
+                self._files, self._roots = child.call(search, _TIMEOUT, "reading file handles")
+                self._searched, self._expires = (mounts, superblocks), time.monotonic() + _FRESH_FOR
+            files = self._files
+            roots = {(mount.mountpoint, mount.device): r for mount, r in self._roots.items()}
+
+        identities = {}
+        for mount in asked:
+            found = roots.get((mount.mountpoint, mount.device))
+            if mount.mountpoint in nested:
+                with suppress(HungError):
+                    task = f"reaching {mount.mountpoint}"
+                    found = child.call(partial(root, mount), _NESTED_TIMEOUT, task)
+            if block := superblocks.get(mount.device):
+                top, changed = found or (None, None)
+                opened = tuple(file for file in files[mount.device] if file != top)
+                identities[mount.device] = Identity(block.version, block.fsid, top, changed, opened)
+        return identities
+
+
+def unwrap(kernel_handle: bytes, writing: bool = False) -> Witness:
+    high, low, _, size = _WRAPPING.unpack_from(kernel_handle)
+    return Witness(kernel_handle[_WRAPPING.size :][:size], high << 32 | low, writing)
+
+
+def root(mount: Mount) -> _Root:
+    """A mount's root and its cached ctime, unless something else is at that path."""
+    with suppress(OSError):
+        cached = libc.cached_stat(mount.mountpoint)
+        if cached.device == mount.device:
+            return unwrap(libc.file_handle(mount.mountpoint)), cached.changed
+    return None
+
+
+def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]:
+    """Files that are open on each device, in any mount namespace, those being written first."""
+    found: dict[str, set[Witness]] = {device: set() for device in devices}
+    for _, link, target in open_paths(proc):
+        if not target.startswith(("/dev/", "/proc/", "/sys/")):
+            with suppress(OSError):
+                device = libc.cached_stat(link).device
+                if device in found:
+                    # A descriptor's link has the permissions that the file was opened with.
+                    writing = "/fd/" in link and bool(os.lstat(link).st_mode & 0o200)
+                    found[device].add(unwrap(libc.file_handle(link), writing))
+    return {
+        device: [file for file in files if file.writing][:_MOST_WRITERS]
+        + [file for file in files if not file.writing][:_MOST_READERS]
+        for device, files in found.items()
+    }

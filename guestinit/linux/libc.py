@@ -1,0 +1,83 @@
+"""System calls that Python does not wrap. Those that take an NFS path belong in a child."""
+
+import ctypes
+import errno
+import fcntl
+import os
+import signal
+import struct
+from dataclasses import dataclass
+
+MNT_FORCE, MNT_DETACH = 0x1, 0x2
+
+_libc = ctypes.CDLL(None, use_errno=True)
+_AT_FDCWD = -100
+_AT_SYMLINK_FOLLOW, _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x400, 0x800, 0x4000
+_STATX_CTIME = 0x80
+_UMOUNT_NOFOLLOW = 0x8
+_PR_SET_PDEATHSIG = 1
+_MOST_HANDLE_BYTES = 128
+_FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
+_GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
+_IMMUTABLE = 0x10
+# Older C libraries, and musl before 1.2.5, have no statx().
+_STATX_NUMBERS = {"x86_64": 332, "i686": 383, "aarch64": 291}
+
+
+@dataclass(frozen=True)
+class CachedStat:
+    device: str
+    changed: int
+
+
+def cached_stat(path: str) -> CachedStat:
+    """What the kernel last knew of a file, without asking its server."""
+    buffer = ctypes.create_string_buffer(256)
+    flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT
+    arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_CTIME, buffer)
+    if hasattr(_libc, "statx"):
+        _check(_libc.statx(*arguments), path)
+    else:
+        _check(_libc.syscall(_STATX_NUMBERS.get(os.uname().machine, -1), *arguments), path)
+    seconds, nanoseconds = struct.unpack_from("=qI", buffer, 96)
+    major, minor = struct.unpack_from("=II", buffer, 136)
+    return CachedStat(f"{major}:{minor}", seconds * 10**9 + nanoseconds)
+
+
+def file_handle(path: str) -> bytes:
+    buffer = ctypes.create_string_buffer(struct.pack("=I", _MOST_HANDLE_BYTES), 136)
+    mount_id = ctypes.byref(ctypes.c_int())
+    name = os.fsencode(path)
+    _check(_libc.name_to_handle_at(_AT_FDCWD, name, buffer, mount_id, _AT_SYMLINK_FOLLOW), path)
+    return buffer.raw[8 : 8 + struct.unpack_from("=I", buffer)[0]]
+
+
+def unmount(path: str, flags: int = 0) -> None:
+    """Unlike the umount program, does not call a mountd that may have moved."""
+    _check(_libc.umount2(os.fsencode(path), flags | _UMOUNT_NOFOLLOW), path)
+
+
+def die_with_parent() -> None:
+    """For a child whose late success would come as a surprise to the next agent."""
+    _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def set_immutable(directory: str, immutable: bool) -> None:
+    """Does nothing on a file system that has no such flag."""
+    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        (flags,) = struct.unpack_from("=I", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))
+        wanted = flags | _IMMUTABLE if immutable else flags & ~_IMMUTABLE
+        if wanted != flags:
+            fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("=I4x", wanted))
+    except OSError as error:
+        if error.errno not in (errno.ENOTTY, errno.EOPNOTSUPP, errno.EROFS, errno.EPERM):
+            raise
+    finally:
+        os.close(descriptor)
+
+
+def _check(status: int, path: str) -> None:
+    if status < 0:
+        code = ctypes.get_errno()
+        raise OSError(code, os.strerror(code), path)

@@ -1,0 +1,112 @@
+"""The NFS client's tables in /proc: its superblocks, and the counters of its transports."""
+
+import os
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from ipaddress import ip_address
+
+from guestinit.linux import mountinfo
+from guestinit.model import NFS_PORT, Mount
+
+_SUPERBLOCK = re.compile(
+    r"^v([0-9]) +([0-9a-f]{32}|[0-9a-f]{8}) +([0-9a-f]+) +([0-9]+:[0-9]+) +([0-9a-f]+):([0-9a-f]+)",
+    re.MULTILINE,
+)
+# After the protocol come the source port, binds, connects, connect time and idle time.
+_TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
+
+Counters = dict[bytes, list[tuple[int, int]]]
+
+
+@dataclass(frozen=True)
+class Superblock:
+    version: int
+    first_address: str  # a move does not change it
+    port: int
+    fsid: tuple[int, int]
+
+
+def parse_volumes(text: str) -> dict[str, Superblock]:
+    """`/proc/fs/nfsfs/volumes` by device. It has those of every mount namespace, and those that
+    were unmounted lazily."""
+    return {
+        device: Superblock(
+            int(version),
+            str(ip_address(bytes.fromhex(address))),
+            int(port, 16),
+            (int(major, 16), int(minor, 16)),
+        )
+        for version, address, port, device, major, minor in _SUPERBLOCK.findall(text)
+    }
+
+
+def mounts(lines: Sequence[mountinfo.Line], superblocks: Mapping[str, Superblock]) -> list[Mount]:
+    """The NFS mounts that we can see, then the superblocks that we cannot."""
+    seen = []
+    for line in lines:
+        if line.fstype in mountinfo.NFS_TYPES:
+            host, export = mountinfo.split_source(line.source)
+            # After a move only `addr` is new: the source keeps the old address.
+            address = line.options.get("addr", host)
+            fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
+            block = superblocks.get(line.device, fallback)
+            seen.append(_mount(line.device, block, address, line.mountpoint, export, line.mode))
+    devices = {mount.device for mount in seen}
+    now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
+    return seen + [
+        _mount(device, block, now_at.get((block.version, block.first_address), block.first_address))
+        for device, block in superblocks.items()
+        if device not in devices
+    ]
+
+
+def _mount(
+    device: str,
+    block: Superblock,
+    address: str,
+    mountpoint: str = "",
+    export: str = "",
+    mode: str = "rw",
+) -> Mount:
+    port = block.port or NFS_PORT
+    return Mount(
+        mountpoint, export, address, device, mode, block.version, port, block.first_address
+    )
+
+
+def parse_counters(mountstats: bytes) -> Counters:
+    """Requests sent and replies received on each transport, by mountpoint as the kernel spells
+    it in `/proc/self/mountstats`."""
+    counters = {}
+    for section in mountstats.split(b"\ndevice "):
+        if transports := _TRANSPORT.findall(section):
+            mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
+            counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
+    return counters
+
+
+def decode_path(spelling: bytes) -> str:
+    return mountinfo.unescape(os.fsdecode(spelling))
+
+
+class Stalls:
+    """Notices a request that waits from one look at the counters to the next."""
+
+    def __init__(self) -> None:
+        self._before: Counters = {}
+        self._reported: set[tuple[bytes, int, int]] = set()
+
+    def update(self, counters: Counters) -> set[bytes]:
+        """The mountpoints that have stalled since the last call."""
+        # A request that was sent twice is answered once, so a gap can stay for good. Each is
+        # reported once, and costs one probe.
+        waiting = {
+            (mountpoint, sent, received)
+            for mountpoint, transports in counters.items()
+            for (sent, received), before in zip(transports, self._before.get(mountpoint, ()))
+            if sent > received == before[1]
+        }
+        news = waiting - self._reported
+        self._before, self._reported = counters, waiting
+        return {mountpoint for mountpoint, _, _ in news}

@@ -1,0 +1,140 @@
+"""An nftables table of our own that sends a server's NFS traffic to another address.
+
+The table is its own record: each rule's comment says what it is for.
+"""
+
+import re
+import shutil
+import threading
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from typing import Optional
+
+from guestinit import child
+from guestinit.errors import GuestinitError
+from guestinit.linux import events, sockets
+from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+
+PROGRAMS = ("nft", "conntrack")
+
+_TABLE = "guestinit"
+# The inet family has NAT only from Linux 5.2.
+_FAMILIES = ("ip", "ip6")
+_COMMENT = re.compile(r'comment "([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)"')
+_TIMEOUT = 10
+
+
+@dataclass(frozen=True)
+class Rule:
+    target: str
+    ports: frozenset[int]
+
+
+def is_installed() -> bool:
+    return all(shutil.which(program, path=child.search_path()) for program in PROGRAMS)
+
+
+def parse(listing: str) -> dict[str, Rule]:
+    return {
+        original: Rule(target, frozenset(map(int, filter(None, ports.split(",")))))
+        for original, target, ports in _COMMENT.findall(listing)
+    }
+
+
+def render(family: str, rules: Mapping[str, Rule]) -> str:
+    """A script that replaces one family's table in a single transaction."""
+    table = f"table {family} {_TABLE}"
+    translate, masquerade = [], []
+    for original, rule in sorted(rules.items()):
+        if _family(original) != family:
+            continue
+        ports = ",".join(map(str, sorted(rule.ports)))
+        action = f'dnat to {rule.target} comment "{original} to {rule.target} ports {ports}"'
+        # The lock manager's port changes when its server restarts, so it is known by its source.
+        for traffic in (f"dport {{ {ports},{PORTMAPPER_PORT} }}", f"sport {_span(KERNEL_PORTS)}"):
+            translate.append(f"{family} daddr {original} tcp {traffic} {action}")
+        # The source address was chosen for the route to the old one.
+        masquerade.append(
+            f"ct status dnat ct original {family} daddr {original} "
+            f"{family} daddr {rule.target} masquerade"
+        )
+    lines = [f"add {table}", f"delete {table}"]
+    if translate:
+        lines += [
+            f"{table} {{",
+            "chain output {",
+            "type nat hook output priority -101;",
+            f"tcp sport {_span(PROBE_PORTS)} return",  # our probes must reach what they name
+            *translate,
+            "}",
+            "chain postrouting {",
+            "type nat hook postrouting priority 99;",
+            *masquerade,
+            "}",
+            "}",
+        ]
+    return "\n".join(lines) + "\n"
+
+
+class Redirects:
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._rules: Optional[dict[str, Rule]] = None
+        self.doorbell: Optional[events.Doorbell] = None
+
+    def rules(self) -> dict[str, Rule]:
+        """By original address. Read from the kernel only when the firewall has changed."""
+        with self._lock:
+            return self._read()
+
+    def point(self, original: str, target: str, ports: Collection[int]) -> None:
+        """Redirects new connections, and ends the old ones. Pointing home removes the rule."""
+        with self._lock:
+            rules = {**self._read(), original: Rule(target, frozenset(ports))}
+            if target == original:
+                del rules[original]
+            self._write(_family(original), rules)
+        # The kernel reconnects from the same port, and would meet the old translation.
+        family = "ipv6" if ":" in original else "ipv4"
+        for port in {*ports, *(each.port for each in sockets.nfs_connections(original, ports))}:
+            flow = ["-f", family, "-p", "tcp", "--orig-dst", original, "--dport", str(port)]
+            child.run(["conntrack", "-D", *flow], _TIMEOUT)
+        sockets.drop_nfs(original, ports)
+
+    def keep_only(self, originals: Collection[str]) -> None:
+        with self._lock:
+            rules = self._read()
+            kept = {original: rule for original, rule in rules.items() if original in originals}
+            for family in {_family(original) for original in rules.keys() - kept.keys()}:
+                self._write(family, kept)
+
+    def _read(self) -> dict[str, Rule]:
+        if self.doorbell is None:
+            try:
+                self.doorbell = events.firewall()
+            except OSError:  # not root, or no netfilter
+                return {}
+        if self.doorbell.rang() or self._rules is None:
+            self._rules = None
+            listings = [
+                child.run(["nft", "list", "table", family, _TABLE], _TIMEOUT).output
+                for family in _FAMILIES
+            ]
+            self._rules = parse("\n".join(listings))
+        return self._rules
+
+    def _write(self, family: str, rules: Mapping[str, Rule]) -> None:
+        result = child.run(["nft", render(family, rules)], _TIMEOUT, "nft")
+        if result.status:
+            raise GuestinitError(f"nft refused the redirect: {result.output.splitlines()[0]}")
+        if self.doorbell:
+            self.doorbell.rang()
+        self._rules = dict(rules)
+
+
+def _family(address: str) -> str:
+    return "ip6" if ":" in address else "ip"
+
+
+def _span(ports: range) -> str:
+    return f"{ports[0]}-{ports[-1]}"

@@ -1,0 +1,86 @@
+"""Works out which RPC transports belong to which mounts.
+
+The kernel does not say (before Linux 6.5), so transports are matched by their address. That fails
+only when a move stops half way or brings two servers' mounts to one address, and for those cases
+each move leaves a trail. With the trails lost, mounts at one address are treated as one group.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from guestinit.model import Mount
+
+ELSEWHERE = "elsewhere"
+
+
+@dataclass(frozen=True)
+class Trail:
+    """The transports of the clients that the kernel files under one first address."""
+
+    transports: frozenset[str]
+    addresses: frozenset[str]  # where they may point: one address once the move has ended
+    ended: bool = False
+
+
+Trails = Mapping[str, Trail]
+
+
+def prune(trails: Trails, mounts: Sequence[Mount], transports: Mapping[str, str]) -> Trails:
+    """Drops what has gone, since the kernel reuses a transport's name."""
+    firsts = {mount.first_address for mount in mounts}
+    kept = {}
+    for first, trail in trails.items():
+        alive = frozenset(t for t in trail.transports if transports.get(t) in trail.addresses)
+        if alive and first in firsts:
+            kept[first] = replace(trail, transports=alive)
+    return kept
+
+
+def group(mounts: Sequence[Mount], transports: Mapping[str, str], trails: Trails) -> list[Mount]:
+    """Fills in `group` and `torn`."""
+    grouped = []
+    mounts = [_locate(mount, transports, trails) for mount in mounts]
+    for mount in mounts:
+        if trail := _trail(mount, trails):
+            name, torn = f"moved from {mount.first_address}", not trail.ended
+        else:
+            name, torn = mount.address, bool(_left_behind(mount, mounts, transports))
+        grouped.append(replace(mount, group=name, torn=torn))
+    return grouped
+
+
+def owned(
+    members: Sequence[Mount], mounts: Sequence[Mount], transports: Mapping[str, str], trails: Trails
+) -> dict[str, str]:
+    """One group's transports, with their addresses."""
+    names: set[str] = set()
+    claimed = {name for trail in trails.values() for name in trail.transports}
+    for mount in members:
+        trail = _trail(mount, trails)
+        names |= trail.transports if trail else _left_behind(mount, mounts, transports)
+        # A transport made after a move, such as a new mount's lock manager's, has no trail.
+        rivals = [m for m in mounts if m.address == mount.address and not _trail(m, trails)]
+        if not trail or not rivals:
+            names |= {t for t, at in transports.items() if at == mount.address} - claimed
+    return {name: transports[name] for name in names if name in transports}
+
+
+def _locate(mount: Mount, transports: Mapping[str, str], trails: Trails) -> Mount:
+    """The kernel shows only the first address of a mount that is not in our table."""
+    if mount.mountpoint or mount.address != mount.first_address:
+        return mount
+    if trail := trails.get(mount.first_address):
+        return replace(mount, address=transports[min(trail.transports)])
+    return mount if mount.address in transports.values() else replace(mount, address=ELSEWHERE)
+
+
+def _trail(mount: Mount, trails: Trails) -> Optional[Trail]:
+    trail = trails.get(mount.first_address)
+    return trail if trail and mount.address in trail.addresses else None
+
+
+def _left_behind(mount: Mount, mounts: Sequence[Mount], transports: Mapping[str, str]) -> set[str]:
+    if any(other.address == mount.first_address for other in mounts):
+        return set()
+    return {name for name, address in transports.items() if address == mount.first_address}

@@ -1,0 +1,101 @@
+"""The pure planner: from what is wanted and what is observed, to one decision for each volume."""
+
+from dataclasses import replace
+from typing import Optional
+
+from guestinit.model import Mount, Verdict, Volume, Wanted
+from guestinit.plan.arrive import arrive, choose
+from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
+from guestinit.plan.follow import Follower
+from guestinit.plan.scene import Scene
+
+__all__ = ["Action", "Claim", "Decision", "Observed", "Plan", "plan"]
+
+
+def plan(wanted: Wanted, observed: Observed) -> Plan:
+    scene = Scene(wanted, observed)
+    follower = Follower(scene)
+    decisions = [_decide(scene, follower, volume) for volume in wanted.volumes]
+    for entry in wanted.invalid:
+        path, step = entry.mountpoint or "", f"correct its entry in {entry.origin}"
+        invalid = Decision(entry.name, path, "invalid", entry.reason, step, entry.origin)
+        decisions.append(replace(invalid, mount=scene.mount_at.get(path)))
+    for path, mount in scene.mount_at.items():
+        claim = scene.claim_on(mount)
+        if claim and path not in scene.volume_at and (leaving := _leave(scene, claim, mount)):
+            decisions.append(leaving)
+    return Plan(tuple(_hold(scene, decision) for decision in decisions), tuple(scene.questions))
+
+
+def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
+    mount = scene.mount_at.get(volume.mountpoint)
+    waiting = Decision(
+        volume.name, volume.mountpoint, "waiting", origin=volume.origin, volume=volume
+    )
+    if mount is None:
+        return arrive(scene, waiting, volume)
+
+    claim = scene.claim_on(mount)
+    if claim and claim.name != volume.name and not _is_renamed(scene, volume, mount):
+        leaving = None if scene.candidates(volume).pending else _leave(scene, claim, mount)
+        return leaving or replace(waiting, reason=f"{claim.name} is still on its mountpoint")
+    mounted = replace(waiting, state="mounted", mount=mount)
+    if volume.name in scene.observed.remounts:
+        return choose(scene, replace(mounted, state="moving"), volume, mount)
+    if mount.export != volume.export:
+        whose = "it is mounted from" if claim else "somebody else has mounted"
+        return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
+
+    decision = follower.follow(mounted, volume, mount)
+    here = scene.ask_about_mount(mount, mount.address)
+    if decision.state != "mounted" or here is None:
+        return decision
+    if volume.name in scene.observed.stopped:
+        return replace(decision, action=Action("start", mount.address, "it is mounted again"))
+    if claim is None and mount.mode != volume.mode:
+        return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
+    changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
+    if changed and here.verdict is Verdict.SAME:
+        action = Action("remount", mount.address, "its options changed", (mount,))
+        return replace(decision, reason="new options are pending", action=action)
+    if claim and claim.hidden and not decision.reason:
+        files = ", ".join(map(ascii, claim.hidden))
+        return replace(decision, reason=f"it hides local files that were there first: {files}")
+    return decision
+
+
+def _is_renamed(scene: Scene, volume: Volume, mount: Mount) -> bool:
+    listed = {candidate.address for candidate in scene.candidates(volume).found}
+    return mount.export == volume.export and bool(listed & {mount.address, mount.first_address})
+
+
+def _needs_remount(decision: Decision, reason: str) -> Decision:
+    command = f"guestinit remount {decision.name}"
+    return replace(
+        decision, state="blocked", reason=f"{reason}; `{command}` replaces it", next=command
+    )
+
+
+def _leave(scene: Scene, claim: Claim, mount: Mount) -> Optional[Decision]:
+    """For a mount of ours that no valid entry asks for."""
+    path = mount.mountpoint
+    if claim.name in scene.invalid or path in scene.invalid_paths:
+        return None
+    leaving = Decision(claim.name, path, "unmounting", "it is no longer listed", mount=mount)
+    if not scene.wanted.complete:
+        return replace(leaving, state="mounted", reason="kept until every list has been read")
+    if inner := scene.mounted_beneath.get(path):
+        return replace(leaving, reason=f"it is no longer listed, but {inner} is mounted in it")
+    return replace(leaving, action=Action("unmount", mount.address, "no longer listed", (mount,)))
+
+
+def _hold(scene: Scene, decision: Decision) -> Decision:
+    """A pause stops changes, other than a remount that somebody asks for."""
+    name = decision.name
+    if not scene.is_paused(name) or decision.state == "invalid" or name in scene.observed.remounts:
+        return decision
+    reason = decision.reason
+    if decision.action:
+        reason = f"a change is held back: {decision.action.why}"
+    step = f"guestinit resume {name}" if name in scene.observed.paused else "guestinit resume"
+    return replace(decision, state="paused", reason=reason, next=step, action=None)

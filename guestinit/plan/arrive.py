@@ -1,0 +1,84 @@
+"""Chooses the address to mount a volume from."""
+
+from dataclasses import replace
+from typing import Optional
+
+from guestinit.model import Candidate, Finding, Mount, Verdict, Volume
+from guestinit.plan.data import Action, Decision
+from guestinit.plan.scene import Scene, ancestors, where
+
+CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
+
+
+def arrive(scene: Scene, waiting: Decision, volume: Volume) -> Decision:
+    """For a volume with nothing of NFS on its mountpoint."""
+    path = volume.mountpoint
+    if occupant := scene.observed.table.others.get(path):
+        return _blocked(waiting, f"another file system ({occupant}) is on {path}", path)
+    if hidden := scene.mounted_beneath.get(path):
+        return _blocked(waiting, f"mounting it would hide the mount on {hidden}", hidden)
+    for parent in ancestors(path):
+        if parent in scene.volume_at and parent not in scene.mount_at:
+            return replace(waiting, reason=f"{parent} must be mounted first")
+    return choose(scene, waiting, volume)
+
+
+def choose(
+    scene: Scene, waiting: Decision, volume: Volume, replacing: Optional[Mount] = None
+) -> Decision:
+    force = scene.observed.remounts.get(volume.name)
+    candidates = scene.candidates(volume)
+    answers: dict[Candidate, Optional[Finding]] = {}
+    taken = []
+    for candidate in sorted(candidates.found, key=lambda candidate: not candidate.live):
+        squatters = scene.squatters.get(candidate.address, [])
+        if rivals := [m for m in squatters if not replacing or m.device != replacing.device]:
+            taken.append((candidate, rivals[0]))
+        else:
+            answers[candidate] = scene.ask_about_export(volume, candidate.address)
+
+    def use(candidate: Candidate, finding: Finding) -> Decision:
+        why = f"{candidate.source} lists {candidate.address}"
+        action = Action("mount", candidate.address, why, finding=finding)
+        if replacing:
+            action = Action("remount", candidate.address, "asked for", (replacing,))
+        return replace(waiting, action=replace(action, asked=force is not None, force=bool(force)))
+
+    # The volume that we remember beats any other, and a live source beats a frozen one.
+    offers = {c: finding for c, finding in answers.items() if finding and finding.offer}
+    for candidate, finding in offers.items():
+        if finding.verdict is Verdict.SAME:
+            return use(candidate, finding)
+    awaited = candidates.pending or None in answers.values()
+    for candidate, finding in offers.items():
+        is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail
+        if (candidate.live and is_new) or (
+            not awaited
+            and (candidate.live or finding.verdict is Verdict.UNPROVEN or force is not None)
+        ):
+            return use(candidate, finding)
+    if awaited:
+        return replace(waiting, reason="looking for its server", trouble=None)
+
+    stuck = replace(waiting, trouble=True)
+    if offers:
+        command = f"guestinit remount {volume.name}"
+        reason = f"{next(iter(offers)).address} now serves another volume; `{command}` accepts it"
+        return replace(stuck, state="blocked", reason=reason, next=command)
+    if taken:
+        candidate, rival = taken[0]
+        owner = scene.volume_of(rival)
+        step = f"guestinit remount {owner.name}" if owner else f"unmount {where(rival)}"
+        reason = (
+            f"the kernel still files {where(rival)} under {candidate.address}, and would send "
+            f"this volume to that server; to free the address, {step}"
+        )
+        return replace(stuck, state="blocked", reason=reason, next=step)
+    said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
+    reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
+    return replace(stuck, reason=reason, next=CHECK_SERVER)
+
+
+def _blocked(waiting: Decision, reason: str, path: str) -> Decision:
+    step = f"umount {path}"
+    return replace(waiting, state="blocked", reason=f"{reason}; `{step}` clears the way", next=step)

@@ -1,0 +1,81 @@
+"""What the planner is given, and what it decides."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Literal, Optional
+
+from guestinit.model import Candidates, Finding, Mount, MountTable, Question, Volume
+
+State = Literal[
+    "mounted",
+    "waiting",
+    "unreachable",
+    "moving",
+    "stale",
+    "blocked",
+    "unmounting",
+    "paused",
+    "invalid",
+]
+
+
+@dataclass(frozen=True)
+class Claim:
+    """Our note that we made a mount, since the kernel keeps no owner for one."""
+
+    name: str
+    export: str
+    mode: str
+    options: tuple[str, ...]
+    hidden: tuple[str, ...] = ()  # some of the local files that the mount covers
+    device: Optional[str] = None  # unknown until the mount is there
+
+    def covers(self, mount: Mount) -> bool:
+        return self.export == mount.export and self.device in (None, mount.device)
+
+
+@dataclass(frozen=True)
+class Observed:
+    table: MountTable
+    candidates: Mapping[str, Candidates] = field(default_factory=dict)  # by volume name
+    findings: Mapping[Question, Finding] = field(default_factory=dict)
+    claims: Mapping[str, Claim] = field(default_factory=dict)  # by mountpoint
+    versions: tuple[int, ...] = (4, 3)
+    paused: frozenset[str] = frozenset()
+    leaving: frozenset[str] = frozenset()  # servers reached only from an address that is going
+    stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
+    remounts: Mapping[str, bool] = field(default_factory=dict)  # asked for; True if by force
+
+
+@dataclass(frozen=True)
+class Action:
+    kind: Literal["mount", "unmount", "move", "remount", "start"]
+    address: str
+    why: str
+    mounts: tuple[Mount, ...] = ()  # the volume's own first
+    finding: Optional[Finding] = None
+    asked: bool = False  # by an operator
+    force: bool = False
+
+
+@dataclass(frozen=True)
+class Decision:
+    """Where one volume stands, and the one thing to do about it now."""
+
+    name: str
+    mountpoint: str  # "" for an invalid entry that names none
+    state: State
+    reason: Optional[str] = None
+    next: Optional[str] = None
+    origin: Optional[str] = None
+    volume: Optional[Volume] = None
+    mount: Optional[Mount] = None
+    action: Optional[Action] = None
+    # Whether it needs an address that it does not have. None while answers are awaited.
+    trouble: Optional[bool] = False
+
+
+@dataclass(frozen=True)
+class Plan:
+    decisions: tuple[Decision, ...] = ()
+    questions: tuple[Question, ...] = ()  # to be asked, and asked again, while they stand

@@ -1,0 +1,161 @@
+"""Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
+
+from dataclasses import dataclass, replace
+from typing import Optional
+
+from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume
+from guestinit.plan.arrive import CHECK_SERVER
+from guestinit.plan.data import Action, Decision
+from guestinit.plan.scene import Scene, where
+
+_ACCEPTED = (Verdict.SAME, Verdict.UNPROVEN)
+
+
+@dataclass(frozen=True)
+class _Passage:
+    """What stands between a group of mounts and an address."""
+
+    awaited: bool = False
+    obstacle: Optional[str] = None
+
+
+class Follower:
+    def __init__(self, scene: Scene) -> None:
+        self._scene = scene
+        # Worked out once for a group, however many volumes are in it.
+        self._passages: dict[tuple[str, str], _Passage] = {}
+        self._anchors: dict[str, list[Volume]] = {}
+
+    def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
+        here = self._scene.ask_about_mount(mount, mount.address)
+        answering = here is None or here.verdict in _ACCEPTED
+        answers = {
+            candidate: self._scene.ask_about_mount(mount, candidate.address)
+            for candidate in self._alternatives(volume, mount, answering)
+        }
+        passages = {candidate: self._passage(mount, candidate.address) for candidate in answers}
+        standing = self._standing(mounted, volume, mount, here, answers)
+        proven = [c for c, found in answers.items() if found and found.verdict is Verdict.SAME]
+
+        def going(kind: str, candidate: Candidate) -> Decision:
+            why = f"{candidate.source} lists {candidate.address}"
+            if here and not answering:
+                why = f"{mount.address}: {here.detail}; {why}"
+            if kind == "move":
+                action = Action("move", candidate.address, why, self._members(mount))
+            else:
+                action = Action("remount", candidate.address, why, (mount,))
+            reason = passages[candidate].obstacle or f"moving to {candidate.address}"
+            return replace(standing, state="moving", reason=reason, next=None, action=action)
+
+        for candidate in proven:
+            if passages[candidate] == _Passage():
+                if not (answering and self._is_anchored(volume, mount)):
+                    return going("move", candidate)
+                return standing
+        if any(passages[candidate].awaited for candidate in proven):
+            return standing
+        for candidate in proven:
+            squatters = self._scene.squatters.get(candidate.address, [])
+            if all(squatter.device == mount.device for squatter in squatters):
+                return going("remount", candidate)
+        if proven:
+            reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
+            step = f"guestinit explain {volume.name}"
+            return replace(standing, state="blocked", reason=reason, next=step)
+        if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
+            action = Action("move", mount.address, "finishing a move", self._members(mount))
+            return replace(standing, state="moving", reason=action.why, action=action)
+        return standing
+
+    def _alternatives(self, volume: Volume, mount: Mount, answering: bool) -> list[Candidate]:
+        scene = self._scene
+        candidates = scene.candidates(volume)
+        others = [c for c in candidates.found if c.address != mount.address]
+        if not answering:
+            return others
+        if mount.address in scene.observed.leaving:
+            return [c for c in others if c.address not in scene.observed.leaving]
+        # A zone's mount table may hold only the name that the mount was made with.
+        by_name = volume.host == mount.address and _is_name(mount.address)
+        if candidates.pending or by_name or scene.lists(volume, mount.address):
+            return []
+        # A frozen source must not pull a mount back from an address that works.
+        return [c for c in others if c.live]
+
+    def _is_anchored(self, volume: Volume, mount: Mount) -> bool:
+        """Whether a volume on the same transports wants them here, and would pull them back."""
+        scene = self._scene
+        if mount.address in scene.observed.leaving:
+            return False
+        if mount.group not in self._anchors:
+            volumes = filter(None, map(scene.volume_of, scene.groups[mount.group].values()))
+            self._anchors[mount.group] = [v for v in volumes if scene.lists(v, mount.address)]
+        return any(v.origin == PIN or volume.origin != PIN for v in self._anchors[mount.group])
+
+    def _members(self, mount: Mount) -> tuple[Mount, ...]:
+        return (mount, *(m for m in self._scene.groups[mount.group].values() if m != mount))
+
+    def _passage(self, mount: Mount, address: str) -> _Passage:
+        if not mount.group:
+            return _Passage(obstacle="this guest can move it only by remounting")
+        if (":" in address) != (":" in mount.address):
+            return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
+        key = (mount.group, address)
+        if key not in self._passages:
+            self._passages[key] = self._weigh_group(mount.group, address)
+        return self._passages[key]
+
+    def _weigh_group(self, group: str, address: str) -> _Passage:
+        """Everything on the transports goes along, ours or not, so each must be known there."""
+        scene = self._scene
+        findings = {m: scene.ask_about_mount(m, address) for m in scene.groups[group].values()}
+        if None in findings.values():
+            return _Passage(awaited=True)
+        for member, finding in findings.items():
+            volume = scene.volume_of(member)
+            shared = f"it shares its connection with {where(member)}"
+            if finding and finding.verdict not in _ACCEPTED:
+                return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
+            if volume and scene.is_paused(volume.name):
+                return _Passage(obstacle=f"{shared}, which is paused")
+        return _Passage()
+
+    def _standing(
+        self,
+        mounted: Decision,
+        volume: Volume,
+        mount: Mount,
+        here: Optional[Finding],
+        answers: dict[Candidate, Optional[Finding]],
+    ) -> Decision:
+        """How things are for as long as the mount stays."""
+        if here is None:
+            return replace(mounted, trouble=None)
+        found = {candidate.address: finding for candidate, finding in answers.items() if finding}
+        said = [
+            f"{address}: {finding.detail}" for address, finding in found.items() if finding.detail
+        ]
+        refused = [
+            a for a, f in found.items() if f.verdict in (Verdict.DIFFERENT, Verdict.UNPROVEN)
+        ]
+        command = f"guestinit remount {volume.name}"
+        remedy = f"`{command}` accepts the volume that is there now"
+        if here.verdict is Verdict.DIFFERENT:
+            reason = f"{mount.address} no longer serves this volume: {here.detail}; {remedy}"
+            return replace(mounted, state="stale", reason=reason, next=command, trouble=True)
+        trouble = here.verdict not in _ACCEPTED
+        if refused:
+            reason = f"not moving to {refused[0]}: {found[refused[0]].detail}; {remedy}"
+            return replace(mounted, state="blocked", reason=reason, next=command, trouble=trouble)
+        if trouble:
+            notes = self._scene.candidates(volume).notes
+            reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])
+            return replace(
+                mounted, state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True
+            )
+        return replace(mounted, reason="; ".join(filter(None, [here.detail, *said])) or None)
+
+
+def _is_name(host: str) -> bool:
+    return ":" not in host and not host.replace(".", "").isdigit()

@@ -1,0 +1,88 @@
+"""What the Linux kernel says of its NFS mounts and transports, and what follows from it."""
+
+from dataclasses import replace
+
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guestinit.linux import mountinfo, nfsfs, redirect, trails
+from guestinit.linux.trails import Trail
+from guestinit.model import Mount
+
+A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
+VOLUMES = """NV SERVER   PORT DEV          FSID                              FSC
+v3 c000020a  801 0:41         3e8:0                             no
+v4 20010db8000000000000000000000001  801 0:42         7b:1c8      no
+v3 c000020a  801 0:43         3e9:0                             no
+"""
+MOUNTINFO = f"50 25 0:41 / /mnt/a\\040b rw - nfs {A}:/exports/data/ rw,vers=3,addr={B}\n"
+
+
+def mount(address, first, device="0:41"):
+    return Mount(f"/mnt/{device}", "/data", address, device, first_address=first)
+
+
+def mountstats(sent, received):
+    return (
+        b"device proc mounted on /proc with fstype proc\n"
+        b"device h:/x mounted on /mnt/a\\040b with fstype nfs statvers=1.1\n"
+        b"\txprt:\ttcp 700 1 2 0 3 %d %d 0 9 0 2 0 0\n" % (sent, received)
+    )
+
+
+def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
+    seen, v6, sibling = nfsfs.mounts(mountinfo.parse(MOUNTINFO), nfsfs.parse_volumes(VOLUMES))
+    assert seen == Mount("/mnt/a b", "/exports/data", B, "0:41", first_address=A)
+    assert (v6.mountpoint, v6.address, v6.version) == ("", "2001:db8::1", 4)
+    assert (sibling.mountpoint, sibling.address) == ("", B)
+    assert nfsfs.parse_volumes(VOLUMES)["0:42"].fsid == (123, 456)
+
+
+@given(st.integers(0, len(VOLUMES)), st.text("0123456789abcdefv: \n\t", max_size=8), st.binary())
+def test_damaged_tables_never_raise(at, noise, junk):
+    blocks = nfsfs.parse_volumes(VOLUMES[:at] + noise + VOLUMES[at:])
+    assert len(blocks) >= 1
+    assert nfsfs.parse_counters(mountstats(5, 4) + junk)[b"/mnt/a\\040b"][0] == (5, 4)
+
+
+def test_a_request_that_waits_is_reported_once_and_a_busy_transport_never():
+    stalls = nfsfs.Stalls()
+    counts = [(5, 5), (9, 7), (20, 18), (21, 18), (21, 18), (21, 21), (21, 21), (22, 21)]
+    seen = [bool(stalls.update(nfsfs.parse_counters(mountstats(*pair)))) for pair in counts]
+    assert seen == [False, False, False, True, False, False, False, True]
+
+
+def test_a_trail_keeps_two_servers_apart_at_one_address():
+    moved, resident = mounts = [mount(B, A), mount(B, B, "0:42")]
+    transports = {"nfs": B, "lockd": B, "theirs": B}
+    known = {A: Trail(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
+
+    assert len({m.group for m in trails.group(mounts, transports, known)}) == 2
+    assert trails.owned([moved], mounts, transports, known) == {"nfs": B, "lockd": B}
+    assert trails.owned([resident], mounts, transports, known) == {"theirs": B}
+    assert len({m.group for m in trails.group(mounts, transports, {})}) == 1
+
+
+def test_a_reused_transport_name_is_dropped_from_its_trail():
+    known = {A: Trail(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
+    pruned = trails.prune(known, [mount(B, A)], {"nfs": B, "lockd": C})
+    assert pruned[A].transports == {"nfs"}
+    assert trails.prune(known, [], {"nfs": B, "lockd": B}) == {}
+
+
+def test_a_transport_left_behind_makes_a_move_torn_unless_another_mount_is_there():
+    moved, transports = mount(B, A), {"nfs": B, "lockd": A}
+    assert trails.group([moved], transports, {})[0].torn
+    assert trails.owned([moved], [moved], transports, {}) == transports
+    assert not trails.group([moved, mount(A, A, "0:42")], transports, {})[0].torn
+
+
+def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
+    detached = replace(mount(A, A), mountpoint="")
+    assert trails.group([detached], {"nfs": B}, {})[0].address == trails.ELSEWHERE
+    assert trails.group([detached], {"nfs": A}, {})[0].address == A
+
+
+def test_redirect_rules_can_be_read_back_from_their_own_text():
+    rules = {A: redirect.Rule(B, frozenset({2049})), "::1": redirect.Rule("::2", frozenset({1, 2}))}
+    assert redirect.parse(redirect.render("ip", rules) + redirect.render("ip6", rules)) == rules

@@ -1,0 +1,93 @@
+"""Whatever comes back from an address, asking it ends in a finding."""
+
+import socket
+import threading
+from contextlib import closing, contextmanager, suppress
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guestinit.errors import GuestinitError
+from guestinit.model import Question, Verdict
+from guestinit.nfs import rpc
+from guestinit.nfs.server import Server, survey
+from guestinit.nfs.v3 import Version3
+from guestinit.nfs.v4 import Version4
+from guestinit.nfs.xdr import Reader, opaque, u32
+
+# Mostly zeros and small numbers, which get a reply past its status and length fields.
+words = st.sampled_from([0, 0, 0, 0, 1, 2, 8, 53, 70, 10021, 0xFFFFFFFF]) | st.integers(
+    0, 2**32 - 1
+)
+replies = st.lists(words, max_size=40).map(lambda numbers: u32(*numbers)) | st.binary(max_size=64)
+
+
+class Scripted:
+    def __init__(self, script):
+        self.script = iter(script)
+
+    def call(self, *_):
+        return Reader(next(self.script, b""))
+
+
+@given(replies)
+def test_any_reply_header_is_read_or_refused(record):
+    with suppress(GuestinitError):
+        assert isinstance(rpc.decode_reply(1, u32(1, 1) + record), Reader)
+
+
+@given(st.sampled_from([Version3, Version4]), st.lists(replies, max_size=8))
+def test_any_results_are_read_or_refused(dialect, script):
+    for ask in (lambda d: survey(d, b"root"), lambda d: d.names(b""), lambda d: d.lookup(b"", b"")):
+        with suppress(GuestinitError):
+            assert ask(dialect(Scripted(script))) is not None
+
+
+@given(st.binary(max_size=70))
+def test_opaque_data_survives_its_padding(data):
+    reader = Reader(opaque(data) + u32(7))
+    assert (reader.opaque(), reader.u32()) == (data, 7)
+
+
+@contextmanager
+def peer(respond):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+
+        def serve():
+            with suppress(OSError), listener.accept()[0] as client:
+                respond(client, client.recv(4096)[4:8])
+
+        threading.Thread(target=serve, daemon=True).start()
+        yield listener.getsockname()[1]
+
+
+def drip(client, _):
+    for _ in range(200_000):
+        client.sendall(u32(0))  # an empty fragment that is never the last
+
+
+@pytest.mark.parametrize(
+    ("respond", "verdict", "detail"),
+    [
+        (lambda c, xid: c.sendall(b"HTTP/1.1 400 Bad Request\r\n"), "silent", "too large"),
+        (lambda c, xid: c.sendall(u32(1 << 31 | 8, 0, 1)), "silent", "does not belong"),
+        (lambda c, xid: c.sendall(u32(1 << 31 | 4) + xid), "silent", "cut short"),
+        (lambda c, xid: None, "silent", "closed"),
+        (lambda c, xid: c.recv(1), "silent", "does not answer"),
+        (drip, "silent", "does not answer"),
+        (
+            lambda c, xid: c.sendall(u32(1 << 31 | 24) + xid + u32(1, 0, 0, 0, 2)),
+            "refused",
+            "version",
+        ),
+        (lambda c, xid: c.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, 1)), "refused", "denies"),
+    ],
+)
+def test_a_peer_that_is_no_nfs_server(monkeypatch, respond, verdict, detail):
+    if detail == "does not answer":
+        monkeypatch.setattr(rpc, "REPLY_TIMEOUT", 0.1)
+    with peer(respond) as port, closing(Server("127.0.0.1", port)) as server:
+        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
+    assert (finding.verdict, finding.offer) == (Verdict(verdict), None)
+    assert detail in finding.detail
