@@ -7,6 +7,7 @@ from tests.lab.image import ensure_image
 from tests.lab.inside.writer import UNSYNCED, record
 from tests.lab.lab import Lab
 from tests.lab.machine import host_lock
+from tests.lab.waiting import LabError
 
 NAMES = ("stock", "guestinit")
 WATCH = 12  # seconds after the move
@@ -86,7 +87,7 @@ def main():
         lab = Lab(image)
         try:
             return 0 if show(lab) else 1
-        except (AssertionError, TimeoutError) as error:
+        except (AssertionError, LabError, TimeoutError) as error:
             print(f"\nThe demo failed: {error}\n{lab.daemon.log()}", file=sys.stderr)
             return 1
         finally:
