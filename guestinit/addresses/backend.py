@@ -42,5 +42,6 @@ class Backend(ABC):
         self, network: Network, batch: Sequence[Assigned], servers: Collection[IP]
     ) -> Mapping[IP, Failure]: ...
 
-    def sweep(self, network: Network, servers: Collection[IP]) -> None:  # noqa: B027
+    def sweep(self, network: Network, servers: Collection[IP]) -> Optional[str]:
         """Removes what is ours and belongs to no address."""
+        return None

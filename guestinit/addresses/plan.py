@@ -1,6 +1,6 @@
 """What to attach and detach, decided from plain data."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Callable, Optional
 
@@ -25,6 +25,7 @@ class Plan:
 def make(
     listing: Listing,
     nics: Sequence[Nic],
+    servers: Collection[IP],
     network: Network,
     intact: Callable[[Network, Placed], bool],
 ) -> Plan:
@@ -37,7 +38,7 @@ def make(
     for ip, entry in listing.wanted.items():
         held = network.ours(ip)
         try:
-            _refuse_clash(ip, network, platform)
+            _refuse_clash(ip, network, platform, servers)
             placed = _place(entry, network, nics, slots)
         except GuestinitError as error:
             on = next((a.link for a in network.addresses if a.address.ip == ip), None)
@@ -75,12 +76,14 @@ def make(
     return plan
 
 
-def _refuse_clash(ip: IP, network: Network, platform: set[IP]) -> None:
+def _refuse_clash(ip: IP, network: Network, platform: set[IP], servers: Collection[IP]) -> None:
     if ip in platform:
         raise GuestinitError(
             "it is one of the guest's own addresses in sdc:nics, which are left alone"
         )
     other = next((a for a in network.addresses if a.address.ip == ip), None)
+    if ip in servers and not other:
+        raise GuestinitError("it is the address of a mounted volume's server")
     if other and not network.ours(ip):
         raise GuestinitError(
             f"somebody else put {other.address} on {other.link}, so it is left alone"

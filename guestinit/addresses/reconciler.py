@@ -103,7 +103,7 @@ class Addresses:
 
     def _foresee(self, backend: Backend, work: _Pass) -> Outcome:
         network = backend.observe()
-        planned = plan.make(work.listing, work.nics, network, backend.intact)
+        planned = plan.make(work.listing, work.nics, work.servers, network, backend.intact)
         for placed in planned.attach:
             work.note(_verb(network, placed.address), placed.address, placed.link)
         work.stranded = backend.stranded(network, planned.detach, work.servers, probe=False)
@@ -118,7 +118,7 @@ class Addresses:
         judged = False
         for round_ in range(1, _ROUNDS + 1):
             network = backend.observe()
-            planned = plan.make(work.listing, work.nics, network, backend.intact)
+            planned = plan.make(work.listing, work.nics, work.servers, network, backend.intact)
             due = [
                 placed
                 for placed in planned.attach
@@ -137,7 +137,8 @@ class Addresses:
                 _detach(backend, work, network, planned.detach)
             else:
                 break
-        backend.sweep(network, work.servers)
+        if failure := backend.sweep(network, work.servers):
+            planned.problems.append(Problem("addresses", failure))
         return self._report(backend, work, planned)
 
     def _report(self, backend: Backend, work: _Pass, planned: plan.Plan) -> Outcome:

@@ -122,3 +122,9 @@ def test_the_address_stays_on_a_kernel_that_cannot_end_the_connection(guest, pee
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     connection.close()
     assert guest.reconcile("", servers=["192.0.2.1"]).statuses == ()
+
+
+def test_the_address_of_a_mounts_server_is_not_attached(guest):
+    outcome = guest.reconcile(listed("198.51.100.9/24"), servers=["198.51.100.9"])
+    assert "a mounted volume's server" in outcome.statuses[0]["reason"]
+    assert "198.51.100.9/24" not in guest.addresses()

@@ -5,6 +5,7 @@ import os
 import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
+from typing import Optional
 
 from guestinit.addresses.backend import IN_USE, Backend
 from guestinit.addresses.linux import detours, kernel, launcher, marks, neighbours, steps
@@ -61,17 +62,16 @@ class Netlink(Backend):
         self.sweep(self.observe(), servers)
         return failures
 
-    def sweep(self, network: Network, servers: Collection[IP]) -> None:
+    def sweep(self, network: Network, servers: Collection[IP]) -> Optional[str]:
         routes, rules = steps.orphans(network)
         if not routes and not rules:
-            return
+            return None
         # The NFS client would wait minutes on a connection whose address has gone.
         gone = {rule.source for rule in rules} - {a.address.ip for a in network.addresses}
         for connection in detours.nfs_connections(gone, servers):
             with contextlib.suppress(OSError):
                 sockets.destroy(connection)
-        if failure := launcher.perform([steps.remove(network, routes, rules)])[0]:
-            raise GuestinitError(failure)
+        return launcher.perform([steps.remove(network, routes, rules)])[0]
 
     def stranded(
         self, network: Network, leaving: Sequence[Assigned], servers: Collection[IP], probe: bool
