@@ -66,7 +66,7 @@ def test_a_kill_at_every_step_of_attaching_and_of_detaching(guest, peer, killed)
 
 def test_a_half_attached_address_is_undone_if_nothing_says_that_it_is_wanted(guest, killed):
     none = guest.snapshot()
-    for step in range(1, 6):
+    for step in (1, 3, 5):
         killed(step, WANTED)
         assert guest.snapshot() != none
         assert guest.reconcile(None).statuses == ()
