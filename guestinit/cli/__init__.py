@@ -3,6 +3,7 @@
 import importlib
 import io
 import logging
+import os
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -89,6 +90,7 @@ def main(args: Optional[Sequence[str]] = None) -> NoReturn:
     for stream in (sys.stdout, sys.stderr):
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(errors="backslashreplace")
+    os.umask(0o022)  # whatever root's shell has, other users must be able to read the status
     logs.setup(daemon=False)
     sys.exit(_exit_code(args))
 

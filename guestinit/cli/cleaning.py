@@ -17,8 +17,9 @@ from guestinit.events import FILES as EVENT_FILES
 from guestinit.inputs import overrides
 from guestinit.plan.scene import ancestors
 from guestinit.status import STATUS_FILE
+from guestinit.store import Store
 
-# How every file of a Store begins. state_dir may be shared, so nothing else is removed.
+# How every file of a Store begins. Its folder may be shared, so nothing else is removed.
 _OURS = re.compile(rb'\{"format": \d+, "owner": ')
 _NO_OVERRIDES = overrides.Overrides()
 
@@ -32,7 +33,7 @@ _NO_OVERRIDES = overrides.Overrides()
 )
 @click.pass_obj
 def clean(load: Load, everything: bool) -> None:
-    """Remove identity, cache and history before an image is captured.
+    """Remove identity, cache and history, for an image.
 
     The daemon must be stopped. Mounts and configuration are left as they are.
 
@@ -73,8 +74,10 @@ def _release_mountpoints(config: Config) -> None:
 
 
 def _own_files(config: Config) -> Iterator[Path]:
-    for path in sorted(config.state_dir.glob("*")):
-        if path.is_file() and not path.is_symlink():
+    # Notes on this boot's mounts are needed to unmount them, and count for no other boot.
+    notes = Store(config.run_dir, front.brand(config).machine().boot)
+    for path in sorted({*config.state_dir.glob("*"), *config.run_dir.glob("*")}):
+        if path.is_file() and not path.is_symlink() and not notes.read(path.name, bool):
             with path.open("rb") as file:
                 if path.name in EVENT_FILES or _OURS.match(file.read(64)):
                     yield path

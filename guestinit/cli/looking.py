@@ -10,8 +10,7 @@ from guestinit.cli.common import (
     json_option,
     volume_argument,
 )
-
-_STUCK = ("unreachable", "stale", "blocked")
+from guestinit.inputs.text import quote
 
 
 @click.command()
@@ -49,7 +48,7 @@ def plan(load: Load, as_json: bool) -> None:
         output.emit_json(result)
     else:
         _show_plan(result)
-    if result["problems"] or any(held["state"] in _STUCK for held in result["held"]):
+    if result["problems"] or result["held"]:
         click.get_current_context().exit(output.ATTENTION)
 
 
@@ -87,10 +86,10 @@ def _show_plan(result: Report) -> None:
         output.say("No volumes are wanted.")
     output.say("", "Would do:" if result["actions"] else "Nothing to do.")
     for action in result["actions"]:
-        subject = action.get("volume") or action.get("address")
-        place = f" at {action['address']}" if action.get("volume") and action.get("address") else ""
-        why = f": {action['reason']}" if action.get("reason") else ""
-        output.say(f"  {action['action']} {subject}{place}{why}")
+        if "volume" in action:
+            output.say(f"  {action['action']} {action['volume']} ({action['address']})")
+        else:
+            output.say(f"  {action['action']} {action['address']} ({action['interface']})")
     if result["held"]:
         output.say("", "Held back:")
         output.table([(f"  {h['volume']}", h["state"], h["reason"]) for h in result["held"]], 1)
@@ -109,7 +108,7 @@ def _show_explanation(result: Report) -> None:
         options = ",".join(filter(None, (wanted["mode"], wanted["options"])))
         output.say(f"Wanted: {wanted['nfsvolume']} on {wanted['mountpoint']} ({options})")
     sources = [
-        (f"  {source['origin']}", " ".join(f"{k}={v}" for k, v in source["fields"].items()))
+        (f"  {source['origin']}", " ".join(f"{k}={quote(v)}" for k, v in source["fields"].items()))
         for source in result["sources"]
     ]
     output.say("", "Sources, weakest first:" if sources else "No source lists it.")

@@ -1,6 +1,7 @@
 """The status document, for a person."""
 
 from collections.abc import Iterator
+from typing import Optional
 
 import click
 
@@ -8,7 +9,7 @@ from guestinit.cli import output
 from guestinit.cli.common import Report
 from guestinit.logs import span
 
-_WELL = ("mounted", "attached")
+_MOST_NAMES = 5
 
 
 def finish(report: Report, as_json: bool = False) -> None:
@@ -38,42 +39,40 @@ def show(report: Report) -> None:
             output.say("", *paragraph)
 
 
-def next_step(volume: Report) -> str:
-    return str(volume.get("next") or f"guestinit explain {volume['name']}")
-
-
 def _troubles(report: Report) -> Iterator[str]:
-    told = set()
+    # One dead server is one paragraph, however many volumes it has.
+    sharing: dict[tuple[str, Optional[str]], list[str]] = {}
     for volume in report["volumes"]:
-        if volume["reason"] or volume["state"] not in _WELL:
-            yield f"{volume['name']}: {volume['reason'] or volume['state']}"
-            if volume.get("next") or volume["state"] not in _WELL:
-                yield f"  next: {next_step(volume)}"
-            told.add(volume["reason"])
+        name, is_well = volume["name"], volume["state"] == "mounted"
+        if volume["reason"] or not is_well:
+            step = volume["next"] or (None if is_well else f"guestinit explain {name}")
+            sharing.setdefault((volume["reason"] or volume["state"], step), []).append(name)
+    for (reason, step), names in sharing.items():
+        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
+        yield f"{', '.join(names[:_MOST_NAMES])}{more}: {reason}"
+        if step:
+            yield f"  next: {step}"
+    told = {reason for reason, _ in sharing}
     for address in report["addresses"]:
         if address["reason"]:
             yield f"{address['address']}: {address['reason']}"
-    for problem in report.get("problems", ()):
+    for problem in report["problems"]:
         if problem["message"] not in told:
             yield f"{problem['subject']}: {problem['message']}"
-    for name, source in report.get("sources", {}).items():
-        if source["error"] and source["error"] != report["metadata"]["error"]:
+    for name, source in report["sources"].items():
+        if source["error"] and source["error"] not in (*told, report["metadata"]["error"]):
             yield f"{name}: {source['error']}"
+    if report["metadata"]["error"]:
+        yield f"metadata: {report['metadata']['error']}"
+        yield "  next: guestinit doctor"
 
 
 def _footer(report: Report) -> Iterator[str]:
     metadata = report["metadata"]
-    facts = []
-    if metadata["error"]:
-        facts.append(f"failing: {metadata['error']}")
-    if metadata["age"] is not None:
-        facts.append(f"last read {span(metadata['age'])} ago")
-    if facts:
-        if metadata["budget"] is not None:
-            facts.append(f"budget {metadata['budget']}")
-        if metadata.get("next_fetch"):
-            facts.append(f"next fetch in {span(metadata['next_fetch'])}")
-        yield f"Metadata: {'; '.join(facts)}."
+    if metadata["age"] is not None or metadata["error"]:
+        read = "never read" if metadata["age"] is None else f"read {span(metadata['age'])} ago"
+        due = f"; next fetch in {span(metadata['next_fetch'])}" if metadata["next_fetch"] else ""
+        yield f"Metadata: {read}; {metadata['budget']} left in the budget{due}."
     if not report["daemon"]:
         yield "The daemon is not running, so a volume that moves will not be followed."
     if report["age"] is None:
