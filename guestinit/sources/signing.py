@@ -14,6 +14,7 @@ from typing import Any, Callable
 from guestinit.errors import GuestinitError
 
 _MAX_BYTES = 65536
+_CURVES = ("secp256r1", "secp384r1", "secp521r1")
 _NEW_KEY = "Make one with `ssh-keygen -t ecdsa -N ''` and add its .pub file to the account."
 _PUBLIC_MARKS = (b"PUBLIC KEY", b"ssh-rsa ", b"ecdsa-sha2-nistp", b"ssh-ed25519 ")
 
@@ -52,17 +53,12 @@ def load_signer(path: Path) -> Signer:
         ) from None
 
     key = _parse(_read(path), path)
-    digests = {
-        "secp256r1": hashes.SHA256(),
-        "secp384r1": hashes.SHA384(),
-        "secp521r1": hashes.SHA512(),
-    }
     scheme: tuple[Any, ...]
     if isinstance(key, rsa.RSAPrivateKey):
         algorithm, scheme = "rsa-sha256", (padding.PKCS1v15(), hashes.SHA256())
-    elif isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in digests:
-        digest = digests[key.curve.name]
-        algorithm, scheme = f"ecdsa-{digest.name}", (ec.ECDSA(digest),)
+    elif isinstance(key, ec.EllipticCurvePrivateKey) and key.curve.name in _CURVES:
+        # SHA-256 on every curve: CloudAPI lists ecdsa-sha384, but its header parser refuses it.
+        algorithm, scheme = "ecdsa-sha256", (ec.ECDSA(hashes.SHA256()),)
     else:
         raise _unsupported(path)
     line = key.public_key().public_bytes(

@@ -25,7 +25,8 @@ from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
 
 from tests.standins.http_service import Reply, Service, refusal
 
-DIGESTS = {"sha256": hashes.SHA256, "sha384": hashes.SHA384, "sha512": hashes.SHA512}
+# The digests that http-signature 1.4.0 parses. SHA-384 is not one of them.
+DIGESTS = {"sha1": hashes.SHA1, "sha256": hashes.SHA256, "sha512": hashes.SHA512}
 PARAMETER = r'([A-Za-z]+)="([^"]*)"'
 MAX_SKEW = 300
 
