@@ -82,7 +82,14 @@ class Schedule:
         self._asked = {purpose: at for purpose, at in self._asked.items() if at > until}
 
     def refused(self, purpose: Purpose, now: float, wait: float) -> None:
-        self._refused[purpose] = now + wait + min(wait, 10) * JITTER * self._random.random()
+        """Buckets that emptied together refill together, so the next try is scattered."""
+        if self.last and self.last.failures and purpose is not Purpose.COMMAND:
+            spread = wait
+        elif purpose is Purpose.ROUTINE:
+            spread = self.pace.longest / 2
+        else:
+            spread = min(wait, 10) * JITTER
+        self._refused[purpose] = now + wait + spread * self._random.random()
 
     def next(self, trouble: Optional[float] = None) -> float:
         """`trouble` is when the latest trouble that still lasts began."""

@@ -25,6 +25,10 @@ class MetadataError(GuestinitError):
     """An exchange with the metadata service failed."""
 
 
+class RefusedError(MetadataError):
+    """The host answered FAILURE. The connection is still good."""
+
+
 class TooLargeError(MetadataError):
     """One value is past the limit. The connection is still good."""
 
@@ -92,7 +96,7 @@ class GetV2:
             return Reply(None)
         if frame[5] != b"SUCCESS":
             detail = f": {excerpt(payload)}" if payload else ""
-            raise MetadataError(f"the host answered {frame[5][:20].decode()}{detail}")
+            raise RefusedError(f"the host answered {frame[5][:20].decode()}{detail}")
         if len(payload) > MAX_VALUE:
             raise TooLargeError
         return Reply(payload)
@@ -110,6 +114,8 @@ class GetV1:
         if self._value is None:
             if line == b"NOTFOUND":
                 return Reply(None)
+            if line == FAILURE:
+                raise RefusedError("the host answered FAILURE")
             if line != b"SUCCESS":
                 raise MetadataError(f"the host answered {excerpt(line)}")
             self._value = bytearray()

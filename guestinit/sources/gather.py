@@ -178,10 +178,14 @@ class Sources:
     def _begin(self) -> None:
         self._polled = True
         feed, now = self._metadata, time.monotonic()
-        if feed and self._caller is Caller.DAEMON and not feed.unfinished(feed.record.answer):
-            feed.schedule.resume(now)
-        elif feed:
+        if feed is None:
+            return
+        if self._caller is not Caller.DAEMON:
             feed.schedule.ask(self._purpose, now)
+        elif feed.record.attempt and not feed.record.error and feed.unfinished(feed.record.answer):
+            feed.schedule.ask(Purpose.RECOVERY, now)
+        else:
+            feed.schedule.resume(now)
 
     def _feeds(self) -> list[Feed]:
         return [feed for feed in (self._metadata, self._cloudapi) if feed]

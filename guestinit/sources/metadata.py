@@ -8,7 +8,7 @@ from guestinit.config import Config
 from guestinit.inputs import text
 from guestinit.inputs.volumes import parse_list
 from guestinit.jobs import Jobs
-from guestinit.mdata.protocol import MetadataError, TooLargeError
+from guestinit.mdata.protocol import MetadataError, RefusedError, TooLargeError
 from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Machine
 from guestinit.schedule import metadata_pace
 from guestinit.sources import cns
@@ -77,6 +77,10 @@ class MetadataFeed(Feed):
                         replies[key] = client.get(key)
                     except TooLargeError as error:
                         faults[key] = f"{key}: {error}"
+                    except RefusedError as error:
+                        if key in LIST_KEYS or key == ADDRESSES_KEY:
+                            raise
+                        faults[key] = f"{key}: {error}"  # only a hint is missing
         except MetadataError as error:
             raise MetadataError(self._failed(error)) from error
         for key, reply in replies.items():

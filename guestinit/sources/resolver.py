@@ -32,6 +32,10 @@ class NoReplyError(DnsError):
     pass
 
 
+class DeclinedError(DnsError):
+    pass
+
+
 @dataclass(frozen=True)
 class Resolved:
     addresses: tuple[str, ...]  # none: there is no such name, or it has no address
@@ -80,7 +84,7 @@ class Resolver:
         if listed:
             return Resolved(listed, HOSTS_TTL, "hosts")
         servers, spellings = self._configuration(name)
-        refusal: Optional[DnsError] = None
+        failures: list[DnsError] = []
         ttl: float = LONGEST_NEGATIVE_TTL
         for spelling in spellings:
             try:
@@ -88,13 +92,15 @@ class Resolver:
             except NoReplyError:
                 raise
             except DnsError as error:
-                refusal = error
+                failures.append(error)
                 continue
             if resolved.addresses:
                 return resolved
             ttl = min(ttl, resolved.ttl)
-        if refusal:
-            raise refusal
+        for failure in failures:
+            # A server that denies the name, and declines a search domain, is not in an outage.
+            if len(failures) == len(spellings) or not isinstance(failure, DeclinedError):
+                raise failure
         return Resolved((), ttl)
 
     def _configuration(self, name: str) -> tuple[Sequence[Server], list["Name"]]:
@@ -125,7 +131,13 @@ class Resolver:
     def _both_families(
         self, servers: Sequence[Server], name: "Name", earlier: Sequence[str]
     ) -> Resolved:
-        four = self._query(servers, name, "A", TIMEOUT)
+        try:
+            four = self._query(servers, name, "A", TIMEOUT)
+        except DeclinedError:
+            six = self._query(servers, name, "AAAA", TIMEOUT)
+            if not six.addresses:
+                raise
+            return Resolved(in_order(six.addresses), six.ttl)
         if four.source == "nxdomain":
             return Resolved((), four.ttl)
         try:
@@ -157,8 +169,11 @@ class Resolver:
                 return Resolved((), _negative_ttl(error.response(name)), "nxdomain")  # type: ignore[no-untyped-call]
             except dns.exception.Timeout:
                 failure = failure or NoReplyError(f"DNS server {server[0]} does not answer")
-            except (dns.exception.DNSException, OSError):
-                failure = DnsError(f"DNS server {server[0]} failed, refused or is out of reach")
+            except (dns.exception.DNSException, OSError) as error:
+                if str(error).endswith("REFUSED"):
+                    failure = DeclinedError(f"DNS server {server[0]} refused to answer")
+                else:
+                    failure = DnsError(f"DNS server {server[0]} failed or is out of reach")
             else:
                 self._favourite = server
                 if answer.rrset is None:

@@ -1,0 +1,114 @@
+"""A guest's sources, wired to a stand-in metadata host and a real DNS server."""
+
+import json
+import os
+import shutil
+import socket
+import subprocess
+import time
+from dataclasses import replace
+
+from guestinit.config import Config, DnsSettings, MetadataSettings
+from guestinit.model import Machine
+from guestinit.sources import Caller, Sources
+from tests.standins.metadata import MetadataHost
+
+
+def listing(nfsvolume="192.0.2.10:/exports/data", name="data"):
+    return json.dumps([{"name": name, "nfsvolume": nfsvolume, "mountpoint": f"/mnt/{name}"}])
+
+
+def until(condition, sources=None, trouble=None):
+    deadline = time.monotonic() + 60
+    while True:
+        if sources:
+            sources.poll(trouble or {})
+        if condition():
+            return sources
+        assert time.monotonic() < deadline, "it never happened"
+        time.sleep(0.005)
+
+
+def settle(sources, trouble=None):
+    return until(lambda: not sources.busy(), sources, trouble)
+
+
+def names(sources):
+    return [volume.name for volume in sources.wanted().volumes]
+
+
+def candidates(sources):
+    return sources.candidates(sources.wanted().volumes[0])
+
+
+def addresses(sources):
+    return [candidate.address for candidate in candidates(sources).found]
+
+
+class Rig:
+    def __init__(self, folder):
+        self.folder = folder
+        self.host = MetadataHost({"sdc:volumes": listing()})
+        self.host.serve_unix(folder / "s")
+        self.transport = f"unix:{folder}/s"
+        self.machine = Machine("guest", "0", time.monotonic())
+        self.config = Config(
+            state_dir=folder / "state",
+            run_dir=folder / "run",
+            metadata=MetadataSettings(refill=3600, interval=3600),
+            dns=DnsSettings(hosts_file=folder / "hosts", resolv_conf=folder / "resolv.conf"),
+        )
+
+    @property
+    def fetches(self):
+        return self.host.requests.count("sdc:volumes")
+
+    def configure(self, section=None, **settings):
+        if section:
+            settings = {section: replace(getattr(self.config, section), **settings)}
+        self.config = replace(self.config, **settings)
+
+    def open(self, caller=Caller.COMMAND):
+        return Sources(self.config, self.machine, self.transport, lambda: None, caller)
+
+    def look(self, caller=Caller.COMMAND, trouble=None):
+        return settle(self.open(caller), trouble)
+
+    def refresh(self):
+        sources = self.open()
+        sources.demand()
+        return settle(sources)
+
+    def reboot(self, identity="guest"):
+        self.machine = Machine(identity, self.machine.boot + "'", time.monotonic())
+
+
+class Dnsmasq:
+    """Authoritative for `test`; it refuses every other name."""
+
+    def __init__(self, folder):
+        self._log = folder / "dnsmasq.log"
+        self._process = None
+        with socket.socket() as probe:
+            probe.bind(("127.0.0.1", 0))
+            self.port = probe.getsockname()[1]
+
+    def serve(self, *records):
+        self.stop()
+        program = shutil.which("dnsmasq", path=f"{os.environ['PATH']}:/usr/sbin")
+        assert program, "install dnsmasq (Debian: dnsmasq-base)"
+        options = "no-daemon conf-file=/dev/null no-resolv no-hosts bind-interfaces log-queries"
+        options += f" listen-address=127.0.0.1 port={self.port} local=/test/ local-ttl=300"
+        with self._log.open("w") as log:
+            command = [program, *(f"--{each}" for each in [*options.split(), *records])]
+            self._process = subprocess.Popen(command, stderr=log)
+        until(lambda: "started" in self._log.read_text())
+
+    @property
+    def lookups(self):
+        return self._log.read_text().count("query[A]")
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
