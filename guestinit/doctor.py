@@ -9,8 +9,6 @@ from guestinit import front, report
 from guestinit.agent.loop import Agent
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.inputs import values
-from guestinit.inputs.text import InputError
 from guestinit.logs import span
 from guestinit.model import Check
 from guestinit.plan import Decision
@@ -103,11 +101,7 @@ def _names(agent: Agent) -> Iterator[Check]:
 
 
 def _is_name(host: str) -> bool:
-    try:
-        values.address(host)
-    except InputError:
-        return True
-    return False
+    return ":" not in host and not host.replace(".", "").isdigit()
 
 
 def _volumes(agent: Agent, status: Document) -> Iterator[Check]:

@@ -9,6 +9,7 @@ import click
 from guestinit import control, front
 from guestinit.agent import mountpoints
 from guestinit.agent.memory import Memory
+from guestinit.brands.base import Brand
 from guestinit.cli import output
 from guestinit.cli.common import Load, require_root
 from guestinit.config import Config
@@ -35,7 +36,8 @@ _NO_OVERRIDES = overrides.Overrides()
 def clean(load: Load, everything: bool) -> None:
     """Remove identity, cache and history, for an image.
 
-    The daemon must be stopped. Mounts and configuration are left as they are.
+    The daemon must be stopped. Mounts and configuration are left as they are. In a native zone,
+    the platform's lines in vfstab are turned back on.
 
     \b
     Example:
@@ -49,9 +51,11 @@ def clean(load: Load, everything: bool) -> None:
             "guestinit is running, and would write its files again; "
             "stop its service or run `guestinit shutdown` first"
         )
-    _release_mountpoints(config)
+    brand = front.brand(config)
+    brand.uninstall()
+    _release_mountpoints(config, brand)
     asked = overrides.location(config.path)
-    doomed = [*_own_files(config), config.run_dir / STATUS_FILE, config.metrics_file]
+    doomed = [*_own_files(config, brand), config.run_dir / STATUS_FILE, config.metrics_file]
     for path in filter(None, [*doomed, asked if everything else None]):
         if path.is_file():
             path.unlink()
@@ -61,9 +65,8 @@ def clean(load: Load, everything: bool) -> None:
     output.say("Ready for an image to be captured.")
 
 
-def _release_mountpoints(config: Config) -> None:
+def _release_mountpoints(config: Config, brand: Brand) -> None:
     """Once the record of a sealed directory has gone, nothing would ever unseal it."""
-    brand = front.brand(config)
     table = brand.observe()
     mounted = {mount.mountpoint for mount in table.nfs}
     for path, made in Memory(config, brand.machine()).directories.items():
@@ -73,9 +76,9 @@ def _release_mountpoints(config: Config) -> None:
             mountpoints.release(brand, path, made)
 
 
-def _own_files(config: Config) -> Iterator[Path]:
+def _own_files(config: Config, brand: Brand) -> Iterator[Path]:
     # Notes on this boot's mounts are needed to unmount them, and count for no other boot.
-    notes = Store(config.run_dir, front.brand(config).machine().boot)
+    notes = Store(config.run_dir, brand.machine().boot)
     for path in sorted({*config.state_dir.glob("*"), *config.run_dir.glob("*")}):
         if path.is_file() and not path.is_symlink() and not notes.read(path.name, bool):
             with path.open("rb") as file:

@@ -8,8 +8,9 @@ import click
 
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.inputs import settings, values
+from guestinit.inputs import settings, values, volumes
 from guestinit.inputs.text import InputError
+from guestinit.model import LOCAL
 
 F = TypeVar("F", bound=Callable[..., Any])
 Load = Callable[[], Config]
@@ -57,12 +58,10 @@ def require_root(what: str) -> None:
 
 def known_volumes(config: Config) -> list[str]:
     """The names that local files and the last pass know of. Makes no request."""
-    from guestinit import front
-    from guestinit.inputs import volumes
-    from guestinit.model import LOCAL
+    from guestinit.front import status  # `operator` shares this module, and needs no agent
 
     local = volumes.merge([(LOCAL, config.volumes)], {})
-    names = {volume["name"] for volume in front.status(config)["volumes"]}
+    names = {volume["name"] for volume in status(config)["volumes"]}
     names.update(volume.name for volume in local.volumes)
     names.update(volume.name for volume in local.invalid)
     return sorted(names)
