@@ -55,7 +55,7 @@ def list_(load: Load, as_json: bool) -> None:
 @click.option("--kind", metavar="KIND", help="floating (the default) or ephemeral.")
 @json_option
 @click.pass_obj
-def attach(load: Load, as_json: bool, **given: Optional[str]) -> None:
+def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
     """Attach an address, and keep it across reboots.
 
     One that another host still has, or whose link is down, stays listed and is tried again
