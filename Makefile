@@ -3,12 +3,12 @@ APT_PACKAGES = \
 	python3-venv git \
 	qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs \
 	dnsmasq-base iproute2 nftables openssh-client procps \
-	libxml2-utils man-db shellcheck systemd
+	libxml2-utils man-db shellcheck systemd openssl zsh fish
 
 BIN = .venv/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test lint test-host test-lab demo setup packages
+.PHONY: test lint test-host test-lab demo soak setup packages
 # The tests share two cores badly.
 .NOTPARALLEL:
 
@@ -20,8 +20,8 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test-host: setup
-	$(BIN)/pytest -m "not lab" $(ARGS)
+test-host: setup $(BIN)/promtool
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" $(ARGS)
 
 test-lab: setup
 	$(BIN)/python -m tests.lab image
@@ -29,6 +29,9 @@ test-lab: setup
 
 demo: setup
 	$(BIN)/python -m tests.lab.demo
+
+soak: setup
+	$(BIN)/python -m tests.lab.soak $(ARGS)
 
 setup: packages .venv/installed
 
@@ -51,3 +54,10 @@ packages:
 	test -x $(BIN)/pip || python3 -m venv .venv
 	$(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
+
+# Unpacked, not installed: its package would start a Prometheus server.
+$(BIN)/promtool: | .venv/installed
+	folder=$$(mktemp -d) && cd $$folder \
+		&& { apt-cache show prometheus >/dev/null 2>&1 || $(SUDO) apt-get update -q; } \
+		&& { apt-get download -q promtool 2>/dev/null || apt-get download -q prometheus; } \
+		&& dpkg-deb --extract *.deb . && cp usr/bin/promtool "$(CURDIR)/$@" && rm -r $$folder

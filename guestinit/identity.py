@@ -54,7 +54,7 @@ def judge(
         return Finding(Verdict.SAME)
     if root and remembered and remembered.witnesses and root.changed <= (remembered.changed or 0):
         return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
-    if root and rooted and root.changed == rooted.changed and not rooted.witnesses:
+    if root and any(root.changed == each.changed for each in known) and not known[0].witnesses:
         return Finding(Verdict.SAME)
     return Finding(Verdict.UNPROVEN, "no file of ours shows that it is the same volume")
 

@@ -51,13 +51,17 @@ def status(config: Config, brand: Brand) -> Document:
         addresses = Addresses(config, brand.address_backend).preview(
             *floating.inputs(sources, table)
         )
+    problems = report.problems(config, wanted, addresses)
+    if not (wanted.complete or problems or parts["metadata"]["error"]):
+        message = "it has not been read yet; `guestinit refresh` reads it"
+        problems.append({"subject": "metadata", "message": message})
     return report.status(
         brand.name,
         False,
         age,
         volumes=[_recall(d, earlier.get((d.name, d.mountpoint))) for d in decisions],
         addresses=list(addresses.statuses),
-        problems=report.problems(config, wanted, addresses),
+        problems=problems,
         **parts,
     )
 

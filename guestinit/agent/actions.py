@@ -29,6 +29,7 @@ class DisruptedError(GuestinitError):
 class Done:
     identity: Optional[Identity] = None  # of a volume that has just been mounted
     made_directory: bool = False
+    remark: Optional[str] = None
 
 
 class Performer:
@@ -38,8 +39,8 @@ class Performer:
 
     def perform(self, action: Action, volume: Optional[Volume]) -> Done:
         if action.kind == "move":
-            self._brand.move(action.mounts, action.address)
-        elif action.kind == "unmount":
+            return Done(remark=self._brand.move(action.mounts, action.address))
+        if action.kind == "unmount":
             self._unmount(action.mounts[0], force=False)
             self._claims.set(action.mounts[0].mountpoint, None)
         elif volume and action.kind == "start":

@@ -9,8 +9,8 @@ from guestinit.events import Events
 from guestinit.model import Mount, Volume
 from guestinit.plan import Action, Decision
 
-# Shorter than the lease of any common server: 90 s on Linux and illumos.
-_LOCKS_SAFE_FOR = 45
+# Leases are 90 s on Linux and illumos, and the last renewal may have been a minute earlier.
+_LOCKS_SAFE_FOR = 15
 _PAST_TENSE = {
     "mount": "mounted",
     "unmount": "unmounted",
@@ -20,11 +20,12 @@ _PAST_TENSE = {
 
 
 class History:
-    def __init__(self, events: Events) -> None:
+    def __init__(self, events: Events, has_locks: Callable[[Mount], bool]) -> None:
         self.trouble: dict[str, float] = {}  # since when each volume has needed an address
         self.moves: Counter[str] = Counter()
         self.stall_seconds: dict[str, float] = {}
         self._events = events
+        self._has_locks = has_locks
 
     def follow(
         self,
@@ -44,45 +45,46 @@ class History:
             ):
                 self.trouble[name] = since
             elif since is not None and mount and decision.volume and record:
-                self._record("recovered", name, f"{mount.address} answers again", mount, since)
+                why = f"{mount.address} answers again{self._about_locks(mount, since)}"
+                self._record("recovered", name, why, since)
                 back.append(mount)
         return back
 
-    def acted(self, decision: Decision, action: Action, volumes: Sequence[Volume]) -> None:
+    def acted(
+        self, decision: Decision, action: Action, remark: Optional[str], volumes: Sequence[Volume]
+    ) -> None:
         """`volumes` are the wanted ones, since a move takes along those that share a server."""
-        name = decision.name
+        name, why = decision.name, f"to {action.address} ({action.why})"
         if action.kind == "move":
             moved = {mount.mountpoint: mount for mount in action.mounts}
             for volume in volumes:
                 if mount := moved.get(volume.mountpoint):
-                    self._moved("moved", volume.name, mount, action)
+                    since = self.trouble.get(volume.name)
+                    locks = f"; {remark}" if remark else self._about_locks(mount, since, moved=True)
+                    self._moved("moved", volume.name, why + locks, action.address)
         elif action.kind == "remount" and action.mounts[0].address != action.address:
-            self._moved("remounted", name, action.mounts[0], action)
+            self._moved("remounted", name, why, action.address)
         else:
             if action.kind != "unmount":
                 self.trouble.pop(name, None)
             why = f"{decision.mountpoint} from {action.address}: {action.why}"
             self._events.add(_PAST_TENSE[action.kind], name, why, address=action.address)
 
-    def _moved(self, kind: str, name: str, mount: Mount, action: Action) -> None:
+    def _about_locks(self, mount: Mount, since: Optional[float], moved: bool = False) -> str:
+        is_long = since is not None and time.monotonic() - since > _LOCKS_SAFE_FOR
+        if mount.version == 4 and is_long and self._has_locks(mount):
+            return "; locks may be lost, if the outage outlasted the server's lease"
+        if mount.version == 3 and moved and self._has_locks(mount):
+            return "; version 3 locks may be lost if the server restarted, or else never released"
+        return ""
+
+    def _moved(self, kind: str, name: str, why: str, address: str) -> None:
         self.moves[name] += 1
-        why = f"to {action.address} ({action.why})"
-        locks = mount if kind == "moved" else None
-        self._record(kind, name, why, locks, self.trouble.pop(name, None), address=action.address)
+        self._record(kind, name, why, self.trouble.pop(name, None), address=address)
 
     def _record(
-        self,
-        kind: str,
-        name: str,
-        why: str,
-        mount: Optional[Mount],
-        since: Optional[float],
-        **fields: object,
+        self, kind: str, name: str, why: str, since: Optional[float], **fields: object
     ) -> None:
         stalled = None if since is None else time.monotonic() - since
         self.stall_seconds[name] = self.stall_seconds.get(name, 0) + (stalled or 0)
-        if mount and stalled and mount.version == 4 and stalled > _LOCKS_SAFE_FOR:
-            why += "; locks may be lost if the outage outlasted the server's lease"
-        elif mount and stalled and mount.version == 3 and kind == "moved":
-            why += "; locks may be lost if the server restarted"
         self._events.add(kind, name, why, stalled, **fields)

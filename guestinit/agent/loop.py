@@ -40,7 +40,7 @@ class Agent:
         events = Events(config.state_dir, machine.identity)
         self.sources = open_sources(config, brand, caller, wake)
         self.claims, self.memory = Claims(config, machine), Memory(config, machine)
-        self.history = History(events)
+        self.history = History(events, brand.has_locks)
         self.inquiry = Inquiry(brand, self.memory, wake)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), wake, self._action_ended)
         self.upkeep = Upkeep(brand, self.memory, wake)
@@ -49,6 +49,7 @@ class Agent:
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
         self._doorbell = brand.network_doorbell()
         self._table = MountTable()
+        self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
         self._look_due = 0.0
         self._tick_due = 0.0
 
@@ -60,7 +61,7 @@ class Agent:
         now = time.monotonic()
         if now >= self._look_due:
             self._look_due = (now // IDLE_PROBE + 1) * IDLE_PROBE
-            self._table, changed = self.brand.observe(), True
+            self._table, self._listed, changed = self.brand.observe(), None, True
             child.reap()
         if changed:
             self._replan(act)
@@ -159,7 +160,9 @@ class Agent:
         self.inquiry.close()
 
     def _replan(self, act: bool) -> None:
-        self.wanted = mountpoints.resolve(self.sources.wanted(), self._table)
+        listed = self.sources.wanted()
+        if listed is not self._listed:
+            self._listed, self.wanted = listed, mountpoints.resolve(listed, self._table)
         candidates = {
             volume.name: self.memory.freshen(volume, self.sources.candidates(volume))
             for volume in self.wanted.volumes
@@ -218,4 +221,4 @@ class Agent:
             self.memory.learn(decision.name, decision.volume.export, done.identity, None)
         if done.made_directory:
             self.memory.directories[decision.mountpoint] = True
-        return self.history.acted(decision, action, self.wanted.volumes)
+        return self.history.acted(decision, action, done.remark, self.wanted.volumes)

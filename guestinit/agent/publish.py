@@ -19,6 +19,7 @@ class Publisher:
         self._daemon = daemon
         self._store = Store(agent.config.run_dir, agent.brand.machine().boot, durable=False)
         self._complaints = Complaints()
+        self._complained: dict[str, str] = {}
         self._gist: object = None
         self._written = -math.inf
 
@@ -54,15 +55,22 @@ class Publisher:
             except OSError as error:
                 self.errors["metrics"] = f"cannot write {path}: {error.strerror}"
         if self._daemon:
-            self._complaints.update(_complaints(document))
+            self._complained = _complaints(document, self._complained)
+            self._complaints.update(self._complained)
         return document
 
 
-def _complaints(document: Document) -> dict[str, str]:
+def _complaints(document: Document, before: dict[str, str]) -> dict[str, str]:
     found = {problem["subject"]: problem["message"] for problem in document["problems"]}
     found |= {name: each["error"] for name, each in document["sources"].items() if each["error"]}
     for volume in document["volumes"]:
         # What has no next step is under way, and will be an event of its own.
         if volume["next"] and volume["state"] not in ("invalid", "paused"):
             found[volume["name"]] = f"{volume['state']}: {volume['reason']}"
+        elif (
+            volume["name"] in before
+            and volume["state"] in ("moving", "waiting", "paused")
+            and not volume["ready"]
+        ):
+            found[volume["name"]] = before[volume["name"]]
     return found

@@ -53,6 +53,9 @@ class Brand(ABC):
         """Rings when a link, address or route changes."""
         return None
 
+    def has_locks(self, mount: Mount) -> bool:
+        return False
+
     def lack(self) -> Optional[str]:
         """What is missing without which nothing can be mounted, and how to get it."""
         return None
@@ -82,8 +85,9 @@ class Brand(ABC):
         """What the kernel itself knows of these mounts, by device, without asking a server."""
         return {}
 
-    def move(self, mounts: Sequence[Mount], address: str) -> None:
-        """Moves one `Mount.group` with its files open, and returns once I/O gets through."""
+    def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
+        """Moves one `Mount.group` with its files open, and returns once I/O gets through, with
+        any remark for the record."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
 
     def reconnect(self, mount: Mount) -> None:  # noqa: B027

@@ -13,6 +13,7 @@ from guestinit import child
 from guestinit.brands import wiring
 from guestinit.brands.base import Brand
 from guestinit.config import Config
+from guestinit.errors import GuestinitError
 from guestinit.linux import (
     events,
     evidence,
@@ -36,6 +37,7 @@ from guestinit.model import (
     Offer,
     Volume,
 )
+from guestinit.nfs import locks
 from guestinit.store import Store
 
 _REDIRECTED = "redirected from "
@@ -112,7 +114,7 @@ class Kvm(Brand):
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
         return self._evidence.gather(mounts, self._kernel_table()[0], self._superblocks())
 
-    def move(self, mounts: Sequence[Mount], address: str) -> None:
+    def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
         group = mounts[0].group
         redirected = group.startswith(_REDIRECTED)
         if redirected:
@@ -128,6 +130,16 @@ class Kvm(Brand):
         self._unconfirmed.discard(group)
         if not redirected:
             self._repointer.confirm(mounts, address)
+        watched = {m.first_address for m in mounts if m.version == 3 and self.has_locks(m)}
+        with suppress(GuestinitError):
+            if watched and locks.is_in_grace(address):
+                for server in watched:
+                    locks.announce_restart(server)
+                return "the server has restarted, so its version 3 locks are being reclaimed"
+        return None
+
+    def has_locks(self, mount: Mount) -> bool:
+        return mount.device in nfsfs.parse_locks(machine.read(self.root / "proc/locks"))
 
     def reconnect(self, mount: Mount) -> None:
         redirected = mount.group.startswith(_REDIRECTED)

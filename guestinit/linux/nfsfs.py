@@ -15,6 +15,7 @@ _SUPERBLOCK = re.compile(
 )
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
+_LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* ([0-9a-f]+):([0-9a-f]+):[0-9]+ ")
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -84,6 +85,11 @@ def parse_counters(mountstats: bytes) -> Counters:
             mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
             counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
     return counters
+
+
+def parse_locks(text: str) -> set[str]:
+    """The devices on which `/proc/locks` shows a lock."""
+    return {f"{int(major, 16)}:{int(minor, 16)}" for major, minor in _LOCK.findall(text)}
 
 
 def decode_path(spelling: bytes) -> str:

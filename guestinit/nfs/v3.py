@@ -11,12 +11,17 @@ from guestinit.nfs.dialect import NFS_PROGRAM, Dialect, require_success
 from guestinit.nfs.rpc import Connection, SilentError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
-_PORTMAPPER, _MOUNT, _LOCK_MANAGER = 100000, 100005, 100021
+_PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
 _GETPORT, _MNT = 3, 1
 _GETATTR, _LOOKUP, _READDIR = 1, 3, 16
 _TCP = 6
 _ATTRIBUTES_SIZE = 84
 _TRITON_V1_MOUNTD = 1892
+
+
+def find_port(portmapper: Connection, program: int, version: int) -> int:
+    """0 if the program is not registered."""
+    return portmapper.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0)).u32() & 0xFFFF
 
 
 class Version3(Dialect):
@@ -62,11 +67,7 @@ class Version3(Dialect):
     def _ports(self) -> tuple[Optional[int], Optional[int]]:
         """Where mountd and the lock manager listen: 0 if nowhere, None with no portmapper."""
         with suppress(GuestinitError), self._connect(PORTMAPPER_PORT) as connection:
-            mountd, lockd = (
-                connection.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0)).u32()
-                for program, version in ((_MOUNT, 3), (_LOCK_MANAGER, 4))
-            )
-            return mountd & 0xFFFF, lockd
+            return find_port(connection, _MOUNT, 3), find_port(connection, LOCK_MANAGER, 4)
         return None, None
 
     def _connect(self, port: int) -> "closing[Connection]":

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Optional
 
-from guestinit.model import Mount, Verdict, Volume, Wanted
+from guestinit.model import LOCAL, Mount, Verdict, Volume, Wanted
 from guestinit.plan.arrive import arrive, choose
 from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
 from guestinit.plan.follow import Follower
@@ -17,7 +17,8 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
     follower = Follower(scene)
     decisions = [_decide(scene, follower, volume) for volume in wanted.volumes]
     for entry in wanted.invalid:
-        path, step = entry.mountpoint or "", f"correct its entry in {entry.origin}"
+        source = "the configuration" if entry.origin == LOCAL else entry.origin
+        path, step = entry.mountpoint or "", f"correct the entry for {entry.name} in {source}"
         invalid = Decision(entry.name, path, "invalid", entry.reason, step, entry.origin)
         decisions.append(replace(invalid, mount=scene.mount_at.get(path)))
     for path, mount in scene.mount_at.items():
