@@ -22,12 +22,12 @@ from guestinit.model import (
 from guestinit.sources import cns
 from guestinit.sources.cloudapi import CloudApiFeed
 from guestinit.sources.feed import Feed
+from guestinit.sources.hosts import is_address
 from guestinit.sources.listing import entries_named, list_wanted
 from guestinit.sources.metadata import MetadataFeed
 from guestinit.sources.names import Names
 from guestinit.sources.record import Answer
 from guestinit.sources.report import MetadataReport, SourceReport, report_on
-from guestinit.sources.resolver import is_address
 
 
 class Caller(Enum):

@@ -11,7 +11,7 @@ from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.schedule import MIN_TTL, Attempt
 from guestinit.sources import saved
-from guestinit.sources.resolver import in_order
+from guestinit.sources.hosts import in_order
 from guestinit.store import Store
 
 MOST_NAMES = 2048  # a name and a CNS name for each volume

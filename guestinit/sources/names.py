@@ -5,7 +5,7 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from random import Random
 from typing import Optional
@@ -18,7 +18,7 @@ from guestinit.model import Candidate, Candidates, Machine
 from guestinit.schedule import DNS_LIMIT, DNS_PACE, Attempt, Schedule
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.lookups import Lookup, Lookups
-from guestinit.sources.resolver import Resolved, Resolver
+from guestinit.sources.resolver import Outcome, Resolver
 
 log = logging.getLogger(__name__)
 
@@ -46,6 +46,7 @@ class Names:
         self._random = Random()
         self._names: dict[str, _Name] = {}
         self._running: set[str] = set()
+        self._workers = 0
         self._demanded = False
 
     def poll(self, names: Mapping[str, Optional[float]], complete: bool) -> bool:
@@ -53,17 +54,14 @@ class Names:
         now = time.monotonic()
         self._names = {name: self._names.get(name) or self._new(name, now) for name in names}
         due: dict[Purpose, list[str]] = {}
-        room = MOST_AT_ONCE - len(self._running)
-        # Trouble goes first, so that a thousand routine lookups cannot delay a move.
-        for name in sorted(names, key=lambda name: names[name] is None):
-            state = self._names[name]
+        for name, state in self._names.items():
             state.trouble = names[name]
-            if room and name not in self._running:
-                purpose = state.schedule.due(now, state.trouble)
-                if purpose:
-                    due.setdefault(purpose, []).append(name)
-                    room -= 1
-        refused = [not self._start(batch, purpose, now) for purpose, batch in due.items()]
+            purpose = name not in self._running and state.schedule.due(now, state.trouble)
+            if purpose:
+                due.setdefault(purpose, []).append(name)
+        # Trouble goes first, so that a thousand routine lookups cannot delay a move.
+        order = sorted(due, key=lambda purpose: purpose is not Purpose.RECOVERY)
+        refused = [not self._start(due[purpose], purpose, now) for purpose in order]
         if not self._running:
             self._lookups.save(names if complete else None)
         return any(refused)
@@ -89,7 +87,7 @@ class Names:
         return bool(self._running) or any(each.schedule.asked(now) for each in self._names.values())
 
     def next_due(self) -> float:
-        if len(self._running) >= MOST_AT_ONCE:
+        if self._workers >= MOST_AT_ONCE:
             return math.inf
         idle = (state for name, state in self._names.items() if name not in self._running)
         return min((state.schedule.next(state.trouble) for state in idle), default=math.inf)
@@ -121,41 +119,51 @@ class Names:
             schedule.ask(Purpose.COMMAND if self._demanded else self._first, now)
         return _Name(schedule, self._lookups.last(name), settled=fresh is not None)
 
-    def _start(self, batch: list[str], purpose: Purpose, now: float) -> bool:
-        wait = self._ledger.draw(purpose, len(batch) / len(self._names), LEDGER_PATIENCE)
-        for name in batch:
-            state = self._names[name]
-            if wait:
+    def _start(self, due: list[str], purpose: Purpose, now: float) -> bool:
+        """Many names go in batches, because the agent plans afresh after every job."""
+        size = math.ceil(len(due) / MOST_AT_ONCE)
+        due = due[: size * (MOST_AT_ONCE - self._workers)]
+        if not due:
+            return True
+        wait = self._ledger.draw(purpose, len(due) / len(self._names), LEDGER_PATIENCE)
+        if wait:
+            for state in (self._names[name] for name in due):
                 state.schedule.refused(purpose, now, wait)
                 state.settled |= wait > 1
-                continue
-            self.fetches += 1
-            self._running.add(name)
-            earlier = state.lookup.addresses if state.lookup else ()
-            work = partial(self._resolver.resolve, name, earlier)
-            self._jobs.start(("dns", name), work, partial(self._finish, name, purpose, now))
-        return not wait
+            return False
+        self._running.update(due)
+        for batch in (due[start : start + size] for start in range(0, len(due), size)):
+            self._workers += 1
+            earlier = {name: (self._lookup(name) or Lookup()).addresses for name in batch}
+            work = partial(self._resolver.resolve_several, earlier)
+            self._jobs.start(("dns", batch[0]), work, partial(self._finish, batch, purpose, now))
+        return True
 
-    def _finish(self, name: str, purpose: Purpose, started: float, job: "Future[Resolved]") -> None:
-        self._running.discard(name)
-        state, now = self._names.get(name), time.monotonic()
-        if state is None:
-            return
+    def _finish(
+        self, batch: list[str], purpose: Purpose, started: float, job: "Future[dict[str, Outcome]]"
+    ) -> None:
+        self._workers -= 1
+        self._running.difference_update(batch)
+        for name, outcome in job.result().items():
+            self.fetches += 1
+            if name in self._names:
+                self._learn(name, outcome, Attempt(purpose, started, time.monotonic()))
+
+    def _learn(self, name: str, outcome: Outcome, attempt: Attempt) -> None:
+        state = self._names[name]
         before = state.lookup or Lookup()
-        try:
-            resolved = job.result()
-        except Exception as error:
+        if isinstance(outcome, Exception):
             self.errors += 1
-            failures = state.schedule.last.failures + 1 if state.schedule.last else 1
-            attempt = Attempt(purpose, started, now, failures)
-            cause = error if isinstance(error, GuestinitError) else f"unexpected {error!r}"
+            last = state.schedule.last
+            attempt = replace(attempt, failures=last.failures + 1 if last else 1)
+            cause = outcome if isinstance(outcome, GuestinitError) else f"unexpected {outcome!r}"
             message = f"cannot look up {name.rstrip('.')}: {cause}"
             state.lookup = Lookup(before.addresses, before.source, attempt, message)
             if not before.error:
                 log.warning("%s", message)
         else:
-            attempt = Attempt(purpose, started, now, ttl=resolved.ttl)
-            state.lookup = Lookup(resolved.addresses, resolved.source, attempt)
+            attempt = replace(attempt, ttl=outcome.ttl)
+            state.lookup = Lookup(outcome.addresses, outcome.source, attempt)
             if before.error:
                 log.info("DNS answers for %s again", name.rstrip("."))
         state.settled = True

@@ -1,14 +1,13 @@
 """One lookup of one name, in the hosts file and then in DNS."""
 
-import ipaddress
-from collections.abc import Iterable, Sequence
+import time
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from pathlib import Path
-from typing import TYPE_CHECKING, Optional
+from typing import TYPE_CHECKING, Optional, Union
 
 from guestinit.config import DnsSettings
 from guestinit.errors import GuestinitError
+from guestinit.sources.hosts import from_hosts, in_order
 
 if TYPE_CHECKING:
     from dns.message import Message
@@ -43,33 +42,7 @@ class Resolved:
     source: str = "dns"
 
 
-def in_order(addresses: Iterable[str]) -> tuple[str, ...]:
-    """IPv4 first, and the same however the server rotates its records."""
-    parsed = set(map(ipaddress.ip_address, addresses))
-    usable = (each for each in parsed if not (each.is_unspecified or each.is_multicast))
-    return tuple(str(each) for each in sorted(usable, key=lambda each: (each.version, int(each))))
-
-
-def from_hosts(path: Path, name: str) -> tuple[str, ...]:
-    found: list[str] = []
-    try:
-        with path.open(encoding="utf-8-sig", errors="replace") as lines:
-            for line in lines:
-                words = [word.rstrip(".") for word in line.partition("#")[0].lower().split()]
-                if name.rstrip(".") in words[1:] and "%" not in words[0] and is_address(words[0]):
-                    found.append(words[0])
-    except OSError:
-        return ()
-    return in_order(found)
-
-
-@lru_cache(maxsize=2048)
-def is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+Outcome = Union[Resolved, Exception]
 
 
 class Resolver:
@@ -78,6 +51,19 @@ class Resolver:
     def __init__(self, settings: DnsSettings) -> None:
         self._settings = settings
         self._favourite: Optional[Server] = None  # so that a dead first server delays only once
+
+    def resolve_several(self, earlier: Mapping[str, Sequence[str]]) -> dict[str, Outcome]:
+        """Leaves out the rest once `TIMEOUT` has passed, so that others can take them up."""
+        outcomes: dict[str, Outcome] = {}
+        deadline = time.monotonic() + TIMEOUT
+        for name, addresses in earlier.items():
+            try:
+                outcomes[name] = self.resolve(name, addresses)
+            except Exception as error:
+                outcomes[name] = error
+            if time.monotonic() >= deadline:
+                break
+        return outcomes
 
     def resolve(self, name: str, earlier: Sequence[str] = ()) -> Resolved:
         listed = from_hosts(self._settings.hosts_file, name)

@@ -1,14 +1,18 @@
 import json
+import os
+import pickle
 import subprocess
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import pytest
 
 from guestinit.config import Entry
 from guestinit.model import Candidate
 from guestinit.sources import Caller
-from tests.sources.rig import addresses, candidates, listing, names, settle, until
+from tests.sources.rig import Rig, addresses, candidates, listing, names, settle, until
 
 LOCAL = Entry("local", {"name": "own", "nfsvolume": "192.0.2.7:/own", "mountpoint": "/mnt/own"})
 
@@ -194,3 +198,30 @@ def test_no_damage_to_a_saved_file_crashes_it_or_reads_as_an_empty_list(rig):
     for path in files:
         path.write_text("")
     assert addresses(rig.look()) == ["192.0.2.10"]
+
+
+AS_NOBODY = """
+import os, pickle, sys, time
+from guestinit.sources import Caller, Sources
+arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
+os.setuid(65534)
+sources = Sources(*arguments, lambda: None, Caller.COMMAND)
+while sources.busy():
+    sources.poll({})
+    time.sleep(0.002)
+print(len(sources.wanted().volumes), sources.report().budget, sources.report().error)
+"""
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can become another user")
+def test_another_user_works_from_roots_answer():
+    with tempfile.TemporaryDirectory() as folder:
+        os.chmod(folder, 0o755)
+        rig = Rig(Path(folder))
+        os.chmod(rig.folder / "s", 0o600)
+        arguments = pickle.dumps((rig.config, rig.machine, rig.transport)).hex()
+        command = [sys.executable, "-c", AS_NOBODY, arguments]
+        with rig.host:
+            assert "run this as root" in subprocess.check_output(command, text=True)
+            rig.look()
+            assert subprocess.check_output(command, text=True) == "1 19 None\n"
