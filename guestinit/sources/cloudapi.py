@@ -22,7 +22,7 @@ class CloudApiFeed(Feed):
         self._settings = settings
 
     def read(self, earlier: Answer, purpose: Purpose) -> Answer:
-        from guestinit.sources.cloudapi_client import list_volumes
+        from guestinit.sources.cloudapi_child import list_volumes
 
         listed = {name: " ".join(place) for name, place in list_volumes(self._settings).items()}
         # A volume whose server is stopped drops out of the list, so its last address stays.
