@@ -2,11 +2,14 @@
 
 import os
 import shutil
+import signal
 import subprocess
 from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+
+from tests.lab.waiting import wait_until
 
 BRANDS = Path(__file__).parents[2] / "brands"
 MANIFEST = BRANDS / "smartos/guestinit.xml"
@@ -139,3 +142,41 @@ def test_the_manifests_elements_are_in_the_order_that_smf_requires():
 @pytest.mark.skipif(not DTD.exists(), reason="set SERVICE_BUNDLE_DTD to a copy of illumos's DTD")
 def test_the_manifest_is_valid():
     subprocess.run(["xmllint", "--nonet", "--noout", "--dtdvalid", DTD, MANIFEST], check=True)
+
+
+def test_sysvinit_supervises_one_daemon(tmp_path):
+    log, daemon, init = tmp_path / "log", tmp_path / "bin/guestinit", tmp_path / "guestinit"
+    daemon.parent.mkdir()
+    daemon.write_text(
+        f"#!/bin/sh\nexec >>{log}\ntrap 'echo reloaded' HUP\ntrap 'echo ended; exit' TERM\n"
+        "echo $$\nfor _ in $(seq 600); do sleep 0.1; done\n"
+    )
+    text = (BRANDS / "kvm/sysvinit/guestinit").read_text()
+    text = text.replace("\nPATH=", f"\nPATH={daemon.parent}:").replace("/run/", f"{tmp_path}/")
+    init.write_text(text.replace("sleep 5", "sleep 0.1"))
+    for program in (daemon, init):
+        program.chmod(0o755)
+
+    def service(action):
+        return subprocess.run([init, action], capture_output=True).returncode
+
+    def line(number):
+        wait_until(lambda: log.exists() and log.read_text().count("\n") >= number, "the daemon")
+        return log.read_text().split()[number - 1]
+
+    # A process id left from an earlier boot is somebody else's now.
+    (tmp_path / "guestinit-supervisor.pid").write_text(str(os.getpid()))
+    try:
+        assert [service(action) for action in ("status", "start", "start", "status")] == [
+            3,
+            0,
+            0,
+            0,
+        ]
+        os.kill(int(line(1)), signal.SIGKILL)
+        assert line(2).isdigit()
+        assert (service("reload"), line(3)) == (0, "reloaded")
+    finally:
+        assert service("stop") == 0
+    assert log.read_text().split()[3:] == ["ended"]
+    assert [service("status"), service("stop")] == [3, 0]
