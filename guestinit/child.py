@@ -18,6 +18,9 @@ from guestinit.errors import GuestinitError, HungError
 
 T = TypeVar("T")
 
+# `call` says what makes forking beside threads safe.
+warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)
+
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GRACE = 0.2  # seconds that a killed child gets to go
 _MOST_OUTPUT = 1 << 24
@@ -77,9 +80,7 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
     reader, writer = os.pipe()
     try:
         try:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore", DeprecationWarning)
-                pid = os.fork()
+            pid = os.fork()
             if pid == 0:
                 _serve(function, writer, timeout)
         finally:

@@ -40,7 +40,7 @@ class CloudApiSettings:
     key: Path
     user: Optional[str] = None  # a sub-user of the account
     ca_file: Optional[Path] = None
-    burst: int = 4
+    burst: int = 8
     refill: float = 120
 
 

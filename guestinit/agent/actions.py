@@ -94,7 +94,9 @@ class Performer:
 
     def _remount(self, volume: Volume, action: Action) -> Done:
         (old,) = action.mounts
-        versions = tuple(dict.fromkeys((old.version, *self._brand.versions)))
+        versions = self._brand.versions
+        if action.address != old.address:  # a move changes nothing else
+            versions = tuple(dict.fromkeys((old.version, *versions)))
         # Nothing is taken down until there is something to put in its place.
         finding = self._examine(volume, action.address, versions)
         claim = self._claims.by_path.get(old.mountpoint)

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
@@ -119,8 +119,10 @@ class Inquiry:
         return all(progress.asked >= since for progress in self._progress.values())
 
     def silent_since(self, mount: Mount) -> Optional[float]:
-        watched = (p for q, p in self._progress.items() if q.mount == mount and q.is_current)
-        return next((progress.failing_since for progress in watched), None)
+        return next((self._progress[q].failing_since for q in self._watching(mount)), None)
+
+    def is_proven(self, mount: Mount) -> bool:
+        return any(self.findings[q].verdict is Verdict.SAME for q in self._watching(mount))
 
     def idle_connections(self) -> Mapping[int, str]:
         """Descriptors that turn readable only when their server hangs up, with its address."""
@@ -133,6 +135,9 @@ class Inquiry:
     def close(self) -> None:
         self.pursue([])
         self.ask()
+
+    def _watching(self, mount: Mount) -> Iterator[Question]:
+        return (q for q in self.findings if q.mount == mount and q.is_current)
 
     def _start(self, line: _Line, questions: list[Question], now: float) -> None:
         server = self._servers.setdefault(line, Server(line.address, line.port))

@@ -186,7 +186,8 @@ class Agent:
             replace(d, trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
         ]
         for mount in self.history.follow(steady, self.inquiry.silent_since, record=act):
-            self.upkeep.reconnect(mount)
+            if self.inquiry.is_proven(mount):  # never hurry the kernel to a stranger
+                self.upkeep.reconnect(mount)
 
     def _keep_house(self) -> None:
         running = self.dispatcher.running

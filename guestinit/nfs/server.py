@@ -155,14 +155,23 @@ class Server:
                     dialect.ping()
                     self.has_answered = True
                     root, offer = dialect.open_export(question.export)
-                    finding = Finding(Verdict.UNPROVEN)
                     found = survey(dialect, root)
-                    if remembered and remembered.version == version:
-                        finding = judge(None, remembered, dialect.recognise)
-                        if (found.fsid, found.root) != (remembered.fsid, remembered.root):
-                            finding = Finding(Verdict.DIFFERENT, "that path is another volume")
-                    return replace(finding, offer=offer, identity=found)
+                finding = self._compare(found, remembered, patience)
+                return replace(finding, offer=offer, identity=found)
             except GuestinitError as error:
                 failures.append(error)
         # That a version is missing says less than what went wrong with the other one.
         raise min(failures, key=lambda error: isinstance(error, UnavailableError))
+
+    def _compare(self, found: Identity, remembered: Optional[Identity], patience: float) -> Finding:
+        if remembered is None:
+            return Finding(Verdict.UNPROVEN)
+        another = Finding(Verdict.DIFFERENT, "that path is another volume")
+        is_comparable = found.version == remembered.version
+        if is_comparable and (found.fsid, found.root) != (remembered.fsid, remembered.root):
+            return another
+        try:
+            with self._speaking(remembered.version, patience) as dialect:
+                return judge(None, remembered, dialect.recognise)
+        except UnavailableError:
+            return another

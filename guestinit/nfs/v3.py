@@ -1,6 +1,7 @@
 """NFS version 3 (RFC 1813), with its portmapper and MOUNT protocols."""
 
 import os
+import re
 from contextlib import closing, suppress
 from typing import Optional
 
@@ -12,7 +13,7 @@ from guestinit.nfs.rpc import Connection, SilentError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
-_GETPORT, _MNT = 3, 1
+_GETPORT, _GETADDR, _MNT = 3, 3, 1
 _GETATTR, _LOOKUP, _READDIR = 1, 3, 16
 _TCP = 6
 _ATTRIBUTES_SIZE = 84
@@ -21,7 +22,14 @@ _TRITON_V1_MOUNTD = 1892
 
 def find_port(portmapper: Connection, program: int, version: int) -> int:
     """0 if the program is not registered."""
-    return portmapper.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0)).u32() & 0xFFFF
+    if ":" not in portmapper.address:
+        reply = portmapper.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0))
+        return reply.u32() & 0xFFFF
+    # Version 2 knows only IPv4, where a program may listen on another port (RFC 1833).
+    arguments = u32(program, version) + opaque(b"tcp6") + opaque(b"") * 2
+    universal = portmapper.call(_PORTMAPPER, 3, _GETADDR, arguments).opaque()
+    port = re.search(rb"\.([0-9]{1,3})\.([0-9]{1,3})$", universal)
+    return (int(port[1]) << 8 | int(port[2])) & 0xFFFF if port else 0
 
 
 class Version3(Dialect):

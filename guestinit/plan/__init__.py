@@ -56,7 +56,7 @@ def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
-    if changed and here.verdict is Verdict.SAME:
+    if changed and scene.wanted.complete and here.verdict is Verdict.SAME:
         action = Action("remount", mount.address, "its options changed", (mount,))
         return replace(decision, reason="new options are pending", action=action)
     if claim and claim.hidden and not decision.reason:
