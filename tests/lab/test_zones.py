@@ -1,0 +1,156 @@
+"""The zone brands on Linux's NFS client, behind stand-ins for the native programs."""
+
+import json
+import shlex
+from pathlib import Path
+
+import pytest
+
+from guestinit.brands import BRANDS
+from tests.standins import zone as standin
+
+STANDIN = "/opt/lab/tests/standins/zone.py"
+SELFCHECK = Path(__file__).parents[2] / "tools/selfcheck.py"
+KEYS = "/tmp/metadata"
+
+
+class Zone:
+    """Dresses the lab's guest as a zone of this brand. As "kvm" it stays as it is."""
+
+    def __init__(self, lab, brand):
+        self.lab, self.brand = lab, brand
+        lab.write(f"/{standin.CALLS}", "")
+        lab.configure(f'brand = "{brand}"\n[metadata]\ninterval = 5\nburst = 100\nrefill = 1\n')
+        if brand == "kvm":
+            return
+        self.socket = Path("/", standin.SOCKETS[brand])
+        lab.run(["mkdir", "-p", self.socket.parent])
+        for path, script in standin.scripts(brand, "/", "python3", STANDIN).items():
+            lab.write(f"/{path}", script, 0o755)
+        if brand == "smartos":
+            lab.write("/etc/mnttab", standin.SYSTEM_MOUNTS)
+            lab.write("/etc/vfstab", "")
+            # The lab itself must go on finding Linux's.
+            for name in ("mount", "umount"):
+                lab.write(f"/usr/local/sbin/{name}", f'#!/bin/sh\nexec /bin/{name} "$@"\n', 0o755)
+
+    def provision(self, *volumes):
+        """Serves sdc:volumes, and does with it what the platform does before init."""
+        self.publish(*volumes, key="sdc:volumes")
+        self.lab.spawn(["exec", "python3", "-SI", STANDIN, "/", "metadata", self.socket, KEYS])
+        if self.brand == "smartos":
+            self.lab.write("/etc/vfstab", standin.mdata_fetch("", volumes))
+        self.lab.wait_until(lambda: self.lab.exists(self.socket), "the metadata socket")
+
+    def mount_natively(self, source, mountpoint):
+        program = {"lx": "/native/usr/lib/fs/nfs/mount", "smartos": "/usr/sbin/mount -F nfs"}
+        words = shlex.join([source, mountpoint])
+        self.lab.run(f"mkdir {mountpoint}; {program[self.brand]} -o vers=3,sec=sys,rw {words}")
+
+    def publish(self, *volumes, key="guestinit:volumes"):
+        self.lab.write(f"{KEYS}/{key}", json.dumps(volumes))
+
+    def calls(self):
+        return self.lab.read(f"/{standin.CALLS}").splitlines()
+
+
+@pytest.fixture
+def zone(lab, brand):
+    zone = Zone(lab, brand)
+    yield zone
+    lab.run("rm -rf /native /.zonecontrol")
+    assert not [call for call in zone.calls() if call.startswith(("MISUSE", "umount -f"))]
+
+
+def entry(name, export, address=None):
+    source = export.at(address or export.server.address)
+    return {"name": name, "nfsvolume": source, "mountpoint": f"/mnt/{name}", "type": "tritonnfs"}
+
+
+@pytest.mark.parametrize("brand", BRANDS)
+def test_the_contract(lab, zone, brand):
+    server = lab.server()
+    data, _ = server.export("/exports/data"), server.export("/exports/other")
+    addresses = [server.address, server.add_address()]
+    lab.run(["python3", "/opt/lab/tests/lab/inside/contract.py", brand, *addresses], timeout=180)
+    assert sorted(data.read("written")) == ["3", "4"]
+
+
+@pytest.mark.parametrize("brand", standin.PROGRAMS)
+def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
+    server = lab.server()
+    exports = {name: server.export(f"/exports/{name}") for name in ("idle", "busy", "hooked")}
+    for name, export in exports.items():
+        export.write("contents", name)
+    first = server.address
+
+    def point(address, *names):
+        zone.publish(*({"name": n, "nfsvolume": exports[n].at(address)} for n in names))
+        lab.run("systemctl reload guestinit")
+
+    def address_of(name):
+        return lab.mounts()[f"/mnt/{name}"]["addr"]
+
+    # One volume is there before guestinit, and in use.
+    zone.provision(*(entry(name, export) for name, export in exports.items()))
+    zone.mount_natively(exports["busy"].source, "/mnt/busy")
+    busy = lab.writer("/mnt/busy")
+    lab.guestinit("boot", "--timeout", "100", check=True)
+    assert [address_of(name) for name in exports] == [first] * 3
+    assert len(zone.calls()) == 4  # the metadata service, and one mount each
+    if brand == "smartos":
+        assert standin.nfs_client_mounts(lab.read("/etc/vfstab")) == []
+
+    hooked = lab.writer("/mnt/hooked")
+    stop = f"kill {hooked.pid}; while [ -e /proc/{hooked.pid} ]; do sleep 0.1; done"
+    start = "grep /mnt/hooked /proc/mounts >>/tmp/started"
+    hooks = f'stop = ["sh", "-c", "{stop}"]\nstart = ["sh", "-c", "{start}"]\n'
+    lab.configure(f'[[volume]]\nname = "hooked"\n{hooks}', "conf.d/hooks.toml")
+    lab.daemon.start()
+
+    # A planned move: the old address still answers.
+    second = server.add_address()
+    point(second, *exports)
+    lab.wait_for("idle", address=second)
+    lab.wait_for("hooked", address=second)
+    lab.wait_until(lambda: lab.read("/tmp/started"), "the start hook")
+    assert lab.read("/tmp/started").count(f",addr={second}") == 1
+    hooked.verify(exports["hooked"])
+
+    assert f"python3 ({busy.pid})" in lab.wait_for("busy", "blocked")["reason"]
+    assert address_of("busy") == first
+    busy.wait_for_progress()
+    busy.verify(exports["busy"])
+    lab.wait_for("busy", address=second)
+
+    # An unplanned one: the old address is dead.
+    lab.write("/mnt/idle/kept", "before the move")
+    third = server.move(subnet="other")
+    point(third, *exports)
+    for name in exports:
+        lab.wait_for(name, address=third)
+        assert address_of(name) == third
+    assert lab.read("/mnt/idle/kept") == "before the move"
+    assert len(lab.read("/tmp/started").splitlines()) == 1  # nothing had to be stopped
+
+    calls = zone.calls()
+    lab.guestinit("refresh", check=True)
+    assert zone.calls() == calls
+
+
+@pytest.mark.parametrize("brand", ["lx"])
+def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
+    export = lab.server().export()
+    source, first, second = export.source, export.server.address, export.server.add_address()
+    lab.write("/tmp/selfcheck.py", SELFCHECK.read_text())
+    person = "until [ -e /tmp/gone ]; do sleep 0.2; done; echo"
+    check = lab.spawn(
+        f"({person}) | python3 /tmp/selfcheck.py --brand {brand} --dead {source} {second}"
+    )
+    lab.wait_until(lambda: "Enter" in check.output() or "FAILED" in check.output(), "it", 180)
+    export.server.remove_address(first)
+    lab.write("/tmp/gone", "")
+    check.wait(120)
+    assert check.output().count("ok      ") == 7, check.output()
+    assert (lab.mounts(), export.listdir()) == ({}, [])
+    assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]
