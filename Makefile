@@ -61,3 +61,5 @@ $(BIN)/promtool: | .venv/installed
 		&& { apt-cache show prometheus >/dev/null 2>&1 || $(SUDO) apt-get update -q; } \
 		&& { apt-get download -q promtool 2>/dev/null || apt-get download -q prometheus; } \
 		&& dpkg-deb --extract *.deb . && cp usr/bin/promtool "$(CURDIR)/$@" && rm -r $$folder
+
+include packaging/targets.mk

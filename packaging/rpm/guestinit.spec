@@ -1,0 +1,86 @@
+# Made from the bundle, so that one package fits every distribution with Python 3.9 and systemd.
+# It uses no distribution's macros, and build.sh adds the changelog.
+%global home %{_prefix}/lib/guestinit
+%global units %{_prefix}/lib/systemd/system
+%global _buildhost reproducible
+%global use_source_date_epoch_as_buildtime 1
+%global clamp_mtime_to_source_date_epoch 1
+%global __os_install_post %{nil}
+
+Name:           guestinit
+Version:        %{release_version}
+Release:        1
+Summary:        Mounts NFS volumes and follows them when they move
+Group:          System Environment/Daemons
+License:        MPL-2.0 AND Apache-2.0 AND BSD-3-Clause AND ISC AND MIT
+Source0:        bundle.tar.gz
+BuildArch:      noarch
+AutoReqProv:    no
+Requires:       python3 >= 3.9
+Requires(post): python3 >= 3.9
+Recommends:     conntrack-tools, nfs-utils, nftables
+Suggests:       python3-cryptography
+Provides:       %{bundled}
+
+%description
+An NFS mount remembers an address, so when a volume moves its clients hang.
+guestinit learns where volumes are from Triton's metadata or from DNS, mounts
+them at boot, and moves each mount to its volume's new address with open files
+and locks kept.
+
+%prep
+%setup -q
+
+%build
+
+%install
+mkdir -p %{buildroot}%{home} %{buildroot}%{units} %{buildroot}%{_bindir}
+mkdir -p %{buildroot}/etc/guestinit/conf.d
+cp -r lib %{buildroot}%{home}
+# Some of the libraries' modules begin as scripts do, and none is run as one.
+find %{buildroot}%{home} -name '*.py' -exec sed -i '1{/^#!/d}' {} +
+{ echo '#!/usr/bin/python3 -I'; cat launcher.py; } >%{buildroot}%{home}/guestinit
+chmod 755 %{buildroot}%{home}/guestinit
+ln -s ../lib/guestinit/guestinit %{buildroot}%{_bindir}/guestinit
+cp brands/kvm/systemd/* %{buildroot}%{units}
+cp -r share %{buildroot}%{_prefix}
+mv %{buildroot}%{_datadir}/zsh/vendor-completions %{buildroot}%{_datadir}/zsh/site-functions
+gzip -9n %{buildroot}%{_mandir}/man1/*
+
+# Stopping or restarting the services unmounts nothing.
+%post
+/usr/bin/python3 -I -m compileall -q -f %{home}/lib || :
+if [ "$1" -eq 1 ]; then
+    systemctl --quiet --no-reload enable guestinit.service || :
+fi
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || :
+    systemctl try-restart guestinit.service || :
+fi
+
+%preun
+if [ "$1" -eq 0 ]; then
+    if [ -d /run/systemd/system ]; then
+        systemctl stop guestinit.service guestinit-boot.service || :
+    fi
+    systemctl --quiet --no-reload disable guestinit.service || :
+    find %{home} -path '*/__pycache__*' -delete || :
+fi
+
+%postun
+if [ -d /run/systemd/system ]; then
+    systemctl daemon-reload || :
+fi
+
+%files
+%license LICENSE
+%doc README.md docs
+%dir /etc/guestinit
+%dir /etc/guestinit/conf.d
+%{_bindir}/guestinit
+%{home}
+%{units}/guestinit*.service
+%{_mandir}/man1/guestinit*.1.gz
+%{_datadir}/bash-completion/completions/guestinit
+%{_datadir}/fish/vendor_completions.d/guestinit.fish
+%{_datadir}/zsh/site-functions/_guestinit
