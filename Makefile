@@ -21,7 +21,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-host: setup $(BIN)/promtool
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" --numprocesses 4 $(ARGS)
 
 test-lab: setup
 	$(BIN)/python -m tests.lab image

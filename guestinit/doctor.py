@@ -28,7 +28,7 @@ def examine(config: Config) -> list[Check]:
     try:
         with front.preview(config) as agent:
             checks += [*_sources(agent), *_names(agent), *_volumes(agent, status)]
-            problems = report.problems(config, agent.wanted, agent.floating.outcome)
+            problems = report.problems(config, agent.wanted, agent.preview_addresses())
     except GuestinitError as error:
         return [*checks, Check("volumes", False, str(error), "mend the failures above first")]
     for address in status["addresses"]:
@@ -36,7 +36,8 @@ def examine(config: Config) -> list[Check]:
         fix = None if is_well else "guestinit refresh"
         checks.append(Check(f"address {address['address']}", is_well, detail, fix))
     # The daemon has problems of its own, such as a configuration that it refused.
-    faults = dict.fromkeys((p["subject"], p["message"]) for p in (*problems, *status["problems"]))
+    problems += status["problems"] if status["daemon"] else []
+    faults = dict.fromkeys((problem["subject"], problem["message"]) for problem in problems)
     return [*checks, *(Check(name, False, fault, f"correct {name}") for name, fault in faults)]
 
 

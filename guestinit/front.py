@@ -59,11 +59,8 @@ def run(load: Callable[[], Config]) -> None:
 
 
 def plan(config: Config) -> Document:
-    from guestinit.agent import floating
-
     with preview(config) as agent:
-        inputs = floating.inputs(agent.sources, agent.observed.table)
-        addresses = agent.floating.addresses.preview(*inputs)
+        addresses = agent.preview_addresses()
         problems = report.problems(config, agent.wanted, addresses)
         error = agent.sources.report().error
         if error and not any(error in problem["message"] for problem in problems):

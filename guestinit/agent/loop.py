@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import Optional
 
 from guestinit import child
+from guestinit.addresses import Outcome
 from guestinit.agent import floating, mountpoints
 from guestinit.agent.actions import Done, Performer
 from guestinit.agent.dispatch import Dispatcher
@@ -122,10 +123,8 @@ class Agent:
         self._look_due = 0
 
     def reconfigure(self, config: Config) -> None:
-        if (
-            replace(config, paused=self.config.paused, addresses=self.config.addresses)
-            != self.config
-        ):
+        old = self.config
+        if replace(config, paused=old.paused, addresses=old.addresses) != old:
             self.sources.close()
             self.sources = open_sources(config, self.brand, self._caller, self.waker.wake)
         self.config = self.brand.config = self.floating.addresses.config = config
@@ -154,6 +153,9 @@ class Agent:
                 for d in shown
             ]
         return shown
+
+    def preview_addresses(self) -> Outcome:
+        return self.floating.addresses.preview(*floating.inputs(self.sources, self._table))
 
     def close(self) -> None:
         self.sources.close()

@@ -151,14 +151,16 @@ class Kvm(Brand):
         mounts = self._kernel_table()[0]
         if self._rules():
             self._redirects.keep_only({mount.address for mount in mounts})
-        if mounts:
-            sockets.drop_orphans({(mount.address, mount.port) for mount in mounts})
+        in_use = {(mount.address, mount.port) for mount in mounts}
+        if in_use:
+            sockets.drop_orphans(in_use)
+        # A move that was killed, and whose trail is lost, may have left a socket behind.
+        for address, port in {(mount.first_address, mount.port) for mount in mounts} - in_use:
+            sockets.drop_nfs(address, [port])
 
     def lack(self) -> Optional[str]:
-        return (
-            "; ".join(f"{c.detail}: {c.fix}" for c in mounting.checks(self.root) if not c.ok)
-            or None
-        )
+        missing = [check for check in mounting.checks(self.root) if not check.ok]
+        return "; ".join(f"{check.detail}: {check.fix}" for check in missing) or None
 
     def checks(self) -> Sequence[Check]:
         version = tuple(int(n) for n in os.uname().release.split(".")[:2] if n.isdigit())

@@ -24,7 +24,8 @@ def boot(load: Load, timeout: float) -> None:
     require_root("mount volumes")
     with progress.shown("mounting volumes") as update:
         result = front.boot(config, timeout, update)
-    report.finish(result)
+    # Init starts the daemon next, so its absence is not worth a warning.
+    report.finish({**result, "daemon": True})
 
 
 @click.command()

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -38,12 +39,14 @@ class Repointer:
     def move(self, members: Sequence[Mount], mounts: Sequence[Mount], address: str) -> None:
         with self._lock:
             owned = trails.owned(members, mounts, sunrpc.transports(self._switches), self._trails)
-            self._leave(members, Trail(frozenset(owned), frozenset({address, *owned.values()})))
-        old = {name: at for name, at in owned.items() if at != address}
+            # An earlier attempt may have rewritten them all, and left the old sockets standing.
+            earlier = self._trails.get(members[0].first_address)
+            former = {*owned.values(), *(earlier.addresses if earlier else ())} - {address}
+            self._leave(members, Trail(frozenset(owned), frozenset({address, *former})))
+        names = [name for name, at in owned.items() if at != address]
         ports = {mount.port for mount in members}
-        if old:
-            task = f"repointing {members[0].group}"
-            child.call(lambda: sunrpc.repoint(self._switches, old, address, ports), _TIMEOUT, task)
+        work = partial(sunrpc.repoint, self._switches, names, address, former, ports)
+        child.call(work, _TIMEOUT, f"repointing {members[0].group}")
 
     def confirm(self, members: Sequence[Mount], address: str) -> None:
         """Notes that I/O has got through at the new address."""

@@ -22,8 +22,14 @@ def transports(switches: Path) -> dict[str, str]:
     return found
 
 
-def repoint(switches: Path, old: dict[str, str], address: str, ports: Collection[int]) -> None:
-    """Sends these transports, given with their present addresses, elsewhere. Blocks."""
+def repoint(
+    switches: Path,
+    names: Collection[str],
+    address: str,
+    former: Collection[str],
+    ports: Collection[int],
+) -> None:
+    """Sends these transports to `address`, and ends the connections to `former` ones. Blocks."""
     # The file takes an IPv6 address too, and then every call on the mount fails.
     text = str(IPv4Address(address)).encode()
     failures: list[OSError] = []
@@ -39,10 +45,10 @@ def repoint(switches: Path, old: dict[str, str], address: str, ports: Collection
             failures.append(error)
 
     def drop_old_sockets() -> None:
-        for previous in set(old.values()):
+        for previous in former:
             sockets.drop_nfs(previous, ports)
 
-    writers = [threading.Thread(target=rewrite, args=(name,), daemon=True) for name in old]
+    writers = [threading.Thread(target=rewrite, args=(name,), daemon=True) for name in names]
     for writer in writers:
         writer.start()
     # A write waits while its transport is connecting, which a dead address makes last.

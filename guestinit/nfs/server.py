@@ -8,7 +8,7 @@ from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.identity import judge
-from guestinit.model import Finding, Identity, Question, Verdict, Witness
+from guestinit.model import Finding, Identity, Offer, Question, Verdict, Witness
 from guestinit.nfs.dialect import Dialect
 from guestinit.nfs.rpc import (
     Connection,
@@ -79,7 +79,8 @@ class Server:
                 dialect.ping()  # before the kernel's evidence, which costs a child process
                 return judge(evidence(), remembered, dialect.recognise)
         except KerberosError as error:
-            return Finding(Verdict.UNPROVEN, str(error))
+            # The kernel may have credentials that we lack, so it can still be mounted.
+            return Finding(Verdict.UNPROVEN, str(error), Offer(question.versions[0]))
         except (RefusedError, UnavailableError) as error:
             return Finding(Verdict.REFUSED, str(error))
         except (SilentError, MalformedError) as error:

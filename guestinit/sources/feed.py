@@ -1,6 +1,5 @@
 """A service that is read in whole fetches: scheduled, paid for, shared and remembered."""
 
-import logging
 import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
@@ -17,8 +16,6 @@ from guestinit.schedule import Attempt, Pace, Schedule
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.locks import locked
 from guestinit.sources.record import Answer, Archive, Record
-
-log = logging.getLogger(__name__)
 
 SHARE_PATIENCE = 12.0  # for another process's fetch; a stopped one must not stop ours
 MAX_RETRY_AFTER = 3600.0
@@ -94,10 +91,6 @@ class Feed(ABC):
     def _adopt(self, record: Record) -> None:
         if record.attempt is None or not record.is_newer_than(self.record):
             return
-        if record.error and record.error != self.record.error:
-            log.warning("%s", record.error)
-        elif self.record.error and not record.error:
-            log.info("%s answers again", self.source)
         self.record, self.put_off = record, False
         self.schedule.attempted(record.attempt)
 

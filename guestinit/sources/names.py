@@ -1,6 +1,5 @@
 """The names that volumes are found by: each looked up when it is due, and remembered."""
 
-import logging
 import math
 import time
 from collections.abc import Mapping
@@ -19,8 +18,6 @@ from guestinit.schedule import DNS_LIMIT, DNS_PACE, Attempt, Schedule
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.lookups import Lookup, Lookups
 from guestinit.sources.resolver import Outcome, Resolver
-
-log = logging.getLogger(__name__)
 
 MOST_AT_ONCE = 16
 LEDGER_PATIENCE = 0.02  # the main loop waits this long
@@ -159,13 +156,9 @@ class Names:
             cause = outcome if isinstance(outcome, GuestinitError) else f"unexpected {outcome!r}"
             message = f"cannot look up {name.rstrip('.')}: {cause}"
             state.lookup = Lookup(before.addresses, before.source, attempt, message)
-            if not before.error:
-                log.warning("%s", message)
         else:
             attempt = replace(attempt, ttl=outcome.ttl)
             state.lookup = Lookup(outcome.addresses, outcome.source, attempt)
-            if before.error:
-                log.info("DNS answers for %s again", name.rstrip("."))
         state.settled = True
         state.schedule.attempted(attempt)
         self._lookups.add(name, state.lookup)

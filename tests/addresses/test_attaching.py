@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import threading
+from importlib.machinery import PathFinder
 
 import pytest
 
@@ -46,8 +47,7 @@ def test_a_peer_reaches_the_addresses_after_attach_and_not_after_detach(guest, p
 def test_the_worker_runs_the_version_under_test(each_pyroute2, monkeypatch):
     monkeypatch.setattr(launcher, "WORKER", "import pyroute2; sys.exit(pyroute2.__file__)")
     (message,) = launcher.perform([[]])
-    assert message.endswith("pyroute2/__init__.py")
-    assert (sys.path[0] + "/pyroute2" in message) or not each_pyroute2.startswith("0.7")
+    assert message.endswith(PathFinder.find_spec("pyroute2").origin)
 
 
 def test_an_address_is_handed_from_one_guest_to_another(switch, guest, peer):

@@ -62,6 +62,15 @@ def peer(respond):
         yield listener.getsockname()[1]
 
 
+def test_an_export_that_wants_kerberos_is_left_for_the_kernel_to_try():
+    def too_weak(client, xid):
+        client.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, 5))
+
+    with peer(too_weak) as port, closing(Server("127.0.0.1", port)) as server:
+        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
+    assert (finding.verdict, finding.offer.version) == (Verdict.UNPROVEN, 4)
+
+
 def drip(client, _):
     for _ in range(200_000):
         client.sendall(u32(0))  # an empty fragment that is never the last

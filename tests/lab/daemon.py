@@ -28,6 +28,10 @@ class Daemon:
         """SIGKILL for it and its children. It stays down until `start`."""
         self.guest.run("systemctl kill -s KILL guestinit; systemctl stop guestinit", timeout=120)
 
+    def refresh(self):
+        """What `guestinit refresh --json` gives, without the seconds that Python takes to start."""
+        return self.guest.call("ask_daemon", {"command": "refresh", "timeout": 45}, timeout=75)
+
     def pid(self):
         return int(self.guest.run("systemctl show -P MainPID guestinit").stdout) or None
 

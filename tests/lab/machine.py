@@ -19,7 +19,8 @@ UUID = "7d0c5f4e-3a52-4c1b-9d3e-6b1f0a8c2e47"
 KERNEL_OPTIONS = (
     "console=ttyS0 root=/dev/nvme0n1 rootwait rw init=/lab-init panic=-1 mitigations=off "
     "loglevel=4 audit=0 no_timer_check tsc=reliable cryptomgr.notests init_on_alloc=0 nokaslr "
-    "systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0"
+    # With fixed addresses, emulation translates a library once and not for every process.
+    "norandmaps systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0"
 )
 KEPT_CONSOLES = 20
 
@@ -84,6 +85,7 @@ class Machine:
         self.accelerator = choose_accelerator(image)
         self.console_log = new_console_log()
         self._folder = Path(tempfile.mkdtemp(prefix="guestinit-lab-"))
+        self.uuid = UUID
         self._image = image
         self._payload = payload.pack(image, self._folder)
         self._disk = self._folder / "root.qcow2"
@@ -98,7 +100,7 @@ class Machine:
         """Each boot is a new QEMU, since one that resets itself sometimes hangs."""
         ours, theirs = socket.socketpair()
         devices = [
-            *("-append", KERNEL_OPTIONS, "-uuid", UUID, "-no-reboot"),
+            *("-append", KERNEL_OPTIONS, "-uuid", self.uuid, "-no-reboot"),
             *("-smbios", "type=1,manufacturer=Joyent,product=SmartDC HVM"),
             *("-drive", f"id=root,if=none,format=qcow2,cache=unsafe,file={self._disk}"),
             *("-drive", f"id=payload,if=none,format=raw,file={self._payload}"),

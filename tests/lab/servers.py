@@ -163,7 +163,11 @@ class Server:
 
     def stop(self):
         """Stops nfsd and lockd, which forget opens and locks. The address refuses connections."""
-        self.run("echo 0 >/proc/fs/nfsd/threads")
+        # The guest's one lockd outlives any server, and would keep its locks.
+        unlock = [
+            f"echo {shlex.quote(e.path)} >/proc/fs/nfsd/unlock_filesystem" for e in self.exports
+        ]
+        self.run("\n".join([*unlock, "echo 0 >/proc/fs/nfsd/threads"]))
         self.running = False
 
     def start(self, grace=True):

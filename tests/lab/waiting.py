@@ -12,7 +12,7 @@ def say(message):
     print(f"lab: {message}", file=sys.stderr, flush=True)
 
 
-def wait_until(condition, what, timeout=60, every=0.1):
+def wait_until(condition, what="a condition", timeout=60, every=0.1):
     """Returns the first true value of `condition()`. `what` may be a function, asked on failure."""
     deadline = time.monotonic() + timeout
     while True:

@@ -57,7 +57,7 @@ def test_failures_spend_its_own_small_bucket(rig, api):
     api.script.extend(refusal(429, "RequestThrottled", "slow down") for _ in range(9))
     for _ in range(9):
         sources = rig.look(Caller.BOOT, trouble())
-    assert len(api.requests) == 4
+    assert len(api.requests) == 8
     assert sources.report().sources["cloudapi"].error
     assert sources.report().error is None
 

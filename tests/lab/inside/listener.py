@@ -7,6 +7,7 @@ import json
 import os
 import select
 import signal
+import socket
 import subprocess
 import threading
 import time
@@ -103,6 +104,13 @@ def locks(path):
         return [line.strip() for line in table if key in line and " POSIX " in line]
 
 
+def ask_daemon(request):
+    with socket.socket(socket.AF_UNIX) as daemon:
+        daemon.connect("/run/guestinit/control.sock")
+        daemon.sendall(json.dumps(request).encode() + b"\n")
+        return json.load(daemon.makefile("rb"))
+
+
 def set_clock(now):
     time.clock_settime(time.CLOCK_REALTIME, now)
 
@@ -111,7 +119,7 @@ CALLS = {
     call.__name__: call
     for call in [
         *(run, spawn, send_signal, kill_started, read, write, try_lock, locks, set_clock),
-        *(time.monotonic, os.listdir, os.path.lexists),
+        *(ask_daemon, time.monotonic, os.listdir, os.path.lexists),
     ]
 }
 

@@ -1,0 +1,120 @@
+"""A volume's address changes under a process that is writing to it."""
+
+import time
+from collections import Counter
+from itertools import cycle
+
+import pytest
+
+from tests.lab.scenario import PROTOCOLS
+
+
+def transports(lab):
+    """Where the guest's own RPC transports point: NFS and lock manager alike."""
+    listing = lab.run("cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-tcp/dstaddr").stdout
+    return [line for line in listing.replace("\0", "").split() if not line.startswith("127.")]
+
+
+@pytest.fixture
+def volumes(scenario):
+    """Each protocol twice: by address in the metadata, then by name."""
+    by_metadata = scenario.add_each_protocol()
+    by_dns = [scenario.add(f"{name}-dns", opts, named=True) for name, opts in PROTOCOLS.items()]
+    return by_metadata + by_dns
+
+
+def test_writers_carry_on_through_moves_within_and_across_subnets(lab, scenario, volumes):
+    scenario.start()
+
+    for subnet in ("main", "other"):
+        for volume in volumes:
+            scenario.move(volume, subnet=subnet)
+        for volume in volumes:
+            scenario.arrived(volume)
+            assert not volume.export.rival_can_lock(volume.writer.name)
+
+    counts = Counter(transports(lab))
+    assert counts == {v.server.address: count for v, count in zip(volumes, [2, 5, 1] * 2)}
+    scenario.verify()
+
+
+def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
+    rivalled = scenario.add("rivalled", "vers=4.1", named=True)
+    scenario.start()
+    v3, _, v4 = volumes[:3]
+
+    for volume in scenario.volumes:
+        volume.server.remove_address()
+    time.sleep(75)
+    assert {volume["state"] for volume in lab.daemon.published()["volumes"]} == {"unreachable"}
+    lab.wait_until(lambda: rivalled.export.rival_can_lock("records"))
+    assert not v3.export.rival_can_lock("records")
+    for volume, subnet in zip(scenario.volumes, cycle(["main", "other"])):
+        scenario.move(volume, subnet=subnet)
+
+    for volume in volumes:
+        scenario.arrived(volume, timeout=90)
+        assert volume.writer.longest_gap() > 75
+    # The kernel fails the writer rather than let it write without its lock.
+    assert "Input/output error" in lab.wait_until(rivalled.writer.errors)[0]
+    assert "locks may be lost, if the outage outlasted" in lab.daemon.log()
+    scenario.verify(*volumes)
+
+    # A Linux server files a version 3 lock under its own old address, where no unlock finds it.
+    lab.wait_until(lambda: v4.export.rival_can_lock("records"))
+    assert not v3.export.rival_can_lock("records")
+    assert "or else never released" in lab.daemon.log()
+    v3.server.run(f"echo {v3.export.path} >/proc/fs/nfsd/unlock_filesystem")
+    assert v3.export.rival_can_lock("records")
+
+
+def test_a_planned_move_is_made_while_the_old_address_still_answers(lab, scenario, volumes):
+    lab.configure("[metadata]\ninterval = 5\n")
+    lab.dns.set_ttl(5)
+    scenario.start()
+
+    old = [volume.server.address for volume in scenario.volumes]
+    for volume, subnet in zip(scenario.volumes, ["main", "other"] * 3):
+        scenario.announce(volume, volume.server.add_address(subnet=subnet))
+    for volume in scenario.volumes:
+        scenario.arrived(volume)
+    assert "does not answer" not in lab.daemon.log()
+
+    for volume, address in zip(scenario.volumes, old):
+        volume.server.remove_address(address)
+        volume.writer.wait_for_progress()
+    scenario.verify()
+
+
+@pytest.mark.parametrize("options", ["vers=3", "vers=4.1"])
+def test_another_volume_is_refused_even_with_the_same_fsid_and_path(lab, scenario, options):
+    busy, idle = scenario.add("busy", options), scenario.add("idle", options)
+    other = scenario.add("other", options)
+    scenario.start(writers=False)
+    scenario.write(busy, other)
+    strangers = {
+        "busy": lab.server().export(fsid=busy.export.fsid),
+        "idle": lab.server().export(fsid=idle.export.fsid),
+        "other": lab.server().export(),
+    }
+    for stranger in strangers.values():
+        stranger.write("records", "somebody else's")
+
+    homes = [volume.server.address for volume in scenario.volumes]
+    for volume in scenario.volumes:
+        volume.server.remove_address()
+        scenario.announce(volume, strangers[volume.name].server.address)
+    for volume, home in zip(scenario.volumes, homes):
+        status = lab.wait_for(volume.name, "blocked", address=home)
+        assert f"not moving to {volume.host}" in status["reason"]
+        assert f"guestinit remount {volume.name}" in status["reason"]
+        assert lab.mounts()[volume.mountpoint]["addr"] == home
+
+    for volume in scenario.volumes:
+        scenario.move(volume)
+    for volume in scenario.volumes:
+        scenario.arrived(volume)
+    scenario.verify(busy, other)
+    for stranger in strangers.values():
+        assert stranger.listdir() == ["records"]
+        assert stranger.read("records") == "somebody else's"

@@ -1,0 +1,46 @@
+"""Volumes that change network."""
+
+
+def test_a_volume_changes_network_under_a_writer_and_the_old_one_goes(lab, scenario):
+    lab.dns.set_ttl(5)
+    lab.network.add_second()
+    volumes = [
+        scenario.add(f"v{version}", f"vers={version}", lab.server(subnet="second").export(), True)
+        for version in "34"
+    ]
+    scenario.start()
+
+    for volume in volumes:
+        scenario.announce(volume, volume.server.address, volume.server.add_address())
+    assert lab.daemon.refresh()["health"] == "ok"
+    assert "moved" not in lab.daemon.log()
+    for volume in volumes:
+        scenario.announce(volume, volume.server.address)
+    for volume in volumes:
+        scenario.arrived(volume)
+    lab.network.remove_second()
+
+    for volume in volumes:
+        volume.writer.wait_for_progress()
+    assert "does not answer" not in lab.daemon.log()
+    scenario.verify()
+
+
+def test_a_network_that_arrives_brings_its_volumes_without_a_fetch(lab, scenario):
+    lab.configure("[metadata]\nburst = 1\nrefill = 3600\n")
+    moved = scenario.add("moved", named=True)
+    late = scenario.add("late", export=lab.server(subnet="second").export())
+    lab.daemon.start()
+    lab.wait_for("moved")
+    scenario.write(moved)
+    scenario.move(moved, subnet="second")
+    for volume, state in ((late, "waiting"), (moved, "unreachable")):
+        missing = f"{volume.server.address}: no route"
+        lab.wait_until(lambda v=volume, s=state, m=missing: m in lab.wait_for(v.name, s)["reason"])
+    asked = len(lab.metadata.requests)
+
+    lab.network.add_second()
+
+    scenario.arrived(late), scenario.arrived(moved)
+    assert len(lab.metadata.requests) == asked
+    scenario.verify(moved)
