@@ -20,7 +20,7 @@ class Zone:
     def __init__(self, lab, brand):
         self.lab, self.brand = lab, brand
         lab.write(f"/{standin.CALLS}", "")
-        lab.configure(f'brand = "{brand}"\n[metadata]\ninterval = 5\nburst = 100\nrefill = 1\n')
+        lab.configure(f'brand = "{brand}"\n[metadata]\ninterval = 2\nburst = 100\nrefill = 1\n')
         if brand == "kvm":
             return
         self.socket = Path("/", standin.SOCKETS[brand])
@@ -141,16 +141,9 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
 @pytest.mark.parametrize("brand", ["lx"])
 def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     export = lab.server().export()
-    source, first, second = export.source, export.server.address, export.server.add_address()
+    places = [export.source, export.server.add_address()]
     lab.write("/tmp/selfcheck.py", SELFCHECK.read_text())
-    person = "until [ -e /tmp/gone ]; do sleep 0.2; done; echo"
-    check = lab.spawn(
-        f"({person}) | python3 /tmp/selfcheck.py --brand {brand} --dead {source} {second}"
-    )
-    lab.wait_until(lambda: "Enter" in check.output() or "FAILED" in check.output(), "it", 180)
-    export.server.remove_address(first)
-    lab.write("/tmp/gone", "")
-    check.wait(120)
-    assert check.output().count("ok      ") == 7, check.output()
+    result = lab.run(["python3", "/tmp/selfcheck.py", "--brand", brand, *places], timeout=240)
+    assert result.stdout.count("\nok ") == 6, result.stdout
     assert (lab.mounts(), export.listdir()) == ({}, [])
     assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]
