@@ -1,6 +1,6 @@
 """Frozen data that the layers hand to each other."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 from typing import Optional
@@ -24,6 +24,12 @@ def nfs_source(host: str, export: str) -> str:
 
 def is_beneath(path: str, parent: str) -> bool:
     return path.startswith(parent.rstrip("/") + "/") and path != parent
+
+
+def ancestors(path: str) -> Iterator[str]:
+    """Innermost first, and without the root."""
+    while path := path.rpartition("/")[0]:
+        yield path
 
 
 # What is wanted

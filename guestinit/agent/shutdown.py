@@ -1,7 +1,6 @@
 """Unmounts our volumes before the network goes, within a time limit and without force."""
 
 import logging
-import os
 import threading
 import time
 from contextlib import suppress
@@ -11,15 +10,19 @@ from guestinit.agent.memory import Claims
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
 from guestinit.model import Mount, is_beneath
+from guestinit.nfs.rpc import Connection
 from guestinit.plan import Decision
 
 log = logging.getLogger(__name__)
+
+_PATIENCE = 2
 
 
 def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
     """Returns the volumes that had to be left."""
     deadline = time.monotonic() + timeout
     reasons: dict[str, str] = {}
+    flushed: set[str] = set()
 
     def ours() -> list[Mount]:
         known = claims.by_path
@@ -37,6 +40,11 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
             brand.unmount(mount)
         except GuestinitError as error:
             reasons[mount.mountpoint] = str(error)
+            # A flush to a dead server cannot be killed, and would hold the shutdown up itself.
+            with suppress(GuestinitError, OSError):
+                Connection(mount.address, mount.port, _PATIENCE).close()
+                if brand.flush(mount, max(deadline - time.monotonic(), 0)):
+                    flushed.add(mount.mountpoint)
 
     # Deepest first, so that each has started before its parent waits for it.
     workers = {
@@ -48,15 +56,10 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
     for worker in workers.values():
         worker.join(max(deadline - time.monotonic(), 0))
 
-    left = ours()
-    outcome = "data may be unwritten"
-    if left and (remaining := deadline - time.monotonic()) > 0:
-        with suppress(GuestinitError):
-            child.call(os.sync, remaining, "flushing")
-            outcome = "its data has been flushed"
     child.kill_all()
     decisions = []
-    for mount in left:
+    for mount in ours():
+        outcome = "its data is flushed" if mount.mountpoint in flushed else "data may be unwritten"
         name = claims.by_path[mount.mountpoint].name
         reason = f"{reasons.get(mount.mountpoint, 'its server does not answer')}; {outcome}"
         log.warning("%s: left mounted: %s", name, reason)

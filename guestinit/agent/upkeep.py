@@ -11,9 +11,8 @@ from guestinit.agent.memory import Memory
 from guestinit.brands.base import Brand
 from guestinit.jobs import Jobs
 from guestinit.logs import cause
-from guestinit.model import Mount, MountTable, Wanted
+from guestinit.model import Mount, MountTable, Wanted, ancestors
 from guestinit.plan import Decision
-from guestinit.plan.scene import ancestors
 
 log = logging.getLogger(__name__)
 

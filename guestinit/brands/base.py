@@ -90,6 +90,10 @@ class Brand(ABC):
         any remark for the record."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
 
+    def flush(self, mount: Mount, timeout: float) -> bool:
+        """Writes out a busy mount's data, if it can. Only for a server that answers."""
+        return False
+
     def reconnect(self, mount: Mount) -> None:  # noqa: B027
         """Its server is back: spares the mount the rest of TCP's backoff."""
 

@@ -141,6 +141,11 @@ class Kvm(Brand):
     def has_locks(self, mount: Mount) -> bool:
         return mount.device in nfsfs.parse_locks(machine.read(self.root / "proc/locks"))
 
+    def flush(self, mount: Mount, timeout: float) -> bool:
+        path = mount.mountpoint
+        child.call(partial(libc.sync_file_system, path), timeout, f"flushing {path}")
+        return True
+
     def reconnect(self, mount: Mount) -> None:
         redirected = mount.group.startswith(_REDIRECTED)
         address = mount.group.removeprefix(_REDIRECTED) if redirected else mount.address

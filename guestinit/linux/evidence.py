@@ -15,7 +15,7 @@ from guestinit.errors import HungError
 from guestinit.linux import libc
 from guestinit.linux.holders import open_paths
 from guestinit.linux.nfsfs import Superblock
-from guestinit.model import Identity, Mount, Witness, is_beneath
+from guestinit.model import Identity, Mount, Witness, ancestors
 
 _MOST_READERS, _MOST_WRITERS = 8, 256
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
@@ -39,8 +39,8 @@ class Evidence:
     ) -> dict[str, Identity]:
         """`mounts` are all that there are."""
         # The way to a nested mount leads through another server, which may be the dead one.
-        paths = [mount.mountpoint for mount in mounts if mount.mountpoint]
-        nested = {path for path in paths if any(is_beneath(path, top) for top in paths)}
+        paths = {mount.mountpoint for mount in mounts}
+        nested = {path for path in paths if not paths.isdisjoint(ancestors(path))}
         direct = [mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested]
 
         def search() -> tuple[dict[str, list[Witness]], dict[Mount, _Root]]:

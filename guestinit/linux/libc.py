@@ -57,6 +57,14 @@ def unmount(path: str, flags: int = 0) -> None:
     _check(_libc.umount2(os.fsencode(path), flags | _UMOUNT_NOFOLLOW), path)
 
 
+def sync_file_system(path: str) -> None:
+    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
+    try:
+        _check(_libc.syncfs(descriptor), path)
+    finally:
+        os.close(descriptor)
+
+
 def die_with_parent() -> None:
     """For a child whose late success would come as a surprise to the next agent."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -137,7 +137,13 @@ class Server:
         if finding.verdict is Verdict.DIFFERENT:
             self._trusted_from[question] = now + _TRUST_AFTER
             return finding
-        if finding.verdict is Verdict.UNPROVEN and remembered and not trusted:
+        # A volume that was empty can never prove itself, and has nothing to lose by new notes.
+        if (
+            finding.verdict is Verdict.UNPROVEN
+            and remembered
+            and remembered.witnesses
+            and not trusted
+        ):
             return finding
         self._trusted_from[question] = now
         roots = [known.root.handle for known in (kernel, remembered) if known and known.root]

@@ -3,9 +3,9 @@
 from dataclasses import replace
 from typing import Optional
 
-from guestinit.model import Candidate, Finding, Mount, Verdict, Volume
+from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, ancestors
 from guestinit.plan.data import Action, Decision
-from guestinit.plan.scene import Scene, ancestors, where
+from guestinit.plan.scene import Scene, where
 
 CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
 

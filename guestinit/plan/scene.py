@@ -1,18 +1,12 @@
 """The planner's view of one pass: the facts, indexed, and the questions raised so far."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from posixpath import dirname
+from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.config import EVERY_VOLUME
-from guestinit.model import Candidates, Finding, Mount, Question, Volume, Wanted
+from guestinit.model import Candidates, Finding, Mount, Question, Volume, Wanted, ancestors
 from guestinit.plan.data import Claim, Observed
-
-
-def ancestors(path: str) -> Iterator[str]:
-    while (path := dirname(path)).strip("/"):
-        yield path
 
 
 def export_question(volume: Volume, address: str, versions: tuple[int, ...]) -> Question:

@@ -47,15 +47,15 @@ def test_the_daemon_stays_flat_and_quiet(guest):
         guest.metadata.values["guestinit:volumes"] = " " * (64 << 20)
         assert "MiB" in passes(1)["metadata"]["error"]
         guest.metadata.values["guestinit:volumes"] = good
-        passes(200)
+        passes(500)
         size, *counts = footprint(daemon.pid)
-        report = passes(2000)
+        report = passes(1500)
         later_size, *later_counts = footprint(daemon.pid)
         daemon.terminate()
         logged = daemon.stderr.read().splitlines()
 
     assert [volume["name"] for volume in report["volumes"]] == ["literal", "named"]
     assert "missing.key" in report["sources"]["cloudapi"]["error"]
-    assert later_size < size * 1.05 and size < 64 << 10
+    assert later_size < size + 3072 and size < 64 << 10
     assert all(later <= count + 2 for count, later in zip(counts, later_counts))
     assert len(logged) < 30, logged

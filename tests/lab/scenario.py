@@ -7,6 +7,8 @@ from tests.lab.servers import Export
 from tests.lab.writer import Writer
 
 PROTOCOLS = {"v3": "vers=3", "v3-nconnect": "vers=3,nconnect=4", "v4.1": "vers=4.1"}
+BOOT_DROP_IN = "/etc/systemd/system/guestinit-boot.service.d/brief.conf"
+BRIEF_BOOT = "[Service]\nExecStart=\nExecStart=/usr/bin/guestinit boot --timeout 6\n"
 
 
 @dataclass

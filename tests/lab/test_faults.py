@@ -1,6 +1,8 @@
 """Dead servers, missing tools and troublesome mountpoints."""
 
-import json
+import re
+
+from tests.lab.scenario import BOOT_DROP_IN, BRIEF_BOOT
 
 MAPPED_WRITER = """
 import mmap, os
@@ -135,27 +137,45 @@ def test_a_renamed_parent_does_not_make_a_mount_unused(lab, scenario):
     scenario.verify()
 
 
-def test_a_reboot_flushes_what_it_can_and_waits_for_no_dead_server(lab, scenario):
-    """F9 and F10."""
+def hold_unwritten(lab, volume):
+    holder = lab.spawn(["exec", "python3", "-SIc", UNSYNCED_WRITER, volume.name])
+    lab.wait_until(holder.output)
+    assert volume.export.read("unwritten") == ""
+
+
+def test_shutdown_gives_up_on_data_for_a_dead_server_and_forces_nothing(lab, scenario):
+    """F10."""
+    dead, _ = scenario.add("dead", "vers=3"), scenario.add("idle")
+    scenario.start(writers=False)
+    hold_unwritten(lab, dead)
+    dead.server.black_hole()
+    lab.daemon.stop()
+
+    result = lab.guestinit("shutdown", timeout=60)
+
+    assert (result.returncode, list(lab.mounts())) == (3, ["/mnt/dead"])
+    assert re.search("dead: left mounted.*data may be unwritten", result.stderr)
+    assert lab.run("pgrep -f '[g]uestinit shutdown'", check=False).stdout == ""
+    dead.server.restore()
+    lab.run("sync -f /mnt/dead")
+    assert dead.export.read("unwritten") == "dead"
+
+
+def test_a_reboot_flushes_and_waits_neither_for_a_dead_server_nor_for_dns(lab, scenario):
+    """F9 and F10. The boot also comes before any lock service."""
     healthy, dead = scenario.add("healthy", "vers=3"), scenario.add("dead", "vers=3", named=True)
+    lab.write(BOOT_DROP_IN, BRIEF_BOOT)
     lab.daemon.start(boot=True)
     lab.wait_for("healthy"), lab.wait_for("dead")
-    for name in ("healthy", "dead"):
-        holder = lab.spawn(["exec", "python3", "-SIc", UNSYNCED_WRITER, name])
-        lab.wait_until(holder.output)
-    assert healthy.export.read("unwritten") == ""
+    hold_unwritten(lab, healthy)
     dead.server.black_hole()
     lab.dns.stop()
     lab.run("rm /var/lib/guestinit/*")
 
-    lab.reboot()
+    lab.reboot(timeout=150)
 
     assert healthy.export.read("unwritten") == "healthy"
     assert lab.run("systemctl is-active multi-user.target").stdout == "active\n"
-    states = {
-        v["name"]: v["state"]
-        for v in json.loads(lab.guestinit("status", "--json").stdout)["volumes"]
-    }
-    assert states == {"healthy": "mounted", "dead": "waiting"}
+    lab.wait_for("healthy"), lab.wait_for("dead", "waiting")
     lab.dns.start()
     lab.wait_for("dead")

@@ -3,6 +3,8 @@
 import json
 import re
 
+from tests.lab.scenario import BOOT_DROP_IN, BRIEF_BOOT
+
 NAMED_SERVER = "files.example.test:/exports/data /mnt/data nfs vers=4.1,_netdev 0 0\n"
 NEEDS_DATA = """
 [Unit]
@@ -40,8 +42,9 @@ def test_from_a_hung_application_to_a_pinned_volume_and_back(lab, scenario):
     lab.wait_for("data", origin="guestinit:volumes", address=new)
     assert re.search(r"moved.* to " + new, lab.guestinit("events").stdout)
     assert re.search(r'moves_total\{volume="data"\} 1', lab.read("/tmp/guestinit.prom"))
-    priorities = lab.daemon.journal("-u guestinit -p warning")
-    assert "unreachable" in priorities and "data: moved" not in priorities
+    entries = map(json.loads, lab.daemon.journal("-u guestinit -o json").splitlines())
+    priorities = {tuple(entry["MESSAGE"].split(": ")[:2]): entry["PRIORITY"] for entry in entries}
+    assert (priorities["data", "unreachable"], priorities["data", "moved"]) == ("4", "6")
     scenario.verify()
 
 
@@ -74,14 +77,14 @@ def test_a_fault_at_every_start_brings_spaced_restarts_and_leaves_the_mounts(lab
     scenario.add()
     scenario.start()
     lab.configure("stratgy = 1\n")
+    began = lab.now()
     lab.run("systemctl kill -s KILL guestinit")
 
-    def failures():
-        lines = [line for line in lab.daemon.log().splitlines() if "strategy" in line]
-        return lines[1:] and [float(line[1:].partition("]")[0]) for line in lines]
+    def starts():
+        return lab.daemon.log().count("did you mean strategy?")
 
-    first, second, *_ = lab.wait_until(failures, every=1)
-    assert second - first >= 5
+    lab.wait_until(lambda: starts() >= 2, every=1)
+    assert starts() <= (lab.now() - began) / 5
     scenario.verify()
 
 
@@ -89,10 +92,7 @@ def test_an_image_of_a_running_guest_uses_nothing_of_it(lab, scenario):
     """F24, and a boot with no metadata to be had."""
     scenario.add("original")
     scenario.start(writers=False)
-    lab.write(
-        "/etc/systemd/system/guestinit-boot.service.d/brief.conf",
-        "[Service]\nExecStart=\nExecStart=/usr/bin/guestinit boot --timeout 6\n",
-    )
+    lab.write(BOOT_DROP_IN, BRIEF_BOOT)
     lab.metadata.silent = True
     lab.machine.uuid = "0e3d1b7a-52c4-4f09-8a61-c94b7d20e5f8"
 

@@ -80,8 +80,8 @@ def test_the_contract(lab, zone, brand):
 def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
     server = lab.server()
     exports = {name: server.export(f"/exports/{name}") for name in ("idle", "busy", "hooked")}
-    for name, export in exports.items():
-        export.write("contents", name)
+    for name in ("idle", "hooked"):  # and one starts empty
+        exports[name].write("contents", name)
     first = server.address
 
     def point(address, *names):
