@@ -12,19 +12,25 @@ SDIST = $(DIST)/guestinit-$(VERSION).tar.gz
 DEB = $(DIST)/guestinit_$(VERSION)_all.deb
 BUNDLE = $(DIST)/guestinit-$(VERSION)-bundle.tar.gz
 RPM = $(DIST)/guestinit-$(VERSION)-1.noarch.rpm
+KVM = $(DIST)/guestinit-$(VERSION)-kvm
+LX = $(DIST)/guestinit-$(VERSION)-lx
 
 # `needs` installs Debian packages, by way of the Makefile's own target.
 needs = @$(MAKE) --no-print-directory packages APT_PACKAGES="$(1)"
 build = SOURCE_DATE_EPOCH=$$(git log -1 --format=%ct $(COMMIT)) VERSION=$(VERSION) \
 	COMMIT=$(COMMIT) TOOLS=$(abspath $(BUILD)/tools) packaging/build.sh
+as_root = $(if $(SUDO),$(SUDO) --preserve-env=HOME$(comma)http_proxy$(comma)GUESTINIT_LAB_CACHE)
+comma = ,
 
-.PHONY: wheel sdist deb bundle rpm always
+.PHONY: wheel sdist deb bundle rpm scripts image-kvm image-lx test-images test-versions always
 
 wheel: $(WHEEL)
 sdist: $(SDIST)
 deb: $(DEB)
 bundle: $(BUNDLE)
 rpm: $(RPM)
+image-kvm: $(KVM).raw $(DIST)/install-image.sh
+image-lx: $(LX).tar.gz $(DIST)/install-image.sh
 
 # Touched only when the commit is another.
 $(BUILD)/commit: always
@@ -55,3 +61,36 @@ $(BUNDLE): $(WHEEL) packaging/bundle.lock $(wildcard packaging/bundle/*)
 $(RPM): $(BUNDLE) $(wildcard packaging/rpm/*)
 	$(call needs,rpm rpmlint)
 	$(build) rpm $@ $<
+
+# By way of the environment, since a URL may hold anything.
+scripts: export BUNDLE_URL = $(value URL)
+scripts: $(if $(SHA256),,$(BUNDLE))
+	@mkdir -p $(DIST)
+	@python3 images/scripts.py $(DIST) "$$BUNDLE_URL" \
+		"$(or $(SHA256),$$(sha256sum <$(BUNDLE) | cut -c-64))"
+
+$(KVM).raw: $(DEB) images/build.sh images/root.sh images/manifest.py $(shell find images/kvm)
+	$(call needs,mmdebstrap debian-archive-keyring e2fsprogs dosfstools mtools fdisk)
+	$(as_root) images/build.sh kvm $< $@
+	python3 images/manifest.py kvm $(VERSION) $@ >$(KVM).json
+
+$(LX).tar.gz: $(DEB) images/build.sh images/root.sh images/manifest.py $(shell find images/lx)
+	$(call needs,mmdebstrap debian-archive-keyring)
+	$(as_root) images/build.sh lx $< $@
+	python3 images/manifest.py lx $(VERSION) $@ >$(LX).json
+
+$(DIST)/install-image.sh: images/install-image.sh
+	cp $< $@
+
+# The library with which imgadm checks a manifest.
+$(BUILD)/node_modules/imgmanifest:
+	$(if $(shell command -v npm),,$(call needs,npm))
+	npm install --silent --ignore-scripts --no-save --prefix $(BUILD) imgmanifest@3.2.1
+
+test-images: setup sdist deb bundle rpm image-kvm image-lx $(BUILD)/node_modules/imgmanifest
+	$(call needs,ovmf)
+	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \
+		$(BIN)/pytest tests/images -v --durations=10 $(ARGS)
+
+test-versions: setup $(SDIST)
+	$(BIN)/python packaging/matrix.py $(SDIST) $(BUILD)/matrix $(ARGS)

@@ -1,0 +1,17 @@
+"""What `make` has put in dist/."""
+
+from pathlib import Path
+
+from guestinit import __version__
+
+CHECKOUT = Path(__file__).parents[2]
+DIST = CHECKOUT / "dist"
+NAME = f"guestinit-{__version__}"
+WHEEL = DIST / f"{NAME}-py3-none-any.whl"
+SDIST = DIST / f"{NAME}.tar.gz"
+DEB = DIST / f"guestinit_{__version__}_all.deb"
+RPM = DIST / f"{NAME}-1.noarch.rpm"
+BUNDLE = DIST / f"{NAME}-bundle.tar.gz"
+DISK = DIST / f"{NAME}-kvm.raw"
+TREE = DIST / f"{NAME}-lx.tar.gz"
+MANIFESTS = {DISK: DIST / f"{NAME}-kvm.json", TREE: DIST / f"{NAME}-lx.json"}
