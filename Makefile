@@ -25,7 +25,7 @@ test-host: setup $(BIN)/promtool
 
 test-lab: setup
 	$(BIN)/python -m tests.lab image
-	$(BIN)/pytest -m lab -v --durations=10 $(ARGS)
+	$(BIN)/pytest -m lab -v --instafail --durations=15 $(ARGS)
 
 demo: setup
 	$(BIN)/python -m tests.lab.demo

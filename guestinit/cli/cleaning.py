@@ -16,7 +16,7 @@ from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.events import FILES as EVENT_FILES
 from guestinit.inputs import overrides
-from guestinit.plan.scene import ancestors
+from guestinit.model import ancestors
 from guestinit.status import STATUS_FILE
 from guestinit.store import Store
 

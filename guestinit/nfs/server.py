@@ -137,7 +137,7 @@ class Server:
         if finding.verdict is Verdict.DIFFERENT:
             self._trusted_from[question] = now + _TRUST_AFTER
             return finding
-        # A volume that was empty can never prove itself, and has nothing to lose by new notes.
+        # A volume that was empty can never prove itself, and new notes cost it nothing.
         if (
             finding.verdict is Verdict.UNPROVEN
             and remembered
