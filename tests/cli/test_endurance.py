@@ -8,13 +8,12 @@ from guestinit import control
 
 REFUSING = """
 [metadata]
-burst = 1000
+burst = 200
 refill = 1
 [cloudapi]
 url = "https://127.0.0.1:8443"
 account = "acme"
 key = "missing.key"
-burst = 1000
 """
 
 
