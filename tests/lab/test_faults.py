@@ -18,7 +18,7 @@ while True:
 UNSYNCED_WRITER = """
 import os, sys, time
 os.write(os.open(f"/mnt/{sys.argv[1]}/unwritten", os.O_WRONLY | os.O_CREAT), sys.argv[1].encode())
-print("written", flush=True)
+os.mkdir(f"/tmp/{sys.argv[1]}")
 time.sleep(600)
 """
 
@@ -137,23 +137,27 @@ def test_a_renamed_parent_does_not_make_a_mount_unused(lab, scenario):
     scenario.verify()
 
 
-def hold_unwritten(lab, volume):
-    holder = lab.spawn(["exec", "python3", "-SIc", UNSYNCED_WRITER, volume.name])
-    lab.wait_until(holder.output)
+def hold_unwritten(lab, volume, as_service=False):
+    service = ["systemd-run", "--collect", "-p", "After=remote-fs.target"] if as_service else []
+    lab.write("/tmp/holder.py", UNSYNCED_WRITER)
+    lab.spawn(["exec", *service, "python3", "-SI", "/tmp/holder.py", volume.name])
+    lab.wait_until(lambda: lab.exists(f"/tmp/{volume.name}"))
     assert volume.export.read("unwritten") == ""
 
 
 def test_shutdown_gives_up_on_data_for_a_dead_server_and_forces_nothing(lab, scenario):
     """F10."""
-    dead, _ = scenario.add("dead", "vers=3"), scenario.add("idle")
+    dead, busy = scenario.add("dead", "vers=3"), scenario.add("busy")
+    scenario.add("idle", export=busy.server.export("/exports/idle"))
     scenario.start(writers=False)
-    hold_unwritten(lab, dead)
+    hold_unwritten(lab, dead), hold_unwritten(lab, busy)
     dead.server.black_hole()
     lab.daemon.stop()
 
     result = lab.guestinit("shutdown", timeout=60)
 
-    assert (result.returncode, list(lab.mounts())) == (3, ["/mnt/dead"])
+    assert (result.returncode, sorted(lab.mounts())) == (3, ["/mnt/busy", "/mnt/dead"])
+    assert busy.export.read("unwritten") == "busy"
     assert re.search("dead: left mounted.*data may be unwritten", result.stderr)
     assert lab.run("pgrep -f '[g]uestinit shutdown'", check=False).stdout == ""
     dead.server.restore()
@@ -167,7 +171,7 @@ def test_a_reboot_flushes_and_waits_neither_for_a_dead_server_nor_for_dns(lab, s
     lab.write(BOOT_DROP_IN, BRIEF_BOOT)
     lab.daemon.start(boot=True)
     lab.wait_for("healthy"), lab.wait_for("dead")
-    hold_unwritten(lab, healthy)
+    hold_unwritten(lab, healthy, as_service=True)
     dead.server.black_hole()
     lab.dns.stop()
     lab.run("rm /var/lib/guestinit/*")
