@@ -44,6 +44,11 @@ _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
 
 
+def _redirected_from(mount: Mount) -> str:
+    """The address that the kernel believes in, or "" for a mount that moves by repointing."""
+    return mount.group.partition(_REDIRECTED)[2]
+
+
 class Kvm(Brand):
     name = "kvm"
     versions = (4, 3)
@@ -55,7 +60,6 @@ class Kvm(Brand):
         self._stalls = nfsfs.Stalls()
         self._redirects = redirect.Redirects()
         self._has_nft = redirect.is_installed()
-        self._unconfirmed: set[str] = set()  # redirected groups whose I/O has not got through
 
     def machine(self) -> Machine:
         return machine.identify(self.root, self.config.run_dir)
@@ -76,10 +80,9 @@ class Kvm(Brand):
         can_redirect = strategy in ("auto", "redirect") and self._has_nft
 
         def place(mount: Mount) -> Mount:
-            group = _REDIRECTED + mount.address
-            redirected = replace(mount, group=group, torn=group in self._unconfirmed)
+            redirected = replace(mount, group=_REDIRECTED + mount.address)
             if rule := rules.get(mount.address):
-                return replace(redirected, address=rule.target)
+                return replace(redirected, address=rule.target, torn=rule.unconfirmed)
             fallback = redirected if can_redirect else mount
             return repointed.get((mount.device, mount.mountpoint), fallback)
 
@@ -115,20 +118,18 @@ class Kvm(Brand):
         return self._evidence.gather(mounts, self._kernel_table()[0], self._superblocks())
 
     def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
-        group = mounts[0].group
-        redirected = group.startswith(_REDIRECTED)
-        if redirected:
-            self._unconfirmed.add(group)
-            ports = {mount.port for mount in mounts}
-            self._redirects.point(group.removeprefix(_REDIRECTED), address, ports)
+        original = _redirected_from(mounts[0])
+        if original:
+            self._redirects.point(original, address, {mount.port for mount in mounts})
         else:
             self._repointer.move(mounts, self._kernel_table()[0], address)
         # statvfs is never answered from a cache. Any answer will do, even an error.
         path = min((mount.mountpoint for mount in mounts if mount.mountpoint), key=len)
         with suppress(OSError):
             child.call(lambda: os.statvfs(path).f_bsize, _CONFIRM_TIMEOUT, f"I/O on {path}")
-        self._unconfirmed.discard(group)
-        if not redirected:
+        if original:
+            self._redirects.confirm(original)
+        else:
             self._repointer.confirm(mounts, address)
         watched = {m.first_address for m in mounts if m.version == 3 and self.has_locks(m)}
         with suppress(GuestinitError):
@@ -147,9 +148,7 @@ class Kvm(Brand):
         return True
 
     def reconnect(self, mount: Mount) -> None:
-        redirected = mount.group.startswith(_REDIRECTED)
-        address = mount.group.removeprefix(_REDIRECTED) if redirected else mount.address
-        sockets.drop_nfs(address, [mount.port])
+        sockets.drop_nfs(_redirected_from(mount) or mount.address, [mount.port])
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         self._repointer.save()

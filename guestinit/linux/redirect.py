@@ -7,7 +7,7 @@ import re
 import shutil
 import threading
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Optional
 
 from guestinit import child
@@ -20,7 +20,7 @@ PROGRAMS = ("nft", "conntrack")
 _TABLE = "guestinit"
 # The inet family has NAT only from Linux 5.2.
 _FAMILIES = ("ip", "ip6")
-_COMMENT = re.compile(r'comment "([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)"')
+_COMMENT = re.compile(r'comment "([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)( unconfirmed)?"')
 _TIMEOUT = 10
 
 
@@ -28,6 +28,7 @@ _TIMEOUT = 10
 class Rule:
     target: str
     ports: frozenset[int]
+    unconfirmed: bool = False  # no I/O has been seen to get through it yet
 
 
 def is_installed() -> bool:
@@ -36,8 +37,8 @@ def is_installed() -> bool:
 
 def parse(listing: str) -> dict[str, Rule]:
     return {
-        original: Rule(target, frozenset(map(int, filter(None, ports.split(",")))))
-        for original, target, ports in _COMMENT.findall(listing)
+        original: Rule(target, frozenset(map(int, filter(None, ports.split(",")))), bool(mark))
+        for original, target, ports, mark in _COMMENT.findall(listing)
     }
 
 
@@ -49,7 +50,8 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         if _family(original) != family:
             continue
         ports = ",".join(map(str, sorted(rule.ports)))
-        action = f'dnat to {rule.target} comment "{original} to {rule.target} ports {ports}"'
+        record = f"{original} to {rule.target} ports {ports}{' unconfirmed' * rule.unconfirmed}"
+        action = f'dnat to {rule.target} comment "{record}"'
         # The lock manager's port changes when its server restarts, so it is known by its source.
         for traffic in (f"dport {{ {ports},{PORTMAPPER_PORT} }}", f"sport {_span(KERNEL_PORTS)}"):
             translate.append(f"{family} daddr {original} tcp {traffic} {action}")
@@ -88,18 +90,25 @@ class Redirects:
             return self._read()
 
     def point(self, original: str, target: str, ports: Collection[int]) -> None:
-        """Redirects new connections, and ends the old ones. Pointing home removes the rule."""
+        """Redirects new connections, and ends the old ones."""
         with self._lock:
-            rules = {**self._read(), original: Rule(target, frozenset(ports))}
-            if target == original:
-                del rules[original]
-            self._write(_family(original), rules)
+            rule = Rule(target, frozenset(ports), unconfirmed=True)
+            self._write(_family(original), {**self._read(), original: rule})
         # The kernel reconnects from the same port, and would meet the old translation.
         family = "ipv6" if ":" in original else "ipv4"
         for port in {*ports, *(each.port for each in sockets.nfs_connections(original, ports))}:
             flow = ["-f", family, "-p", "tcp", "--orig-dst", original, "--dport", str(port)]
             child.run(["conntrack", "-D", *flow], _TIMEOUT)
         sockets.drop_nfs(original, ports)
+
+    def confirm(self, original: str) -> None:
+        """Notes that I/O has got through. A rule that points home has then done its job."""
+        with self._lock:
+            rules = dict(self._read())
+            if rule := rules.pop(original, None):
+                if rule.target != original:
+                    rules[original] = replace(rule, unconfirmed=False)
+                self._write(_family(original), rules)
 
     def keep_only(self, originals: Collection[str]) -> None:
         with self._lock:

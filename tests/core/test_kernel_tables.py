@@ -84,5 +84,8 @@ def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
 
 
 def test_redirect_rules_can_be_read_back_from_their_own_text():
-    rules = {A: redirect.Rule(B, frozenset({2049})), "::1": redirect.Rule("::2", frozenset({1, 2}))}
+    rules = {
+        A: redirect.Rule(B, frozenset({2049})),
+        "::1": redirect.Rule("::2", frozenset({1, 2}), True),
+    }
     assert redirect.parse(redirect.render("ip", rules) + redirect.render("ip6", rules)) == rules
