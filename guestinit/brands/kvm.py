@@ -27,6 +27,7 @@ from guestinit.linux import (
     sockets,
 )
 from guestinit.linux.repoint import Repointer
+from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
     Holder,
@@ -57,7 +58,7 @@ class Kvm(Brand):
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
         self._evidence = evidence.Evidence(root / "proc")
-        self._stalls = nfsfs.Stalls()
+        self._stalls = Stalls(root / "proc")
         self._redirects = redirect.Redirects()
         self._has_nft = redirect.is_installed()
 
@@ -89,9 +90,7 @@ class Kvm(Brand):
         return MountTable(tuple(map(place, mounts)), others)
 
     def stalled(self) -> set[str]:
-        mountstats = (self.root / "proc/self/mountstats").read_bytes()
-        stalled = self._stalls.update(nfsfs.parse_counters(mountstats))
-        return {nfsfs.decode_path(mountpoint) for mountpoint in stalled}
+        return self._stalls.look()
 
     def wakeups(self) -> Mapping[int, int]:
         wakeups = {self._mount_changes: select.POLLPRI}

@@ -1,6 +1,5 @@
-"""The NFS client's tables in /proc: its superblocks, and the counters of its transports."""
+"""The NFS client's tables in /proc: its superblocks and locks."""
 
-import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -13,11 +12,7 @@ _SUPERBLOCK = re.compile(
     r"^v([0-9]) +([0-9a-f]{32}|[0-9a-f]{8}) +([0-9a-f]+) +([0-9]+:[0-9]+) +([0-9a-f]+):([0-9a-f]+)",
     re.MULTILINE,
 )
-# After the protocol come the source port, binds, connects, connect time and idle time.
-_TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 _LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* ([0-9a-f]+):([0-9a-f]+):[0-9]+ ")
-
-Counters = dict[bytes, list[tuple[int, int]]]
 
 
 @dataclass(frozen=True)
@@ -76,43 +71,6 @@ def _mount(
     )
 
 
-def parse_counters(mountstats: bytes) -> Counters:
-    """Requests sent and replies received on each transport, by mountpoint as the kernel spells
-    it in `/proc/self/mountstats`."""
-    counters = {}
-    for section in mountstats.split(b"\ndevice "):
-        if transports := _TRANSPORT.findall(section):
-            mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
-            counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
-    return counters
-
-
 def parse_locks(text: str) -> set[str]:
     """The devices on which `/proc/locks` shows a lock."""
     return {f"{int(major, 16)}:{int(minor, 16)}" for major, minor in _LOCK.findall(text)}
-
-
-def decode_path(spelling: bytes) -> str:
-    return mountinfo.unescape(os.fsdecode(spelling))
-
-
-class Stalls:
-    """Notices a request that waits from one look at the counters to the next."""
-
-    def __init__(self) -> None:
-        self._before: Counters = {}
-        self._reported: set[tuple[bytes, int, int]] = set()
-
-    def update(self, counters: Counters) -> set[bytes]:
-        """The mountpoints that have stalled since the last call."""
-        # A request that was sent twice is answered once, so a gap can stay for good. Each is
-        # reported once, and costs one probe.
-        waiting = {
-            (mountpoint, sent, received)
-            for mountpoint, transports in counters.items()
-            for (sent, received), before in zip(transports, self._before.get(mountpoint, ()))
-            if sent > received == before[1]
-        }
-        news = waiting - self._reported
-        self._before, self._reported = counters, waiting
-        return {mountpoint for mountpoint, _, _ in news}

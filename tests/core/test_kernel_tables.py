@@ -2,10 +2,11 @@
 
 from dataclasses import replace
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import mountinfo, nfsfs, redirect, trails
+from guestinit.linux import mountinfo, nfsfs, redirect, stalls, trails
 from guestinit.linux.trails import Trail
 from guestinit.model import Mount
 
@@ -42,14 +43,38 @@ def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
 def test_damaged_tables_never_raise(at, noise, junk):
     blocks = nfsfs.parse_volumes(VOLUMES[:at] + noise + VOLUMES[at:])
     assert len(blocks) >= 1
-    assert nfsfs.parse_counters(mountstats(5, 4) + junk)[b"/mnt/a\\040b"][0] == (5, 4)
+    assert stalls.parse_counters(mountstats(5, 4) + junk)[b"/mnt/a\\040b"][0] == (5, 4)
 
 
-def test_a_request_that_waits_is_reported_once_and_a_busy_transport_never():
-    stalls = nfsfs.Stalls()
-    counts = [(5, 5), (9, 7), (20, 18), (21, 18), (21, 18), (21, 21), (21, 21), (22, 21)]
-    seen = [bool(stalls.update(nfsfs.parse_counters(mountstats(*pair)))) for pair in counts]
+@pytest.fixture
+def look(tmp_path):
+    """Sets the kernel's counters, and says whether a stall is reported."""
+    watcher = stalls.Stalls(tmp_path)
+    for folder in ("self", "net/rpc"):
+        (tmp_path / folder).mkdir(parents=True)
+
+    def look(sent, received, begun=None):
+        (tmp_path / "self/mountstats").write_bytes(mountstats(sent, received))
+        if begun:
+            (tmp_path / "net/rpc/nfs").write_text(f"net 0 0 0 0\nrpc {begun} 0 {begun}\n")
+        return watcher.look() == {"/mnt/a b"}
+
+    return look
+
+
+@pytest.mark.parametrize("has_totals", [False, True])
+def test_a_request_that_waits_is_reported_once_and_a_busy_transport_never(look, has_totals):
+    counts = [(5, 5), (9, 7), (20, 18), (21, 18), (21, 18), (21, 21), (22, 22), (23, 22)]
+    seen = [look(sent, received, sent * has_totals) for sent, received in counts]
     assert seen == [False, False, False, True, False, False, False, True]
+
+
+def test_the_counters_are_read_until_they_rest_and_then_only_after_a_new_call(look):
+    backlog = [(10, 5), (20, 15), (25, 15)]  # all begun at once, and sent one after another
+    assert [look(*pair, begun=99) for pair in backlog] == [False, False, True]
+    assert not look(25, 15, begun=99)
+    assert not look(26, 15, begun=99)
+    assert look(26, 15, begun=100)
 
 
 def test_a_trail_keeps_two_servers_apart_at_one_address():
