@@ -56,6 +56,10 @@ class Names:
             purpose = name not in self._running and state.schedule.due(now, state.trouble)
             if purpose:
                 due.setdefault(purpose, []).append(name)
+        if Purpose.ROUTINE in due:
+            # Names that wait only for their jitter go along, so that the daemon wakes once for all.
+            taken = self._running.union(*due.values())
+            due[Purpose.ROUTINE] += [n for n in names if n not in taken and self._has_expired(n)]
         # Trouble goes first, so that a thousand routine lookups cannot delay a move.
         order = sorted(due, key=lambda purpose: purpose is not Purpose.RECOVERY)
         refused = [not self._start(due[purpose], purpose, now) for purpose in order]
@@ -106,6 +110,10 @@ class Names:
 
     def _lookup(self, name: str) -> Optional[Lookup]:
         return self._names[name].lookup if name in self._names else self._lookups.last(name)
+
+    def _has_expired(self, name: str) -> bool:
+        last = self._names[name].schedule.last
+        return bool(last and not last.failures and not self._lookups.fresh(name))
 
     def _new(self, name: str, now: float) -> _Name:
         schedule = Schedule(DNS_PACE, self._random)

@@ -109,6 +109,22 @@ def test_many_names_fit_the_budget(rig, dns):
     assert sum(len(sources.candidates(each).found) for each in sources.wanted().volumes) == 150
 
 
+def test_names_whose_ttl_has_ended_are_looked_up_together(rig, dns, monkeypatch):
+    clock, skipped = time.monotonic, 0
+    monkeypatch.setattr(time, "monotonic", lambda: clock() + skipped)
+    dns.serve("address=/short.test/192.0.2.10", "host-record=long.test,192.0.2.11,3000")
+    hosts = ["long.test", *(f"n{number}.short.test" for number in range(8))]
+    entries = (listing(f"{host}:/data", host)[1:-1] for host in hosts)
+    rig.host.values["sdc:volumes"] = f"[{','.join(entries)}]"
+    daemon = rig.look(Caller.DAEMON)
+
+    skipped = daemon.next_due() - clock() + 0.5
+    settle(daemon)
+
+    assert dns.lookups == 9 + 8
+    assert daemon.next_due() > time.monotonic() + 200
+
+
 @pytest.mark.parametrize("zone", [None, "cns.test", f"inst.{OWNER}.cns.test"])
 def test_cns_is_found_from_the_export_path(rig, dns, zone):
     rig.configure("dns", cns_zone=zone)
