@@ -96,6 +96,14 @@ def test_whether_a_mounted_volume_stays(answers, found, expected):
     assert outcome(decide(answers, *found, mounts=[AT_A])) == [expected]
 
 
+def test_nothing_is_mounted_from_an_address_that_a_moved_mount_is_still_filed_under():
+    moved = Mount("/mnt/other", "/other", B, "0:51", first_address=A, group=B)
+    (refused,) = decide({A: NEW}, live(A), mounts=[moved])
+    assert (refused.state, refused.action, refused.next) == ("blocked", None, "unmount /mnt/other")
+    others = decide({A: NEW, C: NEW}, live(A), live(C), mounts=[moved])
+    assert outcome(others) == [("waiting", ("mount", C))]
+
+
 def test_a_frozen_address_waits_for_the_first_lookup_unless_it_is_the_remembered_volume():
     assert outcome(decide({A: NEW}, frozen(A), pending=True)) == [("waiting", None)]
     assert outcome(decide({A: SAME}, frozen(A), pending=True)) == [("waiting", ("mount", A))]
