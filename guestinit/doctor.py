@@ -10,7 +10,7 @@ from guestinit.agent.loop import Agent
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.logs import span
-from guestinit.model import Check
+from guestinit.model import Check, is_address
 from guestinit.plan import Decision
 from guestinit.report import Document
 
@@ -66,8 +66,7 @@ def _daemon(status: Document) -> Check:
 
 def _sources(agent: Agent) -> Iterator[Check]:
     told = agent.sources.report()
-    transport = agent.config.metadata.transport
-    transport = agent.brand.metadata_transport() if transport == "auto" else transport
+    transport = agent.brand.transport()
     if told.error:
         fix = "check `transport` under [metadata], and try `mdata-get sdc:uuid`"
         fix = fix if os.geteuid() == 0 else "run this as root"
@@ -88,7 +87,7 @@ def _sources(agent: Agent) -> Iterator[Check]:
 
 
 def _names(agent: Agent) -> Iterator[Check]:
-    named = {volume.host: volume.name for volume in agent.wanted.volumes if _is_name(volume.host)}
+    named = {each.host: each.name for each in agent.wanted.volumes if not is_address(each.host)}
     for host, volume in named.items():
         candidates = agent.observed.candidates[volume]
         found = [c.address for c in candidates.found if c.source in ("dns", "hosts")]
@@ -99,10 +98,6 @@ def _names(agent: Agent) -> Iterator[Check]:
             else f"correct the name or its record, or `guestinit pin {volume} ADDRESS`"
         )
         yield Check(f"name {host}", bool(found), detail, fix)
-
-
-def _is_name(host: str) -> bool:
-    return ":" not in host and not host.replace(".", "").isdigit()
 
 
 def _volumes(agent: Agent, status: Document) -> Iterator[Check]:

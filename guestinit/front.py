@@ -7,14 +7,12 @@ from concurrent.futures import Future
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from guestinit import brands, child, control, report
-from guestinit import status as standing
+from guestinit import brands, child, control, published, report
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.jobs import Jobs
 from guestinit.report import Document
-from guestinit.sources import Caller
 
 if TYPE_CHECKING:
     from guestinit.agent.loop import Agent
@@ -32,7 +30,15 @@ def brand(config: Config) -> Brand:
 
 
 def status(config: Config) -> Document:
-    return standing.status(config, brand(config))
+    guest = brand(config)
+    last = published.read(config, guest.machine())
+    # A daemon wakes for every change in the mount table, and knows more than the caches.
+    if last and last["daemon"]:
+        return last
+
+    from guestinit.status import reconstruct
+
+    return reconstruct(config, guest, last)
 
 
 def boot(config: Config, timeout: float, progress: Progress) -> Document:
@@ -82,9 +88,7 @@ def explain(config: Config, name: str) -> Document:
 
 def holders(config: Config, name: str) -> list[str]:
     guest = brand(config)
-    paths = {
-        v["mountpoint"] for v in standing.status(config, guest)["volumes"] if v["name"] == name
-    }
+    paths = {volume["mountpoint"] for volume in status(config)["volumes"] if volume["name"] == name}
     mounts = [mount for mount in guest.observe().nfs if mount.mountpoint in paths]
     return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
@@ -123,6 +127,7 @@ def _carry_out(
     from guestinit.agent import errands
     from guestinit.agent.loop import Agent
     from guestinit.agent.publish import Publisher
+    from guestinit.sources import Caller
 
     caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
     agent = Agent(config, brand(config), caller)
@@ -158,6 +163,7 @@ def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Op
 def preview(config: Config) -> Iterator["Agent"]:
     """An agent that has looked at everything and changed nothing."""
     from guestinit.agent.loop import Agent
+    from guestinit.sources import Caller
 
     agent = Agent(config, brand(config), Caller.COMMAND)
     try:

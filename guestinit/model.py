@@ -3,6 +3,8 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from functools import lru_cache
+from ipaddress import ip_address
 from typing import Optional
 
 NFS_PORT = 2049
@@ -16,6 +18,15 @@ PLATFORM_KEYS = ("docker:nfsvolumes", "sdc:volumes")
 OWNER_KEY = "guestinit:volumes"
 LOCAL = "local"
 PIN = "pin"
+
+
+@lru_cache(maxsize=2048)
+def is_address(host: str) -> bool:
+    try:
+        ip_address(host)
+    except ValueError:
+        return False
+    return True
 
 
 def nfs_source(host: str, export: str) -> str:

@@ -1,16 +1,24 @@
 """The JSON documents that commands print. docs/schemas describes them."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict
-from typing import Any, Optional
+from typing import TYPE_CHECKING, Any, Optional
 
-from guestinit.addresses import Outcome
 from guestinit.config import Config
 from guestinit.model import Problem, Verdict, Volume, Wanted
-from guestinit.plan import Decision, Observed
-from guestinit.sources import MetadataReport
+
+if TYPE_CHECKING:  # `status` needs none of them while the daemon runs
+    from guestinit.addresses import Outcome
+    from guestinit.plan import Decision, Observed
+    from guestinit.sources import MetadataReport
 
 FORMAT = 1
+VOLUME_FIELDS = (
+    *("name", "mountpoint", "state", "address", "origin"),
+    *("reason", "next", "ready", "moves", "stall_seconds"),
+)
 Document = dict[str, Any]
 
 

@@ -11,6 +11,8 @@ from typing import Any, Callable, Optional, TypeVar
 FORMAT = 1
 T = TypeVar("T")
 
+_WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, ArithmeticError)
+
 
 def write_atomically(path: Path, content: bytes, mode: int = 0o644, durable: bool = True) -> None:
     path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
@@ -44,7 +46,7 @@ class Store:
             document = json.loads((self.folder / name).read_bytes())
             if (document["format"], document["owner"]) == (FORMAT, self.owner):
                 return decode(document)
-        except (OSError, ValueError, LookupError, TypeError, AttributeError, RecursionError):
+        except (OSError, RecursionError, *_WRONG_SHAPE):
             pass
         return None
 

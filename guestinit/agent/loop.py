@@ -27,8 +27,7 @@ from guestinit.config import Config
 from guestinit.events import Events
 from guestinit.model import MountTable, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
-from guestinit.sources import Caller
-from guestinit.status import open_sources
+from guestinit.sources import Caller, Sources
 
 _TICK = 0.5  # seconds between looks at the kernel's counters
 
@@ -39,7 +38,7 @@ class Agent:
         self.waker = Waker()
         machine, wake = brand.machine(), self.waker.wake
         events = Events(config.state_dir, machine.identity)
-        self.sources = open_sources(config, brand, caller, wake)
+        self.sources = self._open_sources()
         self.claims, self.memory = Claims(config, machine), Memory(config, machine)
         self.history = History(events, brand.has_locks)
         self.inquiry = Inquiry(brand, self.memory, wake)
@@ -124,10 +123,10 @@ class Agent:
 
     def reconfigure(self, config: Config) -> None:
         old = self.config
+        self.config = self.brand.config = self.floating.addresses.config = config
         if replace(config, paused=old.paused, addresses=old.addresses) != old:
             self.sources.close()
-            self.sources = open_sources(config, self.brand, self._caller, self.waker.wake)
-        self.config = self.brand.config = self.floating.addresses.config = config
+            self.sources = self._open_sources()
         self.floating.hurry()
         self._look_due = 0
 
@@ -160,6 +159,10 @@ class Agent:
     def close(self) -> None:
         self.sources.close()
         self.inquiry.close()
+
+    def _open_sources(self) -> Sources:
+        machine, transport = self.brand.machine(), self.brand.transport()
+        return Sources(self.config, machine, transport, self.waker.wake, self._caller)
 
     def _replan(self, act: bool) -> None:
         listed = self.sources.wanted()

@@ -1,15 +1,13 @@
 """Tells the world how a running agent stands: status file, metrics and log."""
 
 import math
-import os
 import time
 
-from guestinit import metrics, report
+from guestinit import metrics, published, report
 from guestinit.agent.loop import Agent
 from guestinit.logs import Complaints
 from guestinit.report import Document
-from guestinit.status import HEARTBEAT, STATUS_FILE
-from guestinit.store import Store, write_atomically
+from guestinit.store import write_atomically
 
 
 class Publisher:
@@ -17,7 +15,7 @@ class Publisher:
         self.errors: dict[str, str] = {}  # the caller's own problems, by subject
         self._agent = agent
         self._daemon = daemon
-        self._store = Store(agent.config.run_dir, agent.brand.machine().boot, durable=False)
+        self._machine = agent.brand.machine()
         self._complaints = Complaints()
         self._complained: dict[str, str] = {}
         self._gist: object = None
@@ -42,12 +40,12 @@ class Publisher:
 
     def publish(self, last: bool = False) -> Document:
         document, now = self.document(), time.monotonic()
-        gist = {**document, "metadata": document["metadata"]["error"]}
-        if gist == self._gist and now < self._written + HEARTBEAT and not last:
+        # Readers work the times out for themselves.
+        gist = {**document, "metadata": [document["metadata"][key] for key in ("budget", "error")]}
+        if gist == self._gist and now < self._written + published.HEARTBEAT and not last:
             return document
         self._gist, self._written = gist, now
-        pid = os.getpid() if self._daemon and not last else None
-        self._store.write(STATUS_FILE, {**document, "pid": pid, "written": now}, public=True)
+        published.write(self._agent.config, self._machine, document, self._daemon and not last)
         if path := self._agent.config.metrics_file:
             self.errors.pop("metrics", None)
             try:

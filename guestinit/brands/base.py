@@ -41,6 +41,11 @@ class Brand(ABC):
     @abstractmethod
     def observe(self) -> MountTable: ...
 
+    def transport(self) -> str:
+        """The way to the metadata, as configured or else as this kind of guest has it."""
+        configured = self.config.metadata.transport
+        return self.metadata_transport() if configured == "auto" else configured
+
     def stalled(self) -> set[str]:
         """The mountpoints whose I/O has begun to wait since the last call."""
         return set()

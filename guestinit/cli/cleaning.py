@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from guestinit import control, front
+from guestinit import control, front, published
 from guestinit.agent import mountpoints
 from guestinit.agent.memory import Memory
 from guestinit.brands.base import Brand
@@ -17,7 +17,6 @@ from guestinit.errors import GuestinitError
 from guestinit.events import FILES as EVENT_FILES
 from guestinit.inputs import overrides
 from guestinit.model import ancestors
-from guestinit.status import STATUS_FILE
 from guestinit.store import Store
 
 # How every file of a Store begins. Its folder may be shared, so nothing else is removed.
@@ -55,7 +54,7 @@ def clean(load: Load, everything: bool) -> None:
     brand.uninstall()
     _release_mountpoints(config, brand)
     asked = overrides.location(config.path)
-    doomed = [*_own_files(config, brand), config.run_dir / STATUS_FILE, config.metrics_file]
+    doomed = [*_own_files(config, brand), config.run_dir / published.FILE, config.metrics_file]
     for path in filter(None, [*doomed, asked if everything else None]):
         if path.is_file():
             path.unlink()

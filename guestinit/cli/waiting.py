@@ -12,11 +12,11 @@ from guestinit.cli.common import Load, Report, no_such_volume, timeout_option, v
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.logs import span
+from guestinit.nfs.dialect import NFS_PROGRAM, NULL
 from guestinit.nfs.rpc import Connection
 
 _POLL = 0.25
 _PATIENCE = 1
-_NFS_PROGRAM, _NULL = 100003, 0
 
 
 @click.command()
@@ -34,9 +34,7 @@ def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
       guestinit wait data logs --timeout 120
     """
     config = load()
-    transport = config.metadata.transport
-    transport = front.brand(config).metadata_transport() if transport == "auto" else transport
-    has_metadata = transport != "none"
+    has_metadata = front.brand(config).transport() != "none"
     deadline = time.monotonic() + timeout
     with progress.shown("waiting for volumes", volumes) as update:
         while True:
@@ -86,7 +84,7 @@ def _silent(config: Config, current: Report, names: Sequence[str]) -> Iterator[s
     for (address, port, version), mount in servers.items():
         try:
             with closing(Connection(address, port, _PATIENCE)) as connection:
-                connection.call(_NFS_PROGRAM, version, _NULL)
+                connection.call(NFS_PROGRAM, version, NULL)
         except GuestinitError as error:
             yield f"{name_at[mount.mountpoint]} is mounted from {address}, but {error}"
             return

@@ -7,7 +7,7 @@ from guestinit.identity import Attributes
 from guestinit.model import Offer
 from guestinit.nfs.rpc import Connection, KerberosError, RefusedError, SilentError
 
-NFS_PROGRAM = 100003
+NFS_PROGRAM, NULL = 100003, 0
 
 # Both versions, and the MOUNT protocol, number their errors alike.
 _GONE = (2, 70, 10001, 10014)  # NOENT, STALE, BADHANDLE, FHEXPIRED
@@ -40,7 +40,7 @@ class Dialect(ABC):
         self.connection = connection
 
     def ping(self) -> None:
-        self.connection.call(NFS_PROGRAM, self.version, 0)
+        self.connection.call(NFS_PROGRAM, self.version, NULL)
 
     def recognise(self, handle: bytes) -> Optional[Attributes]:
         try:

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Optional
 
-from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume
+from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
 from guestinit.plan.arrive import CHECK_SERVER
 from guestinit.plan.data import Action, Decision
 from guestinit.plan.scene import Scene, where
@@ -77,7 +77,7 @@ class Follower:
         if mount.address in scene.observed.leaving:
             return [c for c in others if c.address not in scene.observed.leaving]
         # A zone's mount table may hold only the name that the mount was made with.
-        by_name = volume.host == mount.address and _is_name(mount.address)
+        by_name = volume.host == mount.address and not is_address(mount.address)
         if candidates.pending or by_name or scene.lists(volume, mount.address):
             return []
         # A frozen source must not pull a mount back from an address that works.
@@ -155,7 +155,3 @@ class Follower:
                 mounted, state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True
             )
         return replace(mounted, reason="; ".join(filter(None, [here.detail, *said])) or None)
-
-
-def _is_name(host: str) -> bool:
-    return ":" not in host and not host.replace(".", "").isdigit()

@@ -18,11 +18,11 @@ from guestinit.model import (
     Machine,
     Volume,
     Wanted,
+    is_address,
 )
 from guestinit.sources import cns
 from guestinit.sources.cloudapi import CloudApiFeed
 from guestinit.sources.feed import Feed
-from guestinit.sources.hosts import is_address
 from guestinit.sources.listing import entries_named, list_wanted
 from guestinit.sources.metadata import MetadataFeed
 from guestinit.sources.names import Names

@@ -1,18 +1,10 @@
-"""Hosts that need no DNS: literal addresses, and names in the hosts file."""
+"""The hosts file, and the order in which a name's addresses are kept."""
 
 import ipaddress
 from collections.abc import Iterable
-from functools import lru_cache
 from pathlib import Path
 
-
-@lru_cache(maxsize=2048)
-def is_address(host: str) -> bool:
-    try:
-        ipaddress.ip_address(host)
-    except ValueError:
-        return False
-    return True
+from guestinit.model import is_address
 
 
 def in_order(addresses: Iterable[str]) -> tuple[str, ...]:

@@ -24,7 +24,7 @@ def wait(server, monkeypatch):
     def run(daemon, state="mounted"):
         mount = Mount("/mnt/data", "/data", "127.0.0.1", "0:50", port=server.getsockname()[1])
         volume = {"name": "data", "mountpoint": "/mnt/data", "state": state, "ready": True}
-        brand = SimpleNamespace(observe=lambda: MountTable((mount,)))
+        brand = SimpleNamespace(observe=lambda: MountTable((mount,)), transport=lambda: "none")
         monkeypatch.setattr(front, "brand", lambda _: brand)
         monkeypatch.setattr(front, "status", lambda _: {"daemon": daemon, "volumes": [volume]})
         return CliRunner().invoke(cli.root, ["wait", "data", "--timeout", "0"])
