@@ -8,7 +8,7 @@ APT_PACKAGES = \
 BIN = .venv/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test lint test-host test-lab demo soak setup packages
+.PHONY: test lint test-host test-lab demo soak bench setup packages
 # The tests share two cores badly.
 .NOTPARALLEL:
 
@@ -21,6 +21,7 @@ lint: .venv/installed
 	$(BIN)/lint-imports
 
 test-host: setup $(BIN)/promtool
+	$(BIN)/python -m compileall -q guestinit
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" --numprocesses 4 $(ARGS)
 
 test-lab: setup
@@ -32,6 +33,9 @@ demo: setup
 
 soak: setup
 	$(BIN)/python -m tests.lab.soak $(ARGS)
+
+bench: setup
+	$(BIN)/python -m tests.bench $(ARGS)
 
 setup: packages .venv/installed
 

@@ -1,6 +1,7 @@
 """guestinit.service in the guest."""
 
 import json
+import re
 
 from tests.lab.waiting import wait_until
 
@@ -34,6 +35,19 @@ class Daemon:
 
     def pid(self):
         return int(self.guest.run("systemctl show -P MainPID guestinit").stdout) or None
+
+    def footprint(self):
+        """What it holds now. The memory includes its children's."""
+        family = self.guest.read("/sys/fs/cgroup/system.slice/guestinit.service/cgroup.procs")
+        texts = {pid: self.guest.read(f"/proc/{pid}/status") or "" for pid in family.split()}
+        pid = next(pid for pid, text in texts.items() if "\nPPid:\t1\n" in text)
+        return {
+            "pid": int(pid),
+            "KiB": sum(map(int, re.findall(r"VmRSS:\s+(\d+)", "".join(texts.values())))),
+            "descriptors": len(self.guest.listdir(f"/proc/{pid}/fd")),
+            "threads": int(re.search(r"Threads:\s+(\d+)", texts[pid])[1]),
+            "children": len(texts) - 1,
+        }
 
     def log(self):
         """What both units have logged in this test."""

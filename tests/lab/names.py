@@ -17,24 +17,30 @@ class Dns:
         self.network = network
         self.guest = network.guest
         self.process = None
-        self.records, self.aliases, self.ttl = {}, {}, DEFAULT_TTL
-        self._log_start = 0
+        self.records, self.ttl = {}, DEFAULT_TTL
+        self._log_start = self._seen = 0
 
     def set(self, name, *addresses):
         """Replaces the name's A and AAAA records, and returns once they are served."""
         self.records[name] = addresses
-        self._reload()
+        self.reload()
+
+    def reload(self):
+        """Serves `records` as they now stand."""
+        if self.process:
+            self._write_hosts()
+            self._seen += len(self._log(self._seen))
+            self.process.signal(signal.SIGHUP)
+            self._wait_for_hosts(self._seen)
 
     def remove(self, name):
         self.set(name)
 
-    def alias(self, name, target):
-        self.aliases[name] = target
-        self._restart()
-
     def set_ttl(self, seconds):
         self.ttl = seconds
-        self._restart()
+        if self.process:
+            self.stop()
+            self.start()
 
     def queries(self):
         """(type, name) of each query since the test began or the server last started."""
@@ -46,10 +52,9 @@ class Dns:
             *("--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/#/"),
             *("--log-queries", "--log-facility=-", f"--addn-hosts={HOSTS}"),
             f"--local-ttl={self.ttl}",
-            *(f"--cname={name},{target}" for name, target in self.aliases.items()),
         ]
         self.process = self.network.switch.spawn(["exec", "dnsmasq", *options], lasting=True)
-        self._log_start = 0
+        self._log_start = self._seen = 0
         self._wait_for_hosts(0)
 
     def stop(self):
@@ -58,26 +63,14 @@ class Dns:
         self.process = None
 
     def reset(self):
-        changed = self.aliases or self.ttl != DEFAULT_TTL or not self.process
-        self.records, self.aliases, self.ttl = {}, {}, DEFAULT_TTL
+        changed = self.ttl != DEFAULT_TTL or not self.process
+        self.records, self.ttl = {}, DEFAULT_TTL
         if changed:
             self.stop()
             self.start()
         else:
-            self._reload()
-            self._log_start = len(self._log(0))
-
-    def _restart(self):
-        if self.process:
-            self.stop()
-            self.start()
-
-    def _reload(self):
-        if self.process:
-            self._write_hosts()
-            seen = len(self._log(0))
-            self.process.signal(signal.SIGHUP)
-            self._wait_for_hosts(seen)
+            self.reload()
+            self._log_start = self._seen + len(self._log(self._seen))
 
     def _write_hosts(self):
         lines = [f"{address} {name}\n" for name, all in self.records.items() for address in all]

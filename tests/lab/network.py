@@ -114,14 +114,17 @@ class Network:
             "nft flush ruleset\n"
             "[ -e /sys/class/net/eth0 ]\n"
             + ip("address flush dev eth0 scope global", "neighbour flush all")
-            + self._configure("eth0")
+            + self._settings("eth0")
         )
+
+    def configure(self, interface):
+        self.guest.run(self._settings(interface))
 
     def _join(self, interface):
         self.plug(1, interface)
-        self.guest.run(self._configure(interface))
+        self.configure(interface)
 
-    def _configure(self, interface):
+    def _settings(self, interface):
         own = [subnet[GUEST_HOST] for name, subnet in SUBNETS.values() if name == interface]
         return f"echo 0 >/proc/sys/net/ipv6/conf/{interface}/accept_dad\n" + ip(
             "link set lo up",

@@ -43,6 +43,10 @@ class Keeper:
             self.lab.close()
         self.lab = None
 
+    def close(self):
+        self.discard()
+        self.held.close()
+
 
 KEEPER = pytest.StashKey[Keeper]()
 
@@ -53,9 +57,7 @@ def pytest_configure(config):
 
 
 def pytest_sessionfinish(session):
-    keeper = session.config.stash[KEEPER]
-    keeper.discard()
-    keeper.held.close()
+    session.config.stash[KEEPER].close()
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -26,6 +26,10 @@ class Volume:
         return self.export.server
 
     @property
+    def named(self):
+        return self.host.endswith(".test")
+
+    @property
     def entry(self):
         return {
             "name": self.name,
@@ -62,7 +66,7 @@ class Scenario:
         self.lab.publish(*(volume.entry for volume in self.volumes))
 
     def announce(self, volume, *addresses):
-        if volume.host.endswith(".test"):
+        if volume.named:
             self.lab.dns.set(volume.host, *addresses)
         else:
             (volume.host,) = addresses
@@ -75,9 +79,9 @@ class Scenario:
         if writers:
             self.write()
 
-    def write(self, *volumes):
+    def write(self, *volumes, pause=0.2):
         for volume in volumes or self.volumes:
-            volume.writer = self.lab.writer(volume.mountpoint, pause=0.2)
+            volume.writer = self.lab.writer(volume.mountpoint, pause=pause)
 
     def move(self, volume, address=None, subnet="main"):
         """The old address goes dead, and the new one is served and announced."""

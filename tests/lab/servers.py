@@ -95,7 +95,7 @@ class Server:
         self.former_addresses = []
         self.exports = []
         self.running = True
-        self._impairments = {}  # a script that undoes each
+        self._is_hidden = False
 
     @property
     def address(self):
@@ -149,17 +149,12 @@ class Server:
             for hook, side in [("input", "iifname"), ("output", "oifname")]
         )
         self.run(["nft", f"table inet hole {{ {chains} }}"])
-        self._impairments["hole"] = "nft delete table inet hole"
-
-    def slow(self, seconds):
-        """Delays every packet that it sends on the first network, until `restore`."""
-        self.run(f"tc qdisc replace dev eth0 root netem delay {round(seconds * 1000)}ms")
-        self._impairments["slow"] = "tc qdisc delete dev eth0 root"
+        self._is_hidden = True
 
     def restore(self):
-        if self._impairments:
-            self.run("\n".join(self._impairments.values()))
-        self._impairments.clear()
+        if self._is_hidden:
+            self.run("nft delete table inet hole")
+        self._is_hidden = False
 
     def stop(self):
         """Stops nfsd and lockd, which forget opens and locks. The address refuses connections."""
@@ -221,7 +216,7 @@ class Server:
             export.attach()
         addresses, self.addresses = self.addresses, []
         self.set_addresses(addresses)
-        self._impairments.clear()
+        self._is_hidden = False
 
     def clear(self):
         """Makes it fit for the next test."""

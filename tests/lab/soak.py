@@ -91,18 +91,11 @@ class Soak:
 
     def sample(self):
         """The least of a few looks, since a probe or a fetch may be under way."""
-        pid, looks = self.lab.daemon.pid(), []
+        looks = []
         for _ in range(5):
-            status = dict(
-                line.split(":") for line in self.lab.read(f"/proc/{pid}/status").splitlines()
-            )
-            family = self.lab.read("/sys/fs/cgroup/system.slice/guestinit.service/cgroup.procs")
-            descriptors = len(self.lab.listdir(f"/proc/{pid}/fd"))
-            size = int(status["VmRSS"].split()[0])
-            looks.append((size, descriptors, int(status["Threads"]), len(family.split()) - 1))
+            looks.append(self.lab.daemon.footprint())
             time.sleep(0.2)
-        least = map(min, zip(*looks))
-        return {"pid": pid, **dict(zip(("KiB", "descriptors", "threads", "children"), least))}
+        return {kind: min(look[kind] for look in looks) for kind in looks[0]}
 
     def check_flat(self):
         first, *_, last = 2 * [s for s in self.samples if s["pid"] == self.samples[-1]["pid"]]

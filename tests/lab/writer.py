@@ -14,11 +14,12 @@ class Writer:
     def __init__(self, guest, mountpoint, name="records", pause=0.05, lock=True):
         self.guest = guest
         self.name = name
+        self.pause = pause
         arguments = [f"{mountpoint}/{name}", pause, "lock" if lock else "nolock"]
         self.process = guest.spawn(["exec", "python3", "-SI", PROGRAM, *arguments])
         self.pid = self.process.pid
         self._log = b""
-        self.wait_for_progress(after=0)
+        wait_until(self.syncs, lambda: f"the writer to start: {self.process.output()}")
 
     def syncs(self):
         """When each fsync completed."""
@@ -32,7 +33,7 @@ class Writer:
         times = self.syncs()
         return max(late - early for early, late in zip(times, times[1:]) if late > since)
 
-    def wait_for_progress(self, after=None, timeout=60):
+    def wait_for_progress(self, after=None, timeout=60, every=0.1):
         """Returns when the first fsync after `after` (default: now) completed.
 
         It waits for a second one too, since the first may have been answered beforehand.
@@ -45,7 +46,10 @@ class Writer:
                 raise LabError(f"the writer ended: {self.errors()}")
             return later[1:] and later[0]
 
-        return wait_until(progress, lambda: f"the writer; errors: {self.errors()[:3]}", timeout)
+        def what():
+            return f"the writer; errors: {self.errors()[:3]}"
+
+        return wait_until(progress, what, timeout, every)
 
     def ask_to_stop(self):
         self.process.signal(signal.SIGTERM)

@@ -1,0 +1,78 @@
+"""What guestinit costs a guest in the lab while nothing moves."""
+
+import json
+import re
+import time
+
+VOLUMES = 10
+IDLE = 180  # seconds
+ROUNDS = 5
+FIO = "fio --output-format=json --filename=fio --size=16m --direct=1 --time_based --runtime=2"
+WORKLOADS = {"throughput": "--rw=write --bs=256k", "latency": "--rw=randread --bs=4k"}
+
+
+def fio(rig, _):
+    """MiB/s written and ms for a read, in turns on a stock mount and a repointed one."""
+    lab, volume = rig.lab, rig.add()
+    lab.mount(lab.server().export().source, "/mnt/stock")
+    rig.start(writers=False)
+    rig.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    rig.arrived(volume)
+    found = {side: {name: [] for name in WORKLOADS} for side in ("stock", "data")}
+    for number in range(ROUNDS):
+        for side in sorted(found, reverse=number % 2):
+            jobs = " ".join(f"--name={name} --stonewall {how}" for name, how in WORKLOADS.items())
+            writing, reading = json.loads(lab.run(f"cd /mnt/{side}; {FIO} {jobs}").stdout)["jobs"]
+            found[side]["throughput"].append(writing["write"]["bw"] / 1024)
+            found[side]["latency"].append(reading["read"]["lat_ns"]["mean"] / 1e6)
+    return found
+
+
+def idle(rig, _):
+    """Memory at its most, and requests a minute, once start-up is over."""
+    lab = rig.lab
+    for number in range(VOLUMES):
+        server = rig.add(f"idle{number}", named=True).server
+    rig.start(writers=False)
+    time.sleep(15)
+    # The kernel renews its version 4 lease too, so the count is of guestinit's own ports.
+    server.run(["nft", "table ip probes { chain in { type filter hook input priority 0; "
+                "tcp sport 640-663 tcp flags & psh == psh counter; }; }"])  # fmt: skip
+    fetches, queries = len(lab.metadata.requests), len(lab.dns.queries())
+    sizes = []
+    for _ in range(IDLE // 5):
+        time.sleep(5)
+        sizes.append(lab.daemon.footprint()["KiB"] / 1024)
+    probes = re.search(r"packets (\d+)", server.run("nft list table ip probes").stdout)[1]
+    server.run("nft delete table ip probes")
+    counts = {
+        "fetches": lab.metadata.requests[fetches:].count("guestinit:volumes"),
+        "queries": len(lab.dns.queries()) - queries,
+        "probes": int(probes),
+    }
+    return {"memory": max(sizes), **{name: count * 60 / IDLE for name, count in counts.items()}}
+
+
+def boot(rig, _):
+    """Seconds for each command, on a guest that has neither mounts nor state."""
+    lab = rig.lab
+    volumes = [rig.add(f"boot{number}") for number in range(VOLUMES)]
+    first = volumes[0]
+    commands = {
+        "mount": (1, f"mount --mkdir -t nfs {first.export.source} {first.mountpoint}"),
+        "python": (0, "python3 -c pass"),
+        "imports": (0, "python3 -c 'import guestinit.cli.passes, guestinit.agent.publish'"),
+        "one": (1, "guestinit boot"),
+        "ten": (VOLUMES, "guestinit boot"),
+    }
+    found = {name: [] for name in commands}
+    for _ in range(1 + ROUNDS):
+        for name, (count, command) in commands.items():
+            lab.publish(*(volume.entry for volume in volumes[:count]))
+            began = lab.now()
+            lab.run(command)
+            found[name].append(lab.now() - began)
+            assert len(lab.mounts()) == count
+            lab.run("umount -a -i -t nfs,nfs4; rm -rf /run/guestinit /var/lib/guestinit")
+    return {name: times[1:] for name, times in found.items()}  # the first round warms the caches

@@ -1,0 +1,136 @@
+"""Idle CPU and `status`, which emulation would distort, in namespaces on the host.
+
+The host may have no NFS client, so the daemon reads the kernel's tables from a folder.
+"""
+
+import compileall
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+
+import guestinit
+from tests.lab.waiting import wait_until
+from tests.standins import nfs
+from tests.standins.metadata import MetadataHost
+
+SERVERS = [f"127.0.1.{number}" for number in range(1, 11)]
+SETTINGS = """
+brand = "kvm"
+state_dir = "state"
+run_dir = "run"
+[metadata]
+transport = "unix:{folder}/metadata"
+[dns]
+nameservers = ["127.0.0.1:5353"]
+hosts_file = "/dev/null"
+resolv_conf = "/dev/null"
+"""
+DAEMON = """
+import sys, functools, pathlib, guestinit.brands, guestinit.cli
+guestinit.brands.load = functools.partial(guestinit.brands.load, root=pathlib.Path(sys.argv.pop()))
+guestinit.cli.main()
+"""
+DNSMASQ = "dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ --port=5353"
+# As long as a version 4.2 mount's.
+STATISTICS = "\txprt:\ttcp 700 0 1 0 9 50 50 0 50 0 2 0 0\n" + "\t  OPERATION: 0 0 0 0 0 0\n" * 130
+
+
+def measure(seconds=120, runs=21):
+    compileall.compile_dir(guestinit.__path__[0], quiet=1)  # as an installed package is
+    isolated = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+    inner = [*isolated, sys.executable, "-m", __name__, str(seconds), str(runs)]
+    return json.loads(subprocess.run(inner, stdout=subprocess.PIPE, check=True).stdout)
+
+
+@contextmanager
+def running(*argv):
+    with subprocess.Popen(argv, stdout=sys.stderr) as process:
+        try:
+            yield process
+        finally:
+            process.kill()
+
+
+def write_tables(root, mountpoints):
+    tables = {f"proc/self/{name}": "" for name in ("mountinfo", "mountstats")}
+    tables = {name: Path("/", name).read_text() for name in tables} | {"proc/fs/nfsfs/volumes": ""}
+    for number, (address, path) in enumerate(zip(SERVERS, mountpoints), 900):
+        source, packed = f"{address}:/data", bytes(map(int, address.split("."))).hex()
+        lines = (
+            f"{number} 1 0:{number} / {path} rw - nfs {source} rw,vers=3,addr={address}\n",
+            f"device {source} mounted on {path} with fstype nfs statvers=1.1\n{STATISTICS}",
+            f"v3 {packed}  801 0:{number} {nfs.FSID}:0 no\n",
+        )
+        tables = {name: text + line for (name, text), line in zip(tables.items(), lines)}
+    tables["proc/net/rpc/nfs"] = "net 0 0 0 0\nrpc 50 0 50\n"
+    for name, text in tables.items():
+        (root / name).parent.mkdir(parents=True, exist_ok=True)
+        (root / name).write_text(text)
+    (root / "sys/kernel/sunrpc/xprt-switches").mkdir(parents=True)
+    for name in ("etc", "proc/sys", "sys/class"):
+        (root / name).symlink_to(f"/{name}")
+
+
+@contextmanager
+def daemon(hosts):
+    """Yields its process id and the `status` command, once it has found every volume well."""
+    with tempfile.TemporaryDirectory() as name, MetadataHost() as metadata:
+        folder = Path(name)
+        volumes = [
+            {"name": f"v{number}", "nfsvolume": f"{host}:/data", "mountpoint": f"{name}/v{number}"}
+            for number, host in enumerate(hosts)
+        ]
+        metadata.values["guestinit:volumes"] = json.dumps(volumes)
+        metadata.serve_unix(folder / "metadata")
+        write_tables(folder / "root", [volume["mountpoint"] for volume in volumes])
+        (folder / "config.toml").write_text(SETTINGS.format(folder=folder))
+        config = f"--config={folder}/config.toml"
+        status = [Path(sys.executable).with_name("guestinit"), config, "status"]
+
+        def is_well():
+            found = json.loads(subprocess.run([*status, "--json"], capture_output=True).stdout)
+            return found["daemon"] and sum(v["ready"] for v in found["volumes"]) == len(hosts)
+
+        with running(sys.executable, "-c", DAEMON, config, "run", folder / "root") as process:
+            wait_until(is_well, "the daemon to adopt its volumes")
+            yield process.pid, status
+
+
+def cpu_seconds(pid):
+    """Of all its threads, to the nanosecond, and of its children, to the clock tick."""
+    children = Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[13:15]
+    return time.clock_gettime(~pid << 3 | 2) + sum(map(int, children)) / os.sysconf("SC_CLK_TCK")
+
+
+def timed(argv):
+    began = time.monotonic()
+    subprocess.run(argv, stdout=subprocess.DEVNULL, check=True)
+    return time.monotonic() - began
+
+
+def inside(seconds, runs):
+    subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
+    names = [f"data{number}.example.test" for number in range(len(SERVERS))]
+    records = [f"--host-record={name},{address},30" for name, address in zip(names, SERVERS)]
+    for address in SERVERS:
+        nfs.serve(address)
+    with ExitStack() as stack:
+        stack.enter_context(running(*DNSMASQ.split(), *records))
+        daemons = {"address": daemon(SERVERS), "name": daemon(names)}
+        daemons = {by: stack.enter_context(each) for by, each in daemons.items()}
+        commands = {"status": daemons["name"][1], "python": [sys.executable, "-c", "pass"]}
+        times = [{name: timed(argv) for name, argv in commands.items()} for _ in range(runs)]
+        before = {by: cpu_seconds(pid) for by, (pid, _) in daemons.items()}
+        time.sleep(seconds)
+        cpu = {by: (cpu_seconds(pid) - before[by]) / seconds for by, (pid, _) in daemons.items()}
+        timed(commands["status"])  # which fails unless all is still well
+    return {"cpu": cpu, **{name: [each[name] for each in times] for name in commands}}
+
+
+if __name__ == "__main__":
+    print(json.dumps(inside(*map(int, sys.argv[1:]))))

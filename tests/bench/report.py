@@ -1,0 +1,102 @@
+"""The benchmark's tables and plot. A part that was not run leaves its rows out."""
+
+from statistics import median
+
+from tests.bench.stalls import CROWD
+
+STAGES = ("noticing", "asking", "verifying", "moving")
+STOCK = {"stock": "A stock mount by name", "autofs": "autofs", "systemd": "A systemd automount"}
+STALLS = {
+    "By DNS, after 3 s": ("by_dns", "stalls"),
+    "By metadata, after 3 s": ("by_metadata", "stalls"),
+    "By DNS, after 60 s": ("after_a_minute", "dns"),
+    "By metadata, after 60 s": ("after_a_minute", "metadata"),
+    "By DNS, after 10 min": ("after_ten_minutes", "dns"),
+    "By metadata, after 10 min": ("after_ten_minutes", "metadata"),
+    "Planned": ("planned", "stalls"),
+    "Once its network arrives": ("network_arrives", "stalls"),
+    f"The last of {CROWD} volumes, after 3 s": ("crowd", "stalls"),
+    "Baseline: poll and DNAT": ("alternatives", "stalls"),
+}
+
+
+def table(heading, rows):
+    for cells in (heading, ["---"] * len(heading), *rows):
+        print("| " + " | ".join(map(str, cells)) + " |")
+    print()
+
+
+def samples(results):
+    return {title: results[part][key] for title, (part, key) in STALLS.items() if part in results}
+
+
+def stall_rows(results):
+    baseline = results.get("alternatives")
+    for title, stalls in samples(results).items():
+        ratio = f"{median(baseline['stalls']) / median(stalls):.1f}" if baseline else ""
+        yield title, len(stalls), f"{median(stalls):.2f} s", f"{max(stalls):.2f} s", ratio
+    for name, stall in baseline["stock"].items() if baseline else ():
+        shown = f"{stall:.2f} s" if stall else f"still hung after {baseline['watched']:.0f} s"
+        yield STOCK[name], 1, shown, "", ""
+
+
+def stage_rows(results):
+    for title, (part, _) in STALLS.items():
+        if moves := results.get(part, {}).get("stages"):
+            yield title, *(f"{median(move[stage] for move in moves):.2f} s" for stage in STAGES)
+
+
+def spread(values, unit):
+    return f"{median(values):.3g} {unit} ({min(values):.3g} to {max(values):.3g})"
+
+
+def cost_rows(results):
+    if records := sum(part.get("records", 0) for part in results.values()):
+        # A part that finds a lost byte or an error raises, and so has no results.
+        yield "Bytes lost, writer errors", f"none in {records:,} synced records"
+    if fio := results.get("fio"):
+        for name, unit in [("throughput", "MiB/s"), ("latency", "ms")]:
+            ours, stock = fio["data"][name], fio["stock"][name]
+            ratio = f"{median(ours) / median(stock):.2f} times a stock mount's"
+            yield f"fio {name}", f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}"
+    if idle := results.get("idle"):
+        yield "Resident memory", f"{idle['memory']:.1f} MiB"
+        yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"
+        yield "DNS queries a minute", f"{idle['queries']:.1f}"
+        yield "Probes of each server a minute", f"{idle['probes']:.1f}"
+    if host := results.get("host"):
+        for by, share in host["cpu"].items():
+            yield f"Idle CPU, volumes by {by}", f"{share:.3%} of a core"
+        status, bare = median(host["status"]), median(host["python"])
+        yield "`status`", f"{status * 1000:.0f} ms, {status / bare:.1f} times a bare Python's start"
+    if boot := results.get("boot"):
+        mount, python, imports, one, ten = map(median, boot.values())
+        yield "`boot`, one volume", f"{one:.2f} s, {one - mount:.2f} s over a plain `mount`"
+        yield "Of that, Python's start; imports", f"{python:.2f} s; {imports - python:.2f} s"
+        yield "`boot`, ten volumes", f"{ten:.2f} s, {ten / one:.2f} times one"
+
+
+def show(results):
+    table(("Stall", "Moves", "Median", "Worst", "Baseline / median"), stall_rows(results))
+    table(("Median", *map(str.capitalize, STAGES)), stage_rows(results))
+    table(("Cost", "Measured"), cost_rows(results))
+
+
+def plot(results, path):
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    axes = figure.subplots()
+    for title, stalls in samples(results).items():
+        colour = "#E69F00" if title.startswith("Baseline") else "#0050A0"
+        axes.plot(stalls, [title] * len(stalls), "o", color=colour, alpha=0.4)
+        axes.plot(median(stalls), title, "|", color="black", markersize=18)
+    baseline = results.get("alternatives", {})
+    for name, stall in baseline.get("stock", {}).items():
+        title = STOCK[name] + ("" if stall else " (still hung)")
+        axes.plot(stall or baseline["watched"], title, "o" if stall else ">", color="#999999")
+    axes.set(xscale="log", xlabel="seconds of stall: a dot for each move, a bar at the median")
+    axes.xaxis.set_major_formatter("{x:g}")
+    axes.invert_yaxis()
+    axes.grid(axis="x", alpha=0.3)
+    figure.savefig(path, dpi=85)

@@ -1,0 +1,113 @@
+"""How long a writer waits when guestinit follows its volume."""
+
+import time
+
+from tests.bench.rig import Move
+
+SHORT_OUTAGE = 3
+CROWD, CROWD_ROUNDS = 50, 5
+# The design's gap between looks after so long a silence: by DNS, and by metadata.
+GAPS = {60: (15, 15), 600: (15, 60)}
+
+
+def one_at_a_time(rig, moves, named):
+    rig.pair(named)
+    rig.start_traced(pause=0.05)
+    stalls, stages = [], []
+    for number in range(moves):
+        rig.refill_budget()
+        # Polling starts with the silence, so a fixed outage would always meet it in one phase.
+        (move,) = rig.move_after(SHORT_OUTAGE + rig.random.random(), [rig.volumes[number % 2]])
+        stalls.append(rig.stall(move))
+        stages.append(rig.stages(move))
+        time.sleep(rig.random.random() / 2)
+    return {"stalls": stalls, "stages": stages, "records": rig.records()}
+
+
+def by_dns(rig, moves):
+    return one_at_a_time(rig, moves, named=True)
+
+
+def by_metadata(rig, moves):
+    return one_at_a_time(rig, moves, named=False)
+
+
+def planned(rig, moves):
+    """The writer's longest gap. `refresh` spares the wait for a TTL, during which it writes."""
+    rig.pair(named=True)
+    rig.start()
+    gaps = []
+    for number in range(moves):
+        volume = rig.volumes[number % 2]
+        rig.announce(volume, volume.server.add_address(subnet=rig.random.choice(["main", "other"])))
+        time.sleep(rig.random.random())
+        began = rig.lab.now()
+        rig.lab.daemon.refresh()
+        rig.arrived(volume)
+        gaps.append(volume.writer.longest_gap(since=began) - volume.writer.pause)
+        volume.server.set_addresses([volume.server.address])
+    return {"stalls": gaps, "records": rig.records()}
+
+
+def network_arrives(rig, moves):
+    """From the guest joining a network, to a write on a volume that had already moved there."""
+    lab, stalls = rig.lab, []
+    rig.pair(named=True)
+    rig.start()
+    for number in range(moves):
+        volume = rig.volumes[number % 2]
+        away = rig.move(volume, subnet="second")
+        lab.daemon.refresh()
+        assert f"{away}: no route" in lab.wait_for(volume.name, "unreachable")["reason"]
+        time.sleep(rig.random.random())
+        lab.network.plug(1, "eth1")
+        joining = lab.now()
+        lab.network.configure("eth1")
+        stalls.append(rig.stall(Move(volume, joining, joining)))
+        rig.announce(volume, volume.server.add_address())
+        lab.daemon.refresh()
+        rig.arrived(volume)
+        lab.network.remove_second()
+    return {"stalls": stalls, "records": rig.records()}
+
+
+def crowd(rig, _):
+    """The last writer's stall when all the volumes move at once, each from its own address."""
+    volumes = rig.crowd(CROWD, "crowd", named=True)
+    rig.start_traced(pause=2)
+    stalls, stages = [], []
+    for _ in range(CROWD_ROUNDS):
+        rig.refill_budget()
+        moves = rig.move_after(SHORT_OUTAGE + rig.random.random(), volumes)
+        time.sleep(5)
+        last = max(moves, key=rig.stall)
+        stalls.append(rig.stall(last))
+        stages.append(rig.stages(last))
+        for volume in volumes:
+            rig.lab.wait_for(volume.name, address=rig.addresses[volume.name])
+    return {"stalls": stalls, "stages": stages, "records": rig.records()}
+
+
+def after_outage(rig, moves, outage):
+    """Each source has `moves` volumes, published one by one over one gap between looks."""
+    by_source = {
+        "dns": rig.crowd(moves, "dns", named=True),
+        "metadata": rig.crowd(moves, "metadata", named=False),
+    }
+    rig.start(writers=False)
+    rig.write(pause=2)
+    rig.refill_budget()
+    made = rig.move_over(outage, max(GAPS[outage]), rig.volumes)
+    stalls = {
+        source: [rig.stall(move) for move in made if move.volume in volumes]
+        for source, volumes in by_source.items()
+    }
+    return {**stalls, "records": rig.records()}
+
+
+def after_a_minute(rig, moves):
+    return after_outage(rig, moves, 60)
+
+
+def after_ten_minutes(rig, moves):
+    return after_outage(rig, moves, 600)
