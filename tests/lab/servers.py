@@ -162,7 +162,9 @@ class Server:
         unlock = [
             f"echo {shlex.quote(e.path)} >/proc/fs/nfsd/unlock_filesystem" for e in self.exports
         ]
-        self.run("\n".join([*unlock, "echo 0 >/proc/fs/nfsd/threads"]))
+        # A crash leaves statd's list of clients, without which there would be no grace period.
+        keep, put_back = "cp -a /var/lib/nfs/sm /run", "cp -a /run/sm /var/lib/nfs; rm -r /run/sm"
+        self.run("\n".join([keep, *unlock, "echo 0 >/proc/fs/nfsd/threads", put_back]))
         self.running = False
 
     def start(self, grace=True):

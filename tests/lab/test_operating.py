@@ -81,7 +81,7 @@ def test_a_fault_at_every_start_brings_spaced_restarts_and_leaves_the_mounts(lab
     lab.run("systemctl kill -s KILL guestinit")
 
     def starts():
-        return lab.daemon.log().count("did you mean strategy?")
+        return lab.daemon.journal("-u guestinit").count("did you mean strategy?")
 
     lab.wait_until(lambda: starts() >= 2, every=1)
     assert starts() <= (lab.now() - began) / 5
