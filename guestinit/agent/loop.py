@@ -29,8 +29,6 @@ from guestinit.model import MountTable, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
 from guestinit.sources import Caller, Sources
 
-_TICK = 0.5  # seconds between looks at the kernel's counters
-
 
 class Agent:
     def __init__(self, config: Config, brand: Brand, caller: Caller) -> None:
@@ -210,8 +208,8 @@ class Agent:
         self.memory.save()
 
     def _notice_stalls(self, now: float) -> bool:
-        self._tick_due = now + _TICK
         stalled = self.brand.stalled()
+        self._tick_due = now + self.brand.stall_interval()
         if stalled:
             self.inquiry.hurry_the_stalled(stalled)
         return bool(stalled)

@@ -1,5 +1,6 @@
 """What the agent needs from a kind of guest."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -49,6 +50,10 @@ class Brand(ABC):
     def stalled(self) -> set[str]:
         """The mountpoints whose I/O has begun to wait since the last call."""
         return set()
+
+    def stall_interval(self) -> float:
+        """Seconds until `stalled` is worth calling again."""
+        return math.inf
 
     def wakeups(self) -> Mapping[int, int]:
         """Descriptors, with their poll events, that fire when `observe` would change."""

@@ -5,15 +5,15 @@ import select
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit import child
+from guestinit.batches import Batches
 from guestinit.brands import wiring
 from guestinit.brands.base import Brand
 from guestinit.config import Config
-from guestinit.errors import GuestinitError
 from guestinit.linux import (
     events,
     evidence,
@@ -26,7 +26,7 @@ from guestinit.linux import (
     redirect,
     sockets,
 )
-from guestinit.linux.repoint import Repointer
+from guestinit.linux.repoint import Move, Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
@@ -45,9 +45,33 @@ _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
 
 
+class _Tables(NamedTuple):
+    mounts: Sequence[Mount]  # at the addresses that the kernel believes in
+    others: Mapping[str, str]
+    superblocks: Mapping[str, nfsfs.Superblock]
+
+
 def _redirected_from(mount: Mount) -> str:
     """The address that the kernel believes in, or "" for a mount that moves by repointing."""
     return mount.group.partition(_REDIRECTED)[2]
+
+
+def _await_io(moves: Sequence[Move]) -> None:
+    paths = [min((m.mountpoint for m in mounts if m.mountpoint), key=len) for mounts, _ in moves]
+
+    def touch() -> None:
+        for path in paths:
+            with suppress(OSError):  # any answer will do
+                os.statvfs(path)  # never comes from a cache
+
+    child.call(touch, _CONFIRM_TIMEOUT, f"I/O on {paths[0]}")
+
+
+@lru_cache(maxsize=1)  # each of many volumes that move together asks for it
+def _parse_tables(table: bytes, volumes: str) -> _Tables:
+    lines, superblocks = mountinfo.parse(os.fsdecode(table)), nfsfs.parse_volumes(volumes)
+    others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
+    return _Tables(tuple(nfsfs.mounts(lines, superblocks)), others, superblocks)
 
 
 class Kvm(Brand):
@@ -60,6 +84,7 @@ class Kvm(Brand):
         self._evidence = evidence.Evidence(root / "proc")
         self._stalls = Stalls(root / "proc")
         self._redirects = redirect.Redirects()
+        self._repoints = Batches(self._repoint)
         self._has_nft = redirect.is_installed()
 
     def machine(self) -> Machine:
@@ -71,7 +96,7 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
-        mounts, others = self._kernel_table()
+        mounts, others, _ = self._tables()
         strategy = self.config.strategy
         repointed: dict[tuple[str, str], Mount] = {}
         if strategy in ("auto", "repoint") and self._repointer.is_supported():
@@ -91,6 +116,9 @@ class Kvm(Brand):
 
     def stalled(self) -> set[str]:
         return self._stalls.look()
+
+    def stall_interval(self) -> float:
+        return self._stalls.interval
 
     def wakeups(self) -> Mapping[int, int]:
         wakeups = {self._mount_changes: select.POLLPRI}
@@ -114,29 +142,19 @@ class Kvm(Brand):
         child.call(partial(libc.set_immutable, directory, sealed), 5, f"sealing {directory}")
 
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
-        return self._evidence.gather(mounts, self._kernel_table()[0], self._superblocks())
+        tables = self._tables()
+        return self._evidence.gather(mounts, tables.mounts, tables.superblocks)
 
     def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
-        original = _redirected_from(mounts[0])
-        if original:
+        move = Move(mounts, address)
+        if original := _redirected_from(mounts[0]):
             self._redirects.point(original, address, {mount.port for mount in mounts})
-        else:
-            self._repointer.move(mounts, self._kernel_table()[0], address)
-        # statvfs is never answered from a cache. Any answer will do, even an error.
-        path = min((mount.mountpoint for mount in mounts if mount.mountpoint), key=len)
-        with suppress(OSError):
-            child.call(lambda: os.statvfs(path).f_bsize, _CONFIRM_TIMEOUT, f"I/O on {path}")
-        if original:
+            _await_io([move])
             self._redirects.confirm(original)
         else:
-            self._repointer.confirm(mounts, address)
+            self._repoints.do(move)
         watched = {m.first_address for m in mounts if m.version == 3 and self.has_locks(m)}
-        with suppress(GuestinitError):
-            if watched and locks.is_in_grace(address):
-                for server in watched:
-                    locks.announce_restart(server)
-                return "the server has restarted, so its version 3 locks are being reclaimed"
-        return None
+        return locks.reclaim_if_restarted(watched, address) if watched else None
 
     def has_locks(self, mount: Mount) -> bool:
         return mount.device in nfsfs.parse_locks(machine.read(self.root / "proc/locks"))
@@ -147,19 +165,19 @@ class Kvm(Brand):
         return True
 
     def reconnect(self, mount: Mount) -> None:
-        sockets.drop_nfs(_redirected_from(mount) or mount.address, [mount.port])
+        sockets.drop_nfs({_redirected_from(mount) or mount.address: [mount.port]})
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         self._repointer.save()
-        mounts = self._kernel_table()[0]
+        mounts = self._tables().mounts
         if self._rules():
             self._redirects.keep_only({mount.address for mount in mounts})
         in_use = {(mount.address, mount.port) for mount in mounts}
         if in_use:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose trail is lost, may have left a socket behind.
-        for address, port in {(mount.first_address, mount.port) for mount in mounts} - in_use:
-            sockets.drop_nfs(address, [port])
+        if left := {(mount.first_address, mount.port) for mount in mounts} - in_use:
+            sockets.drop_nfs({first: [p for a, p in left if a == first] for first, _ in left})
 
     def lack(self) -> Optional[str]:
         missing = [check for check in mounting.checks(self.root) if not check.ok]
@@ -179,14 +197,14 @@ class Kvm(Brand):
             moves = Check("moves", False, "only by remounting an idle volume", fix)
         return [*mounting.checks(self.root), moves, *wiring.checks(self.root)]
 
-    def _superblocks(self) -> dict[str, nfsfs.Superblock]:
-        return nfsfs.parse_volumes(machine.read(self.root / "proc/fs/nfsfs/volumes"))
+    def _repoint(self, moves: Sequence[Move]) -> None:
+        self._repointer.move(moves, self._tables().mounts)
+        _await_io(moves)
+        self._repointer.confirm(moves)
 
-    def _kernel_table(self) -> tuple[list[Mount], dict[str, str]]:
-        """The mounts at the addresses that the kernel believes in, and the other file systems."""
-        lines = mountinfo.parse(os.fsdecode((self.root / "proc/self/mountinfo").read_bytes()))
-        others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
-        return nfsfs.mounts(lines, self._superblocks()), others
+    def _tables(self) -> _Tables:
+        table = (self.root / "proc/self/mountinfo").read_bytes()
+        return _parse_tables(table, machine.read(self.root / "proc/fs/nfsfs/volumes"))
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.

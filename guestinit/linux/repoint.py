@@ -1,11 +1,11 @@
 """Moves mounts by rewriting their transports, and keeps the trail of doing so."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from guestinit import child
 from guestinit.linux import sunrpc, trails
@@ -15,6 +15,11 @@ from guestinit.store import Store
 
 _FILE = "moves.json"
 _TIMEOUT = 20
+
+
+class Move(NamedTuple):
+    mounts: Sequence[Mount]  # one group
+    address: str
 
 
 class Repointer:
@@ -36,23 +41,31 @@ class Repointer:
             self._trails = trails.prune(self._trails, mounts, transports)
             return trails.group(mounts, transports, self._trails)
 
-    def move(self, members: Sequence[Mount], mounts: Sequence[Mount], address: str) -> None:
+    def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
+        """No two of the moves may share an address. `mounts` are all that there are."""
+        targets: dict[str, str] = {}
+        vacated: dict[str, Collection[int]] = {}
         with self._lock:
-            owned = trails.owned(members, mounts, sunrpc.transports(self._switches), self._trails)
-            # An earlier attempt may have rewritten them all, and left the old sockets standing.
-            earlier = self._trails.get(members[0].first_address)
-            former = {*owned.values(), *(earlier.addresses if earlier else ())} - {address}
-            self._leave(members, Trail(frozenset(owned), frozenset({address, *former})))
-        names = [name for name, at in owned.items() if at != address]
-        ports = {mount.port for mount in members}
-        work = partial(sunrpc.repoint, self._switches, names, address, former, ports)
-        child.call(work, _TIMEOUT, f"repointing {members[0].group}")
+            transports = sunrpc.transports(self._switches)
+            for members, address in moves:
+                owned = trails.owned(members, mounts, transports, self._trails)
+                # An earlier attempt may have rewritten them all, and left the old sockets standing.
+                earlier = self._trails.get(members[0].first_address)
+                former = {*owned.values(), *(earlier.addresses if earlier else ())} - {address}
+                self._leave(members, Trail(frozenset(owned), frozenset({address, *former})))
+                targets |= {name: address for name, at in owned.items() if at != address}
+                vacated |= dict.fromkeys(former, frozenset(mount.port for mount in members))
+            self._write()
+        work = partial(sunrpc.repoint, self._switches, targets, vacated)
+        child.call(work, _TIMEOUT, f"repointing {moves[0].mounts[0].group}")
 
-    def confirm(self, members: Sequence[Mount], address: str) -> None:
-        """Notes that I/O has got through at the new address."""
+    def confirm(self, moves: Sequence[Move]) -> None:
+        """Notes that I/O has got through at the new addresses."""
         with self._lock:
-            if trail := self._trails.get(members[0].first_address):
-                self._leave(members, replace(trail, addresses=frozenset({address}), ended=True))
+            for members, address in moves:
+                if trail := self._trails.get(members[0].first_address):
+                    self._leave(members, replace(trail, addresses=frozenset({address}), ended=True))
+            self._write()
 
     def save(self) -> None:
         """Writes the trails if the file differs, as it does once a moved mount has gone."""
@@ -62,7 +75,6 @@ class Repointer:
 
     def _leave(self, members: Sequence[Mount], trail: Trail) -> None:
         self._trails = {**self._trails, **{mount.first_address: trail for mount in members}}
-        self._write()
 
     def _write(self) -> None:
         encoded = {

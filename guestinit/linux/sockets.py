@@ -8,7 +8,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Collection, Container, Iterator
+from collections.abc import Collection, Container, Iterator, Mapping
 from dataclasses import dataclass
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
@@ -20,6 +20,8 @@ _ERROR, _DONE = 2, 3
 _HEADER = struct.Struct("=IHHII")
 _ID_SIZE = 48
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
+
+Servers = Mapping[str, Collection[int]]  # each address with its NFS ports
 
 
 @dataclass(frozen=True)
@@ -74,20 +76,20 @@ def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[
                 offset += length + -length % 4
 
 
-def nfs_connections(address: str, ports: Collection[int]) -> list[Connection]:
-    """The kernel's RPC connections to a server: NFS, portmapper and lock manager."""
+def nfs_connections(servers: Servers) -> list[Connection]:
+    """The kernel's RPC connections to these servers: NFS, portmapper and lock manager."""
     return [
-        connection
-        for connection in connections()
-        if connection.destination == address
-        and connection.source_port not in PROBE_PORTS
-        and (connection.port in (*ports, PORTMAPPER_PORT) or connection.source_port in KERNEL_PORTS)
+        each
+        for each in connections()
+        if (ports := servers.get(each.destination))
+        and each.source_port not in PROBE_PORTS
+        and (each.port in (*ports, PORTMAPPER_PORT) or each.source_port in KERNEL_PORTS)
     ]
 
 
-def drop_nfs(address: str, ports: Collection[int]) -> None:
+def drop_nfs(servers: Servers) -> None:
     """Makes the kernel connect afresh."""
-    for connection in nfs_connections(address, ports):
+    for connection in nfs_connections(servers):
         with contextlib.suppress(OSError):  # then it ends at TCP's own pace
             destroy(connection)
 
@@ -101,7 +103,7 @@ def drop_orphans(servers: Container[tuple[str, int]]) -> None:
     }
     for address, port, source in ways:
         if not _is_local(source):
-            drop_nfs(address, [port])
+            drop_nfs({address: [port]})
 
 
 def _is_local(address: str) -> bool:

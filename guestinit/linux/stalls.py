@@ -33,6 +33,11 @@ class Stalls:
         self._before: Counters = {}
         self._reported: set[tuple[bytes, int, int]] = set()
 
+    @property
+    def interval(self) -> float:
+        """Seconds between looks: fewer while calls are being made."""
+        return 0.5 if self._at_rest else 0.25
+
     def look(self) -> set[str]:
         """The mountpoints that have stalled since the last look."""
         # The totals grow with every call that is begun, and cost far less to read.

@@ -3,10 +3,11 @@
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Union
 
 from guestinit.linux import sockets
 
@@ -16,48 +17,48 @@ SWITCHES = "sys/kernel/sunrpc/xprt-switches"
 def transports(switches: Path) -> dict[str, str]:
     """Each TCP transport's folder, with its server's address."""
     found = {}
-    for file in switches.glob("*/xprt-*-tcp/dstaddr"):
-        with suppress(OSError):  # it has just gone
-            found[f"{file.parts[-3]}/{file.parts[-2]}"] = file.read_text().strip("\0\n")
+    # Any of them may go at any moment, which pathlib's glob does not expect.
+    for switch in _listing(switches):
+        for name in (f"{switch}/{each}" for each in _listing(f"{switches}/{switch}")):
+            if name.endswith("-tcp"):
+                with suppress(OSError), open(f"{switches}/{name}/dstaddr", "rb", 0) as file:
+                    found[name] = file.read(256).decode().strip("\0\n")
     return found
 
 
-def repoint(
-    switches: Path,
-    names: Collection[str],
-    address: str,
-    former: Collection[str],
-    ports: Collection[int],
-) -> None:
-    """Sends these transports to `address`, and ends the connections to `former` ones. Blocks."""
+def _listing(folder: Union[Path, str]) -> list[str]:
+    try:
+        return os.listdir(folder)
+    except FileNotFoundError:
+        return []
+
+
+def repoint(switches: Path, targets: Mapping[str, str], vacated: sockets.Servers) -> None:
+    """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks."""
     # The file takes an IPv6 address too, and then every call on the mount fails.
-    text = str(IPv4Address(address)).encode()
+    texts = {name: str(IPv4Address(address)).encode() for name, address in targets.items()}
     failures: list[OSError] = []
 
     def rewrite(transport: str) -> None:
         try:
             descriptor = os.open(switches / transport / "dstaddr", os.O_WRONLY)
-            os.write(descriptor, text)
+            os.write(descriptor, texts[transport])
             os.close(descriptor)
         except FileNotFoundError:
             pass
         except OSError as error:
             failures.append(error)
 
-    def drop_old_sockets() -> None:
-        for previous in former:
-            sockets.drop_nfs(previous, ports)
-
-    writers = [threading.Thread(target=rewrite, args=(name,), daemon=True) for name in names]
+    writers = [threading.Thread(target=rewrite, args=(name,), daemon=True) for name in texts]
     for writer in writers:
         writer.start()
     # A write waits while its transport is connecting, which a dead address makes last.
     time.sleep(0.01)
     for writer in writers:
         while writer.is_alive():
-            drop_old_sockets()
+            sockets.drop_nfs(vacated)
             writer.join(0.03)
     # An old socket would sit in CLOSING, and hold up the new one.
-    drop_old_sockets()
+    sockets.drop_nfs(vacated)
     if failures:
         raise failures[0]

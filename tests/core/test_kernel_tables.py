@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import mountinfo, nfsfs, redirect, stalls, trails
+from guestinit.linux import mountinfo, nfsfs, redirect, stalls, sunrpc, trails
 from guestinit.linux.trails import Trail
 from guestinit.model import Mount
 
@@ -75,6 +75,15 @@ def test_the_counters_are_read_until_they_rest_and_then_only_after_a_new_call(lo
     assert not look(25, 15, begun=99)
     assert not look(26, 15, begun=99)
     assert look(26, 15, begun=100)
+
+
+def test_transports_that_go_while_they_are_listed_are_left_out(tmp_path):
+    for name in ("switch-0/xprt-0-local", "switch-1/xprt-1-tcp", "switch-1/xprt-2-tcp"):
+        (tmp_path / name).mkdir(parents=True)
+    (tmp_path / "switch-0/xprt-0-local/dstaddr").write_text("/run/rpcbind.sock\n")
+    (tmp_path / "switch-1/xprt-1-tcp/dstaddr").write_text(f"{A}\n\0")
+    (tmp_path / "switch-2").symlink_to("gone")
+    assert sunrpc.transports(tmp_path) == {"switch-1/xprt-1-tcp": A}
 
 
 def test_a_trail_keeps_two_servers_apart_at_one_address():
