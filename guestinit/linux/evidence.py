@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit import child
 from guestinit.errors import HungError
@@ -25,12 +25,17 @@ _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search
 _Root = Optional[tuple[Witness, int]]
 
 
+class _Search(NamedTuple):
+    files: Mapping[str, list[Witness]]  # by device
+    roots: Mapping[tuple[str, str], _Root]  # by mountpoint and device
+    nested: Collection[str]  # mountpoints whose roots were left out
+
+
 class Evidence:
     def __init__(self, proc: Path) -> None:
         self._proc = proc
         self._lock = threading.Lock()
-        self._files: dict[str, list[Witness]] = {}
-        self._roots: dict[Mount, _Root] = {}
+        self._found = _Search({}, {}, frozenset())
         self._searched: tuple[Sequence[Mount], Mapping[str, Superblock]] = ((), {})
         self._expires = 0.0
 
@@ -38,20 +43,12 @@ class Evidence:
         self, asked: Sequence[Mount], mounts: Sequence[Mount], superblocks: Mapping[str, Superblock]
     ) -> dict[str, Identity]:
         """`mounts` are all that there are."""
-        # The way to a nested mount leads through another server, which may be the dead one.
-        paths = {mount.mountpoint for mount in mounts}
-        nested = {path for path in paths if not paths.isdisjoint(ancestors(path))}
-        direct = [mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested]
-
-        def search() -> tuple[dict[str, list[Witness]], dict[Mount, _Root]]:
-            return open_files(self._proc, superblocks), {mount: root(mount) for mount in direct}
-
         with self._lock:
             if time.monotonic() > self._expires or self._searched != (mounts, superblocks):
-                self._files, self._roots = child.call(search, _TIMEOUT, "reading file handles")
+                work = partial(_search, self._proc, mounts, superblocks)
+                self._found = child.call(work, _TIMEOUT, "reading file handles")
                 self._searched, self._expires = (mounts, superblocks), time.monotonic() + _FRESH_FOR
-            files = self._files
-            roots = {(mount.mountpoint, mount.device): r for mount, r in self._roots.items()}
+            files, roots, nested = self._found
 
         identities = {}
         for mount in asked:
@@ -65,6 +62,15 @@ class Evidence:
                 opened = tuple(file for file in files[mount.device] if file != top)
                 identities[mount.device] = Identity(block.version, block.fsid, top, changed, opened)
         return identities
+
+
+def _search(proc: Path, mounts: Sequence[Mount], devices: Collection[str]) -> _Search:
+    # The way to a nested mount leads through another server, which may be the dead one.
+    paths = {mount.mountpoint for mount in mounts}
+    nested = {path for path in paths if not paths.isdisjoint(ancestors(path))}
+    direct = (mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested)
+    roots = {(mount.mountpoint, mount.device): root(mount) for mount in direct}
+    return _Search(open_files(proc, devices), roots, nested)
 
 
 def unwrap(kernel_handle: bytes, writing: bool = False) -> Witness:

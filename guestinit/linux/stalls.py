@@ -11,6 +11,10 @@ from guestinit.linux import mountinfo
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 
+# A slow server may die with the request still waiting, so it is reported again. Not for ever,
+# since a request that was sent twice is answered once, and so seems to wait for good.
+_REPORTED_AFTER = (1, 4, 12)  # looks
+
 Counters = dict[bytes, list[tuple[int, int]]]
 
 
@@ -31,7 +35,7 @@ class Stalls:
         self._totals = str(proc / "net/rpc/nfs")
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
         self._before: Counters = {}
-        self._reported: set[tuple[bytes, int, int]] = set()
+        self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
 
     @property
     def interval(self) -> float:
@@ -39,24 +43,24 @@ class Stalls:
         return 0.5 if self._at_rest else 0.25
 
     def look(self) -> set[str]:
-        """The mountpoints that have stalled since the last look."""
+        """The mountpoints that have stalled, and whose servers should be asked."""
         # The totals grow with every call that is begun, and cost far less to read.
         totals = self._read_totals()
         if totals and totals == self._at_rest:
             return set()
         counters = parse_counters(self._mountstats.read_bytes())
-        self._at_rest = totals if counters == self._before else None
-        # A request that was sent twice is answered once, so a gap can stay for good. Each is
-        # reported once, and costs one probe.
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
             for (sent, received), before in zip(transports, self._before.get(mountpoint, ()))
             if sent > received == before[1]
         }
-        news = waiting - self._reported
-        self._before, self._reported = counters, waiting
-        return {mountinfo.unescape(os.fsdecode(mountpoint)) for mountpoint, _, _ in news}
+        self._waiting = {key: self._waiting.get(key, 0) + 1 for key in waiting}
+        is_watching = any(looks < _REPORTED_AFTER[-1] for looks in self._waiting.values())
+        self._at_rest = totals if counters == self._before and not is_watching else None
+        self._before = counters
+        due = (key[0] for key, looks in self._waiting.items() if looks in _REPORTED_AFTER)
+        return {mountinfo.unescape(os.fsdecode(mountpoint)) for mountpoint in due}
 
     def _read_totals(self) -> Optional[bytes]:
         with suppress(OSError):

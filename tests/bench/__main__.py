@@ -13,9 +13,9 @@ from tests.lab.plugin import Keeper
 from tests.lab.waiting import say
 
 IN_THE_LAB = [
-    *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.network_arrives, stalls.crowd),
-    *(costs.fio, costs.idle, costs.boot),
-    *(stalls.after_a_minute, stalls.after_ten_minutes, alternatives.alternatives),
+    *(alternatives.alternatives, stalls.after_a_minute, stalls.planned, stalls.network_arrives),
+    *(costs.fio, costs.boot, stalls.by_dns, stalls.by_metadata, stalls.one_server),
+    *(stalls.many_servers, costs.idle, stalls.after_ten_minutes),
 ]
 PARTS = ["host", *(part.__name__ for part in IN_THE_LAB)]
 

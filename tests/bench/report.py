@@ -15,7 +15,8 @@ STALLS = {
     "By metadata, after 10 min": ("after_ten_minutes", "metadata"),
     "Planned": ("planned", "stalls"),
     "Once its network arrives": ("network_arrives", "stalls"),
-    f"The last of {CROWD} volumes, after 3 s": ("crowd", "stalls"),
+    f"The last of {CROWD} volumes on one server": ("one_server", "stalls"),
+    f"The last of {CROWD} volumes on {CROWD} addresses": ("many_servers", "stalls"),
     "Baseline: poll and DNAT": ("alternatives", "stalls"),
 }
 
@@ -59,6 +60,8 @@ def cost_rows(results):
             ours, stock = fio["data"][name], fio["stock"][name]
             ratio = f"{median(ours) / median(stock):.2f} times a stock mount's"
             yield f"fio {name}", f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}"
+    if crowd := results.get("many_servers"):
+        yield f"CPU time to move {CROWD} addresses", f"{median(crowd['cpu']):.1f} s"
     if idle := results.get("idle"):
         yield "Resident memory", f"{idle['memory']:.1f} MiB"
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"

@@ -1,6 +1,7 @@
 """How long a writer waits when guestinit follows its volume."""
 
 import time
+from dataclasses import replace
 
 from tests.bench.rig import Move
 
@@ -71,21 +72,35 @@ def network_arrives(rig, moves):
     return {"stalls": stalls, "records": rig.records()}
 
 
-def crowd(rig, _):
-    """The last writer's stall when all the volumes move at once, each from its own address."""
-    volumes = rig.crowd(CROWD, "crowd", named=True)
+def all_at_once(rig, movers):
+    """The last writer's stall, and the CPU time that guestinit took meanwhile."""
     rig.start_traced(pause=2)
-    stalls, stages = [], []
+    found = {"stalls": [], "stages": [], "cpu": []}
     for _ in range(CROWD_ROUNDS):
         rig.refill_budget()
-        moves = rig.move_after(SHORT_OUTAGE + rig.random.random(), volumes)
-        time.sleep(5)
-        last = max(moves, key=rig.stall)
-        stalls.append(rig.stall(last))
-        stages.append(rig.stages(last))
-        for volume in volumes:
-            rig.lab.wait_for(volume.name, address=rig.addresses[volume.name])
-    return {"stalls": stalls, "stages": stages, "records": rig.records()}
+        move, *_ = rig.move_after(SHORT_OUTAGE + rig.random.random(), movers)
+        before = rig.lab.daemon.cpu_seconds()
+        time.sleep(3)
+        last = max((replace(move, volume=volume) for volume in rig.volumes), key=rig.stall)
+        for volume in rig.volumes:
+            rig.lab.wait_for(volume.name, ready=True)
+        found["cpu"].append(rig.lab.daemon.cpu_seconds() - before)
+        found["stalls"].append(rig.stall(last))
+        found["stages"].append(rig.stages(last))
+    return {**found, "records": rig.records()}
+
+
+def many_servers(rig, _):
+    return all_at_once(rig, rig.crowd(CROWD, "crowd", named=True))
+
+
+def one_server(rig, _):
+    (first,) = rig.crowd(1, "first", named=True)
+    for number in range(1, CROWD):
+        export = first.server.export(f"/exports/{number}")
+        rig.add(f"more{number}", first.options, export).host = first.host
+    rig.publish()
+    return all_at_once(rig, [first])
 
 
 def after_outage(rig, moves, outage):

@@ -63,16 +63,16 @@ def look(tmp_path):
 
 
 @pytest.mark.parametrize("has_totals", [False, True])
-def test_a_request_that_waits_is_reported_once_and_a_busy_transport_never(look, has_totals):
+def test_a_request_that_waits_is_reported_and_a_busy_transport_never(look, has_totals):
     counts = [(5, 5), (9, 7), (20, 18), (21, 18), (21, 18), (21, 21), (22, 22), (23, 22)]
     seen = [look(sent, received, sent * has_totals) for sent, received in counts]
     assert seen == [False, False, False, True, False, False, False, True]
 
 
-def test_the_counters_are_read_until_they_rest_and_then_only_after_a_new_call(look):
-    backlog = [(10, 5), (20, 15), (25, 15)]  # all begun at once, and sent one after another
-    assert [look(*pair, begun=99) for pair in backlog] == [False, False, True]
-    assert not look(25, 15, begun=99)
+def test_a_wait_is_reported_three_times_and_the_counters_are_then_left_until_a_new_call(look):
+    backlog = [(10, 5), (20, 15)]  # all begun at once, and sent one after another
+    assert [look(*pair, begun=99) for pair in backlog] == [False, False]
+    assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
     assert not look(26, 15, begun=99)
     assert look(26, 15, begun=100)
 

@@ -6,6 +6,7 @@ import re
 from tests.lab.waiting import wait_until
 
 UNITS = "guestinit.service guestinit-boot.service"
+CGROUP = "/sys/fs/cgroup/system.slice/guestinit.service"
 CURSOR = "/var/lib/lab/journal-cursor"
 
 
@@ -38,7 +39,7 @@ class Daemon:
 
     def footprint(self):
         """What it holds now. The memory includes its children's."""
-        family = self.guest.read("/sys/fs/cgroup/system.slice/guestinit.service/cgroup.procs")
+        family = self.guest.read(f"{CGROUP}/cgroup.procs")
         texts = {pid: self.guest.read(f"/proc/{pid}/status") or "" for pid in family.split()}
         pid = next(pid for pid, text in texts.items() if "\nPPid:\t1\n" in text)
         return {
@@ -48,6 +49,10 @@ class Daemon:
             "threads": int(re.search(r"Threads:\s+(\d+)", texts[pid])[1]),
             "children": len(texts) - 1,
         }
+
+    def cpu_seconds(self):
+        """Its children's too."""
+        return int(self.guest.read(f"{CGROUP}/cpu.stat").split()[1]) / 1e6
 
     def log(self):
         """What both units have logged in this test."""

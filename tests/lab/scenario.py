@@ -1,5 +1,6 @@
 """A volume as a scenario sees it: its export, its entry in the metadata, and a writer on it."""
 
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Optional
 
@@ -80,8 +81,11 @@ class Scenario:
             self.write()
 
     def write(self, *volumes, pause=0.2):
-        for volume in volumes or self.volumes:
+        def start(volume):
             volume.writer = self.lab.writer(volume.mountpoint, pause=pause)
+
+        with ThreadPoolExecutor(3) as pool:
+            list(pool.map(start, volumes or self.volumes))
 
     def move(self, volume, address=None, subnet="main"):
         """The old address goes dead, and the new one is served and announced."""

@@ -23,11 +23,6 @@ time.sleep(600)
 """
 
 
-def family(lab):
-    """The daemon's processes, itself included."""
-    return lab.read("/sys/fs/cgroup/system.slice/guestinit.service/cgroup.procs").split()
-
-
 def test_a_dead_server_delays_no_other_volume_and_no_command(lab, scenario):
     """F6."""
     dead, alive = scenario.add("dead", "vers=3"), scenario.add("alive")
@@ -45,7 +40,7 @@ def test_a_dead_server_delays_no_other_volume_and_no_command(lab, scenario):
     assert states == {"dead": "unreachable", "alive": "mounted"}
     for command in (["plan"], ["refresh"], ["explain", "dead"]):
         assert lab.guestinit(*command, timeout=40).returncode in (0, 3)
-    lab.wait_until(lambda: len(family(lab)) == 1)
+    lab.wait_until(lambda: lab.daemon.footprint()["children"] == 0)
     dead.server.restore()
     lab.wait_for("dead")
     assert "dead: recovered" in lab.daemon.log()
