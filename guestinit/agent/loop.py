@@ -58,7 +58,9 @@ class Agent:
         changed |= self.sources.poll(self.history.trouble)
         now = time.monotonic()
         if now >= self._look_due:
-            self._look_due = (now // IDLE_PROBE + 1) * IDLE_PROBE
+            # In step with the probes, and less often where the kernel tells us of most changes.
+            period = IDLE_PROBE * (2 if self.brand.wakeups() else 1)
+            self._look_due = (now // period + 1) * period
             self._table, self._listed, changed = self.brand.observe(), None, True
             child.reap()
         if changed:

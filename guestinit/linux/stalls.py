@@ -14,6 +14,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
+_IDLE_AFTER = 20
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -34,20 +35,23 @@ class Stalls:
         self._mountstats = proc / "self/mountstats"
         self._totals = str(proc / "net/rpc/nfs")
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
+        self._quiet_looks = 0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
 
     @property
     def interval(self) -> float:
-        """Seconds between looks: fewer while calls are being made."""
-        return 0.5 if self._at_rest else 0.25
+        """Seconds until the next look. Waking up is most of what an idle daemon costs."""
+        return 1 if self._quiet_looks > _IDLE_AFTER else 0.25
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
         # The totals grow with every call that is begun, and cost far less to read.
         totals = self._read_totals()
         if totals and totals == self._at_rest:
+            self._quiet_looks += 1
             return set()
+        self._quiet_looks = 0
         counters = parse_counters(self._mountstats.read_bytes())
         waiting = {
             (mountpoint, sent, received)

@@ -17,14 +17,11 @@ IN_THE_LAB = [
     *(costs.fio, costs.boot, stalls.by_dns, stalls.by_metadata, stalls.one_server),
     *(stalls.many_servers, costs.idle, stalls.after_ten_minutes),
 ]
-PARTS = ["host", *(part.__name__ for part in IN_THE_LAB)]
+PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 
 
 def measure(chosen, moves, seed):
     """Yields each part's name and results."""
-    if "host" in chosen:
-        with host_lock():  # another's lab would spoil the times
-            yield "host", host.measure()
     with closing(Keeper()) as keeper:
         for part in (part for part in IN_THE_LAB if part.__name__ in chosen):
             keeper.prepare()
@@ -34,6 +31,9 @@ def measure(chosen, moves, seed):
             except Exception:
                 print(*lab.evidence().values(), sep="\n")
                 raise
+    if "host" in chosen:
+        with host_lock():  # another's lab would spoil the times
+            yield "host", host.measure()
 
 
 def main():

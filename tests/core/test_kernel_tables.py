@@ -47,9 +47,13 @@ def test_damaged_tables_never_raise(at, noise, junk):
 
 
 @pytest.fixture
-def look(tmp_path):
+def watcher(tmp_path):
+    return stalls.Stalls(tmp_path)
+
+
+@pytest.fixture
+def look(tmp_path, watcher):
     """Sets the kernel's counters, and says whether a stall is reported."""
-    watcher = stalls.Stalls(tmp_path)
     for folder in ("self", "net/rpc"):
         (tmp_path / folder).mkdir(parents=True)
 
@@ -69,12 +73,12 @@ def test_a_request_that_waits_is_reported_and_a_busy_transport_never(look, has_t
     assert seen == [False, False, False, True, False, False, False, True]
 
 
-def test_a_wait_is_reported_three_times_and_the_counters_are_then_left_until_a_new_call(look):
+def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, watcher):
     backlog = [(10, 5), (20, 15)]  # all begun at once, and sent one after another
     assert [look(*pair, begun=99) for pair in backlog] == [False, False]
     assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
-    assert not look(26, 15, begun=99)
-    assert look(26, 15, begun=100)
+    assert (look(26, 15, begun=99), watcher.interval) == (False, 1)
+    assert (look(26, 15, begun=100), watcher.interval) == (True, 0.25)
 
 
 def test_transports_that_go_while_they_are_listed_are_left_out(tmp_path):
