@@ -1,5 +1,6 @@
 """The `guestinit` command. A subcommand parses, calls and prints."""
 
+import gc
 import importlib
 import io
 import logging
@@ -92,7 +93,9 @@ def main(args: Optional[Sequence[str]] = None) -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     os.umask(0o022)  # whatever root's shell has, other users must be able to read the status
     logs.setup(daemon=False)
-    sys.exit(_exit_code(args))
+    code = _exit_code(args)
+    gc.freeze()  # a last collection would be a tenth of a short command's time
+    sys.exit(code)
 
 
 def _exit_code(args: Optional[Sequence[str]]) -> int:

@@ -13,9 +13,9 @@ from tests.lab.plugin import Keeper
 from tests.lab.waiting import say
 
 IN_THE_LAB = [
-    *(alternatives.alternatives, stalls.after_a_minute, stalls.planned, stalls.network_arrives),
-    *(costs.fio, costs.boot, stalls.by_dns, stalls.by_metadata, stalls.one_server),
-    *(stalls.many_servers, costs.idle, stalls.after_ten_minutes),
+    *(stalls.by_dns, stalls.by_metadata, stalls.after_a_minute, stalls.planned),
+    *(stalls.network_arrives, stalls.one_server, stalls.many_servers, alternatives.alternatives),
+    *(costs.fio, costs.boot, costs.idle, stalls.after_ten_minutes),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 

@@ -36,7 +36,8 @@ def by_metadata(rig, moves):
 def planned(rig, moves):
     """The writer's longest gap. `refresh` spares the wait for a TTL, during which it writes."""
     rig.pair(named=True)
-    rig.start()
+    rig.start(writers=False)
+    rig.write(pause=0.02)
     gaps = []
     for number in range(moves):
         volume = rig.volumes[number % 2]
@@ -45,7 +46,7 @@ def planned(rig, moves):
         began = rig.lab.now()
         rig.lab.daemon.refresh()
         rig.arrived(volume)
-        gaps.append(volume.writer.longest_gap(since=began) - volume.writer.pause)
+        gaps.append(volume.writer.longest_gap(since=began))
         volume.server.set_addresses([volume.server.address])
     return {"stalls": gaps, "records": rig.records()}
 

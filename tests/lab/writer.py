@@ -14,7 +14,6 @@ class Writer:
     def __init__(self, guest, mountpoint, name="records", pause=0.05, lock=True):
         self.guest = guest
         self.name = name
-        self.pause = pause
         arguments = [f"{mountpoint}/{name}", pause, "lock" if lock else "nolock"]
         self.process = guest.spawn(["exec", "python3", "-SI", PROGRAM, *arguments])
         self.pid = self.process.pid

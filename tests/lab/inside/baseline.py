@@ -17,6 +17,10 @@ table ip baseline {{
         type nat hook output priority -100
         {}
     }}
+    chain post {{
+        type nat hook postrouting priority 100
+        ct status dnat masquerade
+    }}
 }}
 """
 
