@@ -112,12 +112,6 @@ class Rig(Scenario):
             "moving": move.published + self.stall(move) - began["moving"],
         }
 
-    def records(self):
-        """Ends the writers. Raises unless every byte is on the server, with no error seen."""
-        for volume in self.volumes:
-            volume.writer.ask_to_stop()
-        return sum(volume.writer.verify(volume.export) for volume in self.volumes)
-
     def sleep_until(self, moment):
         time.sleep(max(0, moment - self.lab.now()))
 

@@ -22,7 +22,7 @@ def one_at_a_time(rig, moves, named):
         stalls.append(rig.stall(move))
         stages.append(rig.stages(move))
         time.sleep(rig.random.random() / 2)
-    return {"stalls": stalls, "stages": stages, "records": rig.records()}
+    return {"stalls": stalls, "stages": stages, "records": rig.verify()}
 
 
 def by_dns(rig, moves):
@@ -48,7 +48,7 @@ def planned(rig, moves):
         rig.arrived(volume)
         gaps.append(volume.writer.longest_gap(since=began))
         volume.server.set_addresses([volume.server.address])
-    return {"stalls": gaps, "records": rig.records()}
+    return {"stalls": gaps, "records": rig.verify()}
 
 
 def network_arrives(rig, moves):
@@ -70,7 +70,7 @@ def network_arrives(rig, moves):
         lab.daemon.refresh()
         rig.arrived(volume)
         lab.network.remove_second()
-    return {"stalls": stalls, "records": rig.records()}
+    return {"stalls": stalls, "records": rig.verify()}
 
 
 def all_at_once(rig, movers):
@@ -88,7 +88,7 @@ def all_at_once(rig, movers):
         found["cpu"].append(rig.lab.daemon.cpu_seconds() - before)
         found["stalls"].append(rig.stall(last))
         found["stages"].append(rig.stages(last))
-    return {**found, "records": rig.records()}
+    return {**found, "records": rig.verify()}
 
 
 def many_servers(rig, _):
@@ -118,7 +118,7 @@ def after_outage(rig, moves, outage):
         source: [rig.stall(move) for move in made if move.volume in volumes]
         for source, volumes in by_source.items()
     }
-    return {**stalls, "records": rig.records()}
+    return {**stalls, "records": rig.verify()}
 
 
 def after_a_minute(rig, moves):

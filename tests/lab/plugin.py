@@ -53,6 +53,7 @@ KEEPER = pytest.StashKey[Keeper]()
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: runs in the lab's guest; set by the `lab` fixture")
+    config.addinivalue_line("markers", "reboots: loses the guest's spare servers, so it runs last")
     config.stash[KEEPER] = Keeper()
 
 
@@ -66,7 +67,7 @@ def pytest_collection_modifyitems(items):
         if "lab" in item.fixturenames:
             item.add_marker("lab")
     # Last, so that nobody waits for the lock while host tests run.
-    items.sort(key=lambda item: "lab" in item.fixturenames)
+    items.sort(key=lambda item: [bool(item.get_closest_marker(m)) for m in ("lab", "reboots")])
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)

@@ -98,9 +98,13 @@ class Scenario:
         if volume.writer:
             volume.writer.wait_for_progress(timeout=timeout)
 
-    def verify(self, *volumes, locks=True):
-        """Each writer's lock is still held on the server, and none of its bytes is lost."""
-        for volume in volumes or self.volumes:
-            if locks:
-                assert not volume.export.rival_can_lock(volume.writer.name), volume.name
-            volume.writer.verify(volume.export)
+    def verify(self, *volumes):
+        """Each writer's lock is still held on the server, and none of its bytes is lost.
+
+        Returns how many records they wrote.
+        """
+        volumes = volumes or self.volumes
+        for volume in volumes:
+            assert not volume.export.rival_can_lock(volume.writer.name), volume.name
+            volume.writer.ask_to_stop()
+        return sum(volume.writer.verify(volume.export) for volume in volumes)

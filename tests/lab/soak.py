@@ -43,9 +43,7 @@ class Soak:
                 self.heal()
                 say(f"soak: {number} of {events} events; {self.samples[-1]}")
         assert "a pass failed" not in lab.daemon.log()
-        for volume in scenario.volumes:
-            assert not volume.export.rival_can_lock(volume.writer.name)
-        self.records = sum(volume.writer.verify(volume.export) for volume in scenario.volumes)
+        self.records = scenario.verify()
         self.check_flat()
 
     def subnet(self, volume):

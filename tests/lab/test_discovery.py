@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+import pytest
+
 from tests.standins.vmapi import Vmapi
 from tests.standins.volapi import Volapi
 
@@ -44,6 +46,7 @@ def follows_and_stays(lab, name, export, writer, old):
     writer.verify(export)
 
 
+@pytest.mark.reboots
 def test_cns_and_operator_sync_each_lead_a_busy_volume_and_the_next_boot_there(lab):
     by_cns, by_sync = lab.server().export(f"/zones/{STORAGE_VM}/data"), lab.server().export()
     first_cns, first_sync = by_cns.server.address, by_sync.server.address
@@ -71,6 +74,7 @@ def test_cns_and_operator_sync_each_lead_a_busy_volume_and_the_next_boot_there(l
     assert addresses == {"/mnt/cns": by_cns.server.address, "/mnt/synced": by_sync.server.address}
 
 
+@pytest.mark.reboots
 def test_with_no_dns_cloudapi_leads_a_busy_volume_and_the_next_boot_there(lab):
     export = lab.server("triton1").export()
     first = export.server.address

@@ -2,6 +2,8 @@
 
 import re
 
+import pytest
+
 from tests.lab.scenario import BOOT_DROP_IN, BRIEF_BOOT
 
 MAPPED_WRITER = """
@@ -160,6 +162,7 @@ def test_shutdown_gives_up_on_data_for_a_dead_server_and_forces_nothing(lab, sce
     assert dead.export.read("unwritten") == "dead"
 
 
+@pytest.mark.reboots
 def test_a_reboot_flushes_and_waits_neither_for_a_dead_server_nor_for_dns(lab, scenario):
     """F9 and F10. The boot also comes before any lock service."""
     healthy, dead = scenario.add("healthy", "vers=3"), scenario.add("dead", "vers=3", named=True)

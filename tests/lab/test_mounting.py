@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 from tests.lab.scenario import PROTOCOLS
 
 NEEDS_THE_VOLUME = """
@@ -22,6 +24,7 @@ def platform_entry(name, export, mode="rw"):
     return {**fields, "mode": mode, "type": "tritonnfs"}
 
 
+@pytest.mark.reboots
 def test_a_boot_mounts_from_serial_metadata_before_the_services_that_need_it(lab, scenario):
     volume = scenario.add()
     volume.export.write("greeting", "hello")

@@ -23,11 +23,22 @@ def volumes(scenario):
     return by_metadata + by_dns
 
 
-def test_writers_carry_on_through_moves_within_and_across_subnets(lab, scenario, volumes):
+def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenario, volumes):
     scenario.start()
 
-    for subnet in ("main", "other"):
-        for volume in volumes:
+    for volume, subnet in zip(volumes, cycle(["main", "other"])):
+        scenario.announce(volume, volume.server.add_address(subnet=subnet))
+    lab.daemon.refresh()
+    for volume in volumes:
+        scenario.arrived(volume)
+    assert "does not answer" not in lab.daemon.log()
+    for volume in volumes:
+        volume.server.set_addresses([volume.server.address])
+    for volume in volumes:
+        volume.writer.wait_for_progress()
+
+    for subnets in (["main", "other"], ["other", "main"]):  # each within its subnet, then across
+        for volume, subnet in zip(volumes, cycle(subnets)):
             scenario.move(volume, subnet=subnet)
         for volume in volumes:
             scenario.arrived(volume)
@@ -66,24 +77,6 @@ def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, 
     assert "or else never released" in lab.daemon.log()
     v3.server.run(f"echo {v3.export.path} >/proc/fs/nfsd/unlock_filesystem")
     assert v3.export.rival_can_lock("records")
-
-
-def test_a_planned_move_is_made_while_the_old_address_still_answers(lab, scenario, volumes):
-    lab.configure("[metadata]\ninterval = 5\n")
-    lab.dns.set_ttl(5)
-    scenario.start()
-
-    old = [volume.server.address for volume in scenario.volumes]
-    for volume, subnet in zip(scenario.volumes, ["main", "other"] * 3):
-        scenario.announce(volume, volume.server.add_address(subnet=subnet))
-    for volume in scenario.volumes:
-        scenario.arrived(volume)
-    assert "does not answer" not in lab.daemon.log()
-
-    for volume, address in zip(scenario.volumes, old):
-        volume.server.remove_address(address)
-        volume.writer.wait_for_progress()
-    scenario.verify()
 
 
 @pytest.mark.parametrize("options", ["vers=3", "vers=4.1"])

@@ -44,3 +44,22 @@ def test_a_network_that_arrives_brings_its_volumes_without_a_fetch(lab, scenario
     scenario.arrived(late), scenario.arrived(moved)
     assert len(lab.metadata.requests) == asked
     scenario.verify(moved)
+
+
+def test_a_volume_moves_off_a_floating_address_that_is_leaving(lab, scenario):
+    lab.run("ip address delete 198.51.100.2/24 dev eth0")
+    lab.configure("[addresses]\nenabled = true\n")
+    lab.metadata.values["guestinit:addresses"] = '[{"address": "198.51.100.7/24"}]'
+    volume = scenario.add(export=lab.server(subnet="other").export(), named=True)
+    scenario.start()
+    scenario.announce(volume, volume.server.address, volume.server.add_address())
+
+    lab.metadata.values["guestinit:addresses"] = "[]"
+    lab.daemon.refresh()
+
+    scenario.arrived(volume)
+    lab.wait_until(lambda: lab.daemon.published()["addresses"] == [])
+    assert "198.51.100.7" not in lab.run("ip address").stdout
+    assert "does not answer" not in lab.daemon.log()
+    volume.writer.wait_for_progress()
+    scenario.verify()

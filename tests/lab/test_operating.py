@@ -3,6 +3,8 @@
 import json
 import re
 
+import pytest
+
 from tests.lab.scenario import BOOT_DROP_IN, BRIEF_BOOT
 
 NAMED_SERVER = "files.example.test:/exports/data /mnt/data nfs vers=4.1,_netdev 0 0\n"
@@ -88,6 +90,7 @@ def test_a_fault_at_every_start_brings_spaced_restarts_and_leaves_the_mounts(lab
     scenario.verify()
 
 
+@pytest.mark.reboots
 def test_an_image_of_a_running_guest_uses_nothing_of_it(lab, scenario):
     """F24, and a boot with no metadata to be had."""
     scenario.add("original")
