@@ -18,6 +18,7 @@ from guestinit.nfs.server import Server
 
 IDLE_PROBE = 10  # seconds between looks at a server that is well
 _MOST_AT_ONCE = 128
+_MOST_A_SECOND = 15  # looks at silent servers, which must leave time to prove their successors
 _WELL = (Verdict.SAME, Verdict.UNPROVEN)
 
 
@@ -203,7 +204,7 @@ class Inquiry:
             if well and question.is_current:
                 due = (now // IDLE_PROBE + 1) * IDLE_PROBE  # in step, so that the loop wakes once
             elif finding.verdict is Verdict.SILENT:
-                due = started + _clamp(0.3, lasted / 4, 5)
+                due = started + _clamp(0.3, max(lasted / 4, len(self._servers) / _MOST_A_SECOND), 5)
             else:
                 due = now + (2 if well else _clamp(1, lasted / 4, 15))
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile

@@ -36,18 +36,21 @@ class Evidence:
         self._proc = proc
         self._lock = threading.Lock()
         self._found = _Search({}, {}, frozenset())
-        self._searched: tuple[Sequence[Mount], Mapping[str, Superblock]] = ((), {})
+        self._scope: object = None
         self._expires = 0.0
 
     def gather(
         self, asked: Sequence[Mount], mounts: Sequence[Mount], superblocks: Mapping[str, Superblock]
     ) -> dict[str, Identity]:
         """`mounts` are all that there are."""
+        # Neither the wait for our turn nor another volume's move makes a search out of date.
+        now = time.monotonic()
+        scope = ([(mount.mountpoint, mount.device) for mount in mounts], superblocks)
         with self._lock:
-            if time.monotonic() > self._expires or self._searched != (mounts, superblocks):
+            if now > self._expires or self._scope != scope:
                 work = partial(_search, self._proc, mounts, superblocks)
                 self._found = child.call(work, _TIMEOUT, "reading file handles")
-                self._searched, self._expires = (mounts, superblocks), time.monotonic() + _FRESH_FOR
+                self._scope, self._expires = scope, time.monotonic() + _FRESH_FOR
             files, roots, nested = self._found
 
         identities = {}

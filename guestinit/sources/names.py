@@ -20,6 +20,7 @@ from guestinit.sources.lookups import Lookup, Lookups
 from guestinit.sources.resolver import Outcome, Resolver
 
 MOST_AT_ONCE = 16
+UNHURRIED = 16  # names that share a thread when nobody waits for them
 LEDGER_PATIENCE = 0.02  # the main loop waits this long
 
 
@@ -126,7 +127,9 @@ class Names:
 
     def _start(self, due: list[str], purpose: Purpose, now: float) -> bool:
         """Many names go in batches, because the agent plans afresh after every job."""
-        size = math.ceil(len(due) / MOST_AT_ONCE)
+        size = max(
+            math.ceil(len(due) / MOST_AT_ONCE), UNHURRIED if purpose is Purpose.ROUTINE else 1
+        )
         due = due[: size * (MOST_AT_ONCE - self._workers)]
         if not due:
             return True

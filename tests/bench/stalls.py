@@ -2,8 +2,9 @@
 
 import time
 from dataclasses import replace
+from functools import partial
 
-from tests.bench.rig import Move
+from tests.bench.rig import LOOK_EVERY, Move
 
 SHORT_OUTAGE = 3
 CROWD, CROWD_ROUNDS = 50, 5
@@ -73,19 +74,21 @@ def network_arrives(rig, moves):
     return {"stalls": stalls, "records": rig.verify()}
 
 
+def has_moved(rig, times):
+    return all(v["moves"] >= times and v["ready"] for v in rig.lab.daemon.published()["volumes"])
+
+
 def all_at_once(rig, movers):
-    """The last writer's stall, and the CPU time that guestinit took meanwhile."""
+    """The last writer's stall, and guestinit's CPU time until it reports every move done."""
     rig.start_traced(pause=2)
     found = {"stalls": [], "stages": [], "cpu": []}
-    for _ in range(CROWD_ROUNDS):
+    for number in range(1, CROWD_ROUNDS + 1):
         rig.refill_budget()
         move, *_ = rig.move_after(SHORT_OUTAGE + rig.random.random(), movers)
         before = rig.lab.daemon.cpu_seconds()
-        time.sleep(3)
-        last = max((replace(move, volume=volume) for volume in rig.volumes), key=rig.stall)
-        for volume in rig.volumes:
-            rig.lab.wait_for(volume.name, ready=True)
+        rig.lab.wait_until(partial(has_moved, rig, number), timeout=120, every=LOOK_EVERY)
         found["cpu"].append(rig.lab.daemon.cpu_seconds() - before)
+        last = max((replace(move, volume=volume) for volume in rig.volumes), key=rig.stall)
         found["stalls"].append(rig.stall(last))
         found["stages"].append(rig.stages(last))
     return {**found, "records": rig.verify()}

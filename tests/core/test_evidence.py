@@ -1,0 +1,40 @@
+"""When one search of /proc serves several askers."""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+
+from guestinit.linux import evidence
+from guestinit.linux.nfsfs import Superblock
+from guestinit.model import Mount
+
+MOUNT = Mount("/mnt/data", "/data", "192.0.2.1", "0:50")
+
+
+@pytest.fixture
+def searches(tmp_path, monkeypatch):
+    """Asks at a time, of a mount table, and says how many searches there have been."""
+    finder, made, clock = evidence.Evidence(tmp_path), [], SimpleNamespace()
+    monkeypatch.setattr(evidence, "time", clock)
+    monkeypatch.setattr(evidence.child, "call", lambda work, *_: made.append(work) or work())
+
+    def ask(at, mount, let_in_at=None):
+        times = iter([at])
+        clock.monotonic = lambda: next(times, let_in_at or at)
+        finder.gather([mount], [mount], {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
+        return len(made)
+
+    return ask
+
+
+def test_those_who_asked_during_a_search_share_it_however_long_they_queue(searches):
+    assert searches(1, MOUNT, let_in_at=5) == 1
+    assert searches(2, MOUNT, let_in_at=60) == 1
+    assert searches(6, MOUNT) == 2
+
+
+def test_a_move_needs_no_new_search_but_another_mount_does(searches):
+    assert searches(1, MOUNT) == 1
+    assert searches(1, replace(MOUNT, address="192.0.2.2")) == 1
+    assert searches(1, replace(MOUNT, device="0:51")) == 2
