@@ -14,7 +14,7 @@ from pathlib import Path
 
 import tomli
 
-TEST_TOOLS = ["click-man", "hypothesis", "jsonschema", "pytest", "pytest-timeout", "tomli"]
+TEST_TOOLS = ["click-man", "hypothesis", "jsonschema", "pytest-timeout", "pytest-xdist", "tomli"]
 
 
 def interpreters() -> dict[int, Path]:
@@ -45,8 +45,9 @@ def passes(python: Path, level: str, source: Path, venv: Path, arguments: list[s
     wanted = [*requirements(source, level), *TEST_TOOLS, "--editable", source]
     subprocess.run([venv / "bin/pip", "install", "--quiet", "--upgrade", *wanted], check=True)
     # tests/install needs a git checkout.
-    pytest = [venv / "bin/pytest", "-q", "-m", "not lab", "--ignore=tests/install", *arguments]
-    return subprocess.run(pytest, cwd=source).returncode == 0
+    pytest = [venv / "bin/pytest", "-q", "-m", "not lab", "--ignore=tests/install", "-n", "4"]
+    subprocess.run([venv / "bin/python", "-m", "compileall", "-q", source / "guestinit"])
+    return subprocess.run([*pytest, *arguments], cwd=source).returncode == 0
 
 
 def main(sdist: Path, folder: Path, arguments: list[str]) -> int:
