@@ -81,6 +81,7 @@ class Kvm(Brand):
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
+        libc.use_one_heap()
         self._evidence = evidence.Evidence(root / "proc")
         self._stalls = Stalls(root / "proc")
         self._redirects = redirect.Redirects()

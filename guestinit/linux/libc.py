@@ -16,6 +16,7 @@ _AT_SYMLINK_FOLLOW, _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x400, 0x800, 0x4000
 _STATX_CTIME = 0x80
 _UMOUNT_NOFOLLOW = 0x8
 _PR_SET_PDEATHSIG = 1
+_M_ARENA_MAX = -8
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
 _GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
@@ -68,6 +69,12 @@ def sync_file_system(path: str) -> None:
 def die_with_parent() -> None:
     """For a child whose late success would come as a surprise to the next agent."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
+
+
+def use_one_heap() -> None:
+    """glibc gives each thread its own, and Python's threads take turns anyway."""
+    if hasattr(_libc, "mallopt"):
+        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def set_immutable(directory: str, immutable: bool) -> None:

@@ -13,9 +13,9 @@ from tests.lab.plugin import Keeper
 from tests.lab.waiting import say
 
 IN_THE_LAB = [
-    *(stalls.by_dns, stalls.by_metadata, stalls.after_a_minute, stalls.planned),
-    *(stalls.network_arrives, stalls.one_server, stalls.many_servers, alternatives.alternatives),
-    *(costs.fio, costs.boot, costs.idle, stalls.after_ten_minutes),
+    *(stalls.many_servers, stalls.one_server, stalls.by_dns, stalls.by_metadata),
+    *(stalls.planned, stalls.network_arrives, stalls.after_a_minute, stalls.after_ten_minutes),
+    *(alternatives.alternatives, costs.fio, costs.boot, costs.idle),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 
