@@ -12,10 +12,11 @@ from tests.lab.machine import host_lock
 from tests.lab.plugin import Keeper
 from tests.lab.waiting import say
 
+# The crowds come last, so that nothing they leave in the guest can slow the single moves.
 IN_THE_LAB = [
-    *(stalls.many_servers, stalls.one_server, stalls.by_dns, stalls.by_metadata),
-    *(stalls.planned, stalls.network_arrives, stalls.after_a_minute, stalls.after_ten_minutes),
-    *(alternatives.alternatives, costs.fio, costs.boot, costs.idle),
+    *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.network_arrives),
+    *(costs.fio, costs.boot, costs.idle, alternatives.alternatives),
+    *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server, stalls.many_servers),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 
