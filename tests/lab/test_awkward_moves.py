@@ -82,15 +82,22 @@ def test_a_mount_that_shares_the_connection_vetoes_a_move_that_would_strand_it(l
 
 
 def test_two_volumes_trade_addresses(lab, scenario):
-    """Nothing is in flight at the trade: the kernel would send that to whoever has the address."""
+    """Nothing is in flight at the trade: the kernel would send that to whoever has the address.
+
+    Version 4 renews its lease at any time, and would lose its open files so. It holds none here.
+    """
     lab.configure("[metadata]\ninterval = 5\n")
     pairs = [(scenario.add(f"a{v}", f"vers={v}"), scenario.add(f"b{v}", f"vers={v}")) for v in "34"]
     scenario.start(writers=False)
-    holders = [
-        lab.spawn(f"exec 3>>{v.mountpoint}/held; echo one >&3; sync; touch /tmp/{v.name}; "
-                  "until [ -e /tmp/go ]; do sleep 0.5; done; echo two >&3")
-        for v in scenario.volumes
-    ]  # fmt: skip
+    scripts = {
+        "vers=3": "exec 3>>{file}; echo one >&3; sync; {pause}; echo two >&3",
+        "vers=4": "echo one >{file}; {pause}; echo two >>{file}",
+    }
+    holders = []
+    for volume in scenario.volumes:
+        pause = f"touch /tmp/{volume.name}; until [ -e /tmp/go ]; do sleep 0.5; done"
+        script = scripts[volume.options].format(pause=pause, file=f"{volume.mountpoint}/held")
+        holders.append(lab.spawn(script))
     lab.wait_until(lambda: all(lab.exists(f"/tmp/{v.name}") for v in scenario.volumes))
 
     for a, b in pairs:
