@@ -8,7 +8,7 @@ APT_PACKAGES = \
 BIN = .venv/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test lint test-host test-lab demo soak bench setup packages
+.PHONY: test lint test-host test-lab test-slow demo soak bench setup packages
 # The tests share two cores badly.
 .NOTPARALLEL:
 
@@ -26,7 +26,10 @@ test-host: setup $(BIN)/promtool
 
 test-lab: setup
 	$(BIN)/python -m tests.lab image
-	$(BIN)/pytest -m lab -v --instafail --durations=15 $(ARGS)
+	$(BIN)/pytest -m "lab and not slow" -v --instafail --durations=15 $(ARGS)
+
+test-slow: setup
+	$(BIN)/pytest -m slow -v --instafail --durations=15 $(ARGS)
 
 demo: setup
 	$(BIN)/python -m tests.lab.demo

@@ -8,6 +8,7 @@ FLOATING, SERVER = "198.51.100.7/24", "198.51.100.9"
 
 
 @pytest.mark.parametrize("version", ["3", "4.1"])
+@pytest.mark.slow
 def test_a_writer_outlives_the_address_that_its_mount_was_using(lab, version):
     def statuses():
         return (lab.daemon.published() or {}).get("addresses")

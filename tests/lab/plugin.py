@@ -54,6 +54,7 @@ KEEPER = pytest.StashKey[Keeper]()
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: runs in the lab's guest; set by the `lab` fixture")
     config.addinivalue_line("markers", "reboots: loses the guest's spare servers, so it runs last")
+    config.addinivalue_line("markers", "slow: left to `make test-slow`, to keep `make test` short")
     config.stash[KEEPER] = Keeper()
 
 

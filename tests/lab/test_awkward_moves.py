@@ -37,6 +37,7 @@ def test_two_quick_moves_and_one_back_settle_on_the_last_address(lab, scenario, 
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_a_name_with_rotating_addresses_moves_nothing_until_its_address_dies(lab, scenario):
     """F4, with two exports of one server, and a third mount that is somebody else's."""
     lab.dns.set_ttl(1)
@@ -81,6 +82,7 @@ def test_a_mount_that_shares_the_connection_vetoes_a_move_that_would_strand_it(l
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_two_volumes_trade_addresses(lab, scenario):
     """Nothing is in flight at the trade: the kernel would send that to whoever has the address.
 
@@ -155,6 +157,7 @@ def test_a_stranger_on_the_current_address_is_left_for_the_real_volume(lab, scen
     assert (stranger.listdir(), events(lab, "remounted")) == ([], 0)
 
 
+@pytest.mark.slow
 def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     outer = scenario.add("outer", "vers=3,actimeo=1")
     sibling = outer.server.export("/exports/sibling")
@@ -184,6 +187,7 @@ def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_servers_that_offer_only_version_4_are_mounted_and_followed(lab, scenario):
     for flavour in ("v4", "v4.1"):
         scenario.add(flavour, export=lab.server(flavour).export())

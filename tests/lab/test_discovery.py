@@ -75,6 +75,7 @@ def test_cns_and_operator_sync_each_lead_a_busy_volume_and_the_next_boot_there(l
 
 
 @pytest.mark.reboots
+@pytest.mark.slow
 def test_with_no_dns_cloudapi_leads_a_busy_volume_and_the_next_boot_there(lab):
     export = lab.server("triton1").export()
     first = export.server.address

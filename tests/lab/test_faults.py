@@ -98,6 +98,7 @@ def test_a_volume_with_another_mount_in_it_is_left_whole(lab, scenario):
     assert (inner.read("inner"), volume.export.listdir()) == ("kept", ["outer", "theirs"])
 
 
+@pytest.mark.slow
 def test_one_mount_a_path_and_new_options_wait_for_a_clean_unmount(lab, scenario):
     """F14."""
     lab.run("mkdir /srv/real; ln -s /srv/real /mnt/link; ln -s /etc /mnt/trap")
@@ -163,6 +164,7 @@ def test_shutdown_gives_up_on_data_for_a_dead_server_and_forces_nothing(lab, sce
 
 
 @pytest.mark.reboots
+@pytest.mark.slow
 def test_a_reboot_flushes_and_waits_neither_for_a_dead_server_nor_for_dns(lab, scenario):
     """F9 and F10. The boot also comes before any lock service."""
     healthy, dead = scenario.add("healthy", "vers=3"), scenario.add("dead", "vers=3", named=True)

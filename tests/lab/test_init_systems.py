@@ -12,6 +12,7 @@ done
 
 @pytest.mark.parametrize(("init", "service"), [("sysvinit", "service"), ("openrc", "rc-service")])
 @pytest.mark.reboots
+@pytest.mark.slow
 def test_volumes_are_mounted_followed_and_unmounted_in_order(lab, init, service):
     export = lab.server().export()
 

@@ -18,6 +18,7 @@ ExecStart=/bin/touch /mnt/data/started
 """
 
 
+@pytest.mark.slow
 def test_from_a_hung_application_to_a_pinned_volume_and_back(lab, scenario):
     lab.configure('[metrics]\nfile = "/tmp/guestinit.prom"\n')
     volume = scenario.add()
@@ -74,6 +75,7 @@ def test_a_host_with_no_triton_imports_its_fstab_and_a_service_waits_for_the_vol
         """)
 
 
+@pytest.mark.slow
 def test_a_fault_at_every_start_brings_spaced_restarts_and_leaves_the_mounts(lab, scenario):
     """F29."""
     scenario.add()
@@ -91,6 +93,7 @@ def test_a_fault_at_every_start_brings_spaced_restarts_and_leaves_the_mounts(lab
 
 
 @pytest.mark.reboots
+@pytest.mark.slow
 def test_an_image_of_a_running_guest_uses_nothing_of_it(lab, scenario):
     """F24, and a boot with no metadata to be had."""
     scenario.add("original")

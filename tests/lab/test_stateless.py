@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 CRASH = "/opt/lab/tests/lab/inside/crash.py"
 FILES = "find /var/lib/guestinit /run/guestinit -type f"
 
@@ -19,6 +21,7 @@ def unlimited(lab):
     lab.configure("[metadata]\nburst = 1000\n")
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_a_mount_and_an_unmount_is_made_good(lab, scenario):
     """F22."""
     unlimited(lab)
@@ -109,6 +112,7 @@ def test_it_adopts_moves_and_spares_mounts_that_it_cannot_show_are_its_own(lab, 
     assert sorted(lab.mounts()) == ["/mnt/clash", "/mnt/forgotten", "/mnt/fstab"]
 
 
+@pytest.mark.slow
 def test_damaged_files_and_a_full_or_read_only_disk_cost_nothing_but_hints(lab, scenario):
     """F23."""
     lab.run("""
@@ -139,6 +143,7 @@ def test_damaged_files_and_a_full_or_read_only_disk_cost_nothing_but_hints(lab, 
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario):
     volume = scenario.add()
     scenario.start()

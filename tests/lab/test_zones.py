@@ -139,6 +139,7 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
 
 
 @pytest.mark.parametrize("brand", ["lx"])
+@pytest.mark.slow
 def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     export = lab.server().export()
     places = [export.source, export.server.add_address()]
