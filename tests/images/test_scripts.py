@@ -95,11 +95,13 @@ def test_imgadm_gets_a_manifest_that_it_accepts(debian, image):
     debian.stand_in("gtar", script='tar "$@"')
     debian.stand_in("digest", script='sha1sum <"$3" | cut -c-40')
     zfs = """case $1 in
-        create) mkdir -p /tmp/dataset /dev/zvol/rdsk/zones; ln -s /dev/null "/dev/zvol/rdsk/$4" ;;
+        create) mkdir -p /dev/zvol/rdsk/zones; ln -s /dev/null "/dev/zvol/rdsk/$4" ;;
         get) echo /tmp/dataset ;;
         send) echo stream ;;
     esac; true"""
     debian.stand_in("zfs", script=zfs)
+    # An overlay may renumber a directory's inode, which tar takes for a rename.
+    debian.outside(f"mount --mkdir -t tmpfs dataset {debian.root}/tmp/dataset")
     debian.write("/tmp/image.json", MANIFESTS[image].read_text())
     debian.inside(f"cd /tmp; /dist/install-image.sh image.json /dist/{image.name}")
 
