@@ -83,6 +83,7 @@ def test_a_mount_that_shares_the_connection_vetoes_a_move_that_would_strand_it(l
 
 
 @pytest.mark.slow
+@pytest.mark.reboots
 def test_two_volumes_trade_addresses(lab, scenario):
     """Nothing is in flight at the trade: the kernel would send that to whoever has the address.
 
@@ -90,7 +91,10 @@ def test_two_volumes_trade_addresses(lab, scenario):
     """
     lab.configure("[metadata]\ninterval = 5\n")
     pairs = [(scenario.add(f"a{v}", f"vers={v}"), scenario.add(f"b{v}", f"vers={v}")) for v in "34"]
+    for volume in scenario.volumes:  # with no file open, an empty volume could not prove itself
+        volume.export.write("first", volume.name)
     scenario.start(writers=False)
+    lab.spoiled = True  # an unmount would wait for the wrong server
     scripts = {
         "vers=3": "exec 3>>{file}; echo one >&3; sync; {pause}; echo two >&3",
         "vers=4": "echo one >{file}; {pause}; echo two >>{file}",
