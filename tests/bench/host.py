@@ -14,22 +14,12 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import guestinit
+from tests.isolation import ISOLATED, SETTINGS
 from tests.lab.waiting import wait_until
 from tests.standins import nfs
 from tests.standins.metadata import MetadataHost
 
 SERVERS = [f"127.0.1.{number}" for number in range(1, 11)]
-SETTINGS = """
-brand = "kvm"
-state_dir = "state"
-run_dir = "run"
-[metadata]
-transport = "unix:{folder}/metadata"
-[dns]
-nameservers = ["127.0.0.1:5353"]
-hosts_file = "/dev/null"
-resolv_conf = "/dev/null"
-"""
 DAEMON = """
 import sys, functools, pathlib, guestinit.brands, guestinit.cli
 guestinit.brands.load = functools.partial(guestinit.brands.load, root=pathlib.Path(sys.argv.pop()))
@@ -42,8 +32,7 @@ STATISTICS = "\txprt:\ttcp 700 0 1 0 9 50 50 0 50 0 2 0 0\n" + "\t  OPERATION: 0
 
 def measure(seconds=120, runs=21):
     compileall.compile_dir(guestinit.__path__[0], quiet=1)  # as an installed package is
-    isolated = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    inner = [*isolated, sys.executable, "-m", __name__, str(seconds), str(runs)]
+    inner = [*ISOLATED, sys.executable, "-m", __name__, str(seconds), str(runs)]
     return json.loads(subprocess.run(inner, stdout=subprocess.PIPE, check=True).stdout)
 
 
@@ -57,8 +46,11 @@ def running(*argv):
 
 
 def write_tables(root, mountpoints):
-    tables = {f"proc/self/{name}": "" for name in ("mountinfo", "mountstats")}
-    tables = {name: Path("/", name).read_text() for name in tables} | {"proc/fs/nfsfs/volumes": ""}
+    tables = {
+        "proc/self/mountinfo": Path("/proc/self/mountinfo").read_text(),
+        "proc/self/mountstats": Path("/proc/self/mountstats").read_text(),
+        "proc/fs/nfsfs/volumes": "",
+    }
     for number, (address, path) in enumerate(zip(SERVERS, mountpoints), 900):
         source, packed = f"{address}:/data", bytes(map(int, address.split("."))).hex()
         lines = (
@@ -89,6 +81,7 @@ def daemon(hosts):
         metadata.serve_unix(folder / "metadata")
         write_tables(folder / "root", [volume["mountpoint"] for volume in volumes])
         (folder / "config.toml").write_text(SETTINGS.format(folder=folder))
+        (folder / "hosts").touch()
         config = f"--config={folder}/config.toml"
         status = [Path(sys.executable).with_name("guestinit"), config, "status"]
 

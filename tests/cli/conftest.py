@@ -10,22 +10,10 @@ from pathlib import Path
 
 import pytest
 
+from tests.isolation import ISOLATED, SETTINGS
 from tests.standins.metadata import MetadataHost
 
-SETTINGS = """
-brand = "kvm"
-state_dir = "state"
-run_dir = "run"
-[metadata]
-transport = "unix:{folder}/metadata"
-[dns]
-nameservers = ["127.0.0.1:5353"]
-hosts_file = "hosts"
-resolv_conf = "/dev/null"
-[metrics]
-file = "guestinit.prom"
-"""
-ISOLATED = ["unshare", "--net", "--mount", *(["--map-root-user"] if os.geteuid() else [])]
+METRICS = '[metrics]\nfile = "guestinit.prom"\n'
 # Mountpoints are made and sealed on a file system that ends with the command.
 ON_SCRATCH = ["sh", "-c", 'mount -t tmpfs tmpfs "$0" && exec "$@"']
 
@@ -36,7 +24,7 @@ class Guest:
     def __init__(self, folder, metadata):
         self.folder, self.metadata = folder, metadata
         self.config = folder / "config.toml"
-        self.config.write_text(SETTINGS.format(folder=folder))
+        self.config.write_text(SETTINGS.format(folder=folder) + METRICS)
         (folder / "mnt").mkdir()
         (folder / "hosts").touch()
         metadata.serve_unix(folder / "metadata")
