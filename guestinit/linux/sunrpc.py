@@ -1,5 +1,6 @@
 """The RPC transports in sysfs (Linux 5.14 and later), whose server address can be rewritten."""
 
+import glob
 import os
 import threading
 import time
@@ -7,7 +8,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
-from typing import Union
 
 from guestinit.linux import sockets
 
@@ -18,19 +18,10 @@ def transports(switches: Path) -> dict[str, str]:
     """Each TCP transport's folder, with its server's address."""
     found = {}
     # Any of them may go at any moment, which pathlib's glob does not expect.
-    for switch in _listing(switches):
-        for name in (f"{switch}/{each}" for each in _listing(f"{switches}/{switch}")):
-            if name.endswith("-tcp"):
-                with suppress(OSError), open(f"{switches}/{name}/dstaddr", "rb", 0) as file:
-                    found[name] = file.read(256).decode().strip("\0\n")
+    for file in map(Path, glob.glob(f"{glob.escape(str(switches))}/*/xprt-*-tcp/dstaddr")):
+        with suppress(OSError):
+            found[f"{file.parts[-3]}/{file.parts[-2]}"] = file.read_text().strip("\0\n")
     return found
-
-
-def _listing(folder: Union[Path, str]) -> list[str]:
-    try:
-        return os.listdir(folder)
-    except FileNotFoundError:
-        return []
 
 
 def repoint(switches: Path, targets: Mapping[str, str], vacated: sockets.Servers) -> None:

@@ -94,7 +94,7 @@ class Rig(Scenario):
         return moves
 
     def stall(self, move, timeout=120):
-        time.sleep(max(0, move.published + 2 * LOOK_EVERY - self.lab.now()))
+        self.sleep_until(move.published + 2 * LOOK_EVERY)
         writer = move.volume.writer
         return writer.wait_for_progress(move.published, timeout, LOOK_EVERY) - move.published
 
