@@ -4,8 +4,8 @@ Every fetch costs a token and none is ever lent, so any T seconds hold at most
 `burst + T / refill` fetches. The rest only decides who may take the last tokens.
 """
 
-from dataclasses import dataclass, replace
 from enum import Enum
+from typing import NamedTuple
 
 from guestinit.model import Machine
 
@@ -20,14 +20,12 @@ class Purpose(Enum):
     ROUTINE = "routine"
 
 
-@dataclass(frozen=True)
-class Limit:
+class Limit(NamedTuple):
     burst: int
     refill: float
 
 
-@dataclass(frozen=True)
-class Bucket:
+class Bucket(NamedTuple):
     tokens: float
     boot: str
     at: float  # the monotonic time, in that boot, up to which it has been credited
@@ -80,8 +78,7 @@ def wait(bucket: Bucket, limit: Limit, purpose: Purpose, cost: float = 1) -> flo
 
 
 def spend(bucket: Bucket, purpose: Purpose, cost: float = 1) -> Bucket:
-    return replace(
-        bucket,
+    return bucket._replace(
         tokens=max(0.0, bucket.tokens - cost),
         spare=max(0.0, bucket.spare - cost),
         since_command=0 if purpose is Purpose.COMMAND else bucket.since_command,

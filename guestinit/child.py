@@ -11,8 +11,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Callable, NoReturn, Optional, TypeVar, cast
+from typing import Callable, NamedTuple, NoReturn, Optional, TypeVar, cast
 
 from guestinit.errors import GuestinitError, HungError
 
@@ -31,8 +30,7 @@ _stuck_lock = threading.Lock()
 _running: set[int] = set()
 
 
-@dataclass(frozen=True)
-class Result:
+class Result(NamedTuple):
     status: int
     output: str  # standard output and error together
 

@@ -1,40 +1,35 @@
 """The settings, as frozen data. `inputs.settings` reads them from files."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Optional
+from typing import NamedTuple, Optional
 
 DEFAULT_PATH = Path("/etc/guestinit/config.toml")
 EVERY_VOLUME = "*"
 
 
-@dataclass(frozen=True)
-class Entry:
+class Entry(NamedTuple):
     """One `[[volume]]` or `[[address]]` table as it was written, and where."""
 
     subject: str
     fields: Mapping[str, object]
 
 
-@dataclass(frozen=True)
-class MetadataSettings:
+class MetadataSettings(NamedTuple):
     transport: str = "auto"
     interval: float = 60
     burst: int = 20
     refill: float = 30
 
 
-@dataclass(frozen=True)
-class DnsSettings:
+class DnsSettings(NamedTuple):
     nameservers: tuple[tuple[str, int], ...] = ()  # empty: the system's resolvers
     cns_zone: Optional[str] = None
     hosts_file: Path = Path("/etc/hosts")
     resolv_conf: Path = Path("/etc/resolv.conf")
 
 
-@dataclass(frozen=True)
-class CloudApiSettings:
+class CloudApiSettings(NamedTuple):
     url: str
     account: str
     key: Path
@@ -44,21 +39,20 @@ class CloudApiSettings:
     refill: float = 120
 
 
-@dataclass(frozen=True)
-class Config:
+class Config(NamedTuple):
     path: Path = DEFAULT_PATH
     brand: str = "auto"
     state_dir: Path = Path("/var/lib/guestinit")
     run_dir: Path = Path("/run/guestinit")
     strategy: str = "auto"
-    metadata: MetadataSettings = field(default_factory=MetadataSettings)
-    dns: DnsSettings = field(default_factory=DnsSettings)
+    metadata: MetadataSettings = MetadataSettings()
+    dns: DnsSettings = DnsSettings()
     cloudapi: Optional[CloudApiSettings] = None
     metrics_file: Optional[Path] = None
     addresses_enabled: bool = False
     volumes: tuple[Entry, ...] = ()
     addresses: tuple[Entry, ...] = ()
-    pins: Mapping[str, str] = field(default_factory=dict)  # volume name to address
+    pins: Mapping[str, str] = {}  # volume name to address
     paused: frozenset[str] = frozenset()  # volume names, or EVERY_VOLUME
     # Set while the file of pins, pauses and attached addresses is damaged: they are unknown.
     overrides_error: Optional[str] = None

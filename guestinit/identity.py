@@ -4,14 +4,12 @@ Two volumes can share an export path, an fsid and even a root handle. What they 
 short of being clones, are the handles of their files, which carry a generation number.
 """
 
-from dataclasses import dataclass
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.model import Finding, Identity, Verdict
 
 
-@dataclass(frozen=True)
-class Attributes:
+class Attributes(NamedTuple):
     fsid: tuple[int, int]
     fileid: int
     changed: int  # ctime, in nanoseconds

@@ -1,11 +1,10 @@
 """Frozen data that the layers hand to each other."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import Optional
+from typing import NamedTuple, Optional
 
 NFS_PORT = 2049
 PORTMAPPER_PORT = 111
@@ -46,8 +45,7 @@ def ancestors(path: str) -> Iterator[str]:
 # What is wanted
 
 
-@dataclass(frozen=True)
-class Hooks:
+class Hooks(NamedTuple):
     """Commands that stop and start a volume's users around a remount. Never from metadata."""
 
     stop: tuple[str, ...] = ()
@@ -55,8 +53,7 @@ class Hooks:
     timeout: float = 60
 
 
-@dataclass(frozen=True)
-class Volume:
+class Volume(NamedTuple):
     name: str
     host: str  # a canonical address, without brackets, or a lower-case name
     export: str
@@ -80,14 +77,12 @@ class Volume:
         return next((value for key, _, value in pairs if key == name), None)
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     subject: str
     message: str
 
 
-@dataclass(frozen=True)
-class InvalidVolume:
+class InvalidVolume(NamedTuple):
     """An entry that is listed but unusable. Whatever it had mounted is left alone."""
 
     name: str
@@ -96,8 +91,7 @@ class InvalidVolume:
     reason: str
 
 
-@dataclass(frozen=True)
-class Wanted:
+class Wanted(NamedTuple):
     volumes: tuple[Volume, ...] = ()
     invalid: tuple[InvalidVolume, ...] = ()
     problems: tuple[Problem, ...] = ()
@@ -106,15 +100,13 @@ class Wanted:
     complete: bool = True
 
 
-@dataclass(frozen=True)
-class Candidate:
+class Candidate(NamedTuple):
     address: str
     source: str  # an origin, or "dns", "hosts", "cns" or "cloudapi"
     live: bool = True  # False for an answer that nobody keeps up to date
 
 
-@dataclass(frozen=True)
-class Candidates:
+class Candidates(NamedTuple):
     """Where a volume may be, best source first."""
 
     found: tuple[Candidate, ...] = ()
@@ -125,15 +117,13 @@ class Candidates:
 # What is observed
 
 
-@dataclass(frozen=True)
-class Machine:
+class Machine(NamedTuple):
     identity: str  # differs between a guest and an image captured from it
     boot: str  # differs between boots
     started: float = 0  # time.monotonic() when this guest booted; a zone shares its host's clock
 
 
-@dataclass(frozen=True)
-class Mount:
+class Mount(NamedTuple):
     mountpoint: str  # "" when the kernel holds it but our mount table does not show it
     export: str
     address: str  # where its requests go now; a zone may only know the name it was given
@@ -146,14 +136,12 @@ class Mount:
     torn: bool = False  # a move stopped half way
 
 
-@dataclass(frozen=True)
-class MountTable:
+class MountTable(NamedTuple):
     nfs: tuple[Mount, ...] = ()  # oldest first
-    others: Mapping[str, str] = field(default_factory=dict)  # mountpoint to file system type
+    others: Mapping[str, str] = {}  # mountpoint to file system type
 
 
-@dataclass(frozen=True)
-class Holder:
+class Holder(NamedTuple):
     pid: int
     command: str
 
@@ -161,8 +149,7 @@ class Holder:
         return f"{self.command} ({self.pid})"
 
 
-@dataclass(frozen=True)
-class Witness:
+class Witness(NamedTuple):
     """A file that only the right volume will recognise."""
 
     handle: bytes
@@ -170,8 +157,7 @@ class Witness:
     writing: bool = False  # open for writing, so it may have unwritten data
 
 
-@dataclass(frozen=True)
-class Identity:
+class Identity(NamedTuple):
     version: int
     fsid: tuple[int, int]
     root: Optional[Witness]
@@ -179,8 +165,7 @@ class Identity:
     witnesses: tuple[Witness, ...] = ()
 
 
-@dataclass(frozen=True)
-class Offer:
+class Offer(NamedTuple):
     """How a server lets an export be mounted."""
 
     version: int
@@ -196,8 +181,7 @@ class Verdict(Enum):
     SILENT = "silent"
 
 
-@dataclass(frozen=True)
-class Question:
+class Question(NamedTuple):
     """Does this address serve this mount's volume, or, with no mount, let the export be mounted?"""
 
     address: str
@@ -212,8 +196,7 @@ class Question:
         return self.mount is not None and self.mount.address == self.address
 
 
-@dataclass(frozen=True)
-class Finding:
+class Finding(NamedTuple):
     """The answer to a Question."""
 
     verdict: Verdict
@@ -222,8 +205,7 @@ class Finding:
     identity: Optional[Identity] = None  # what was learned of the volume there
 
 
-@dataclass(frozen=True)
-class Check:
+class Check(NamedTuple):
     """One line of `doctor`."""
 
     name: str

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from typing import TYPE_CHECKING, Any, Optional
 
 from guestinit.config import Config
@@ -41,7 +40,7 @@ def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) 
 
 def problems(config: Config, wanted: Wanted, addresses: Outcome) -> list[Document]:
     damaged = [Problem("overrides", config.overrides_error)] if config.overrides_error else []
-    return [asdict(problem) for problem in (*damaged, *wanted.problems, *addresses.problems)]
+    return [problem._asdict() for problem in (*damaged, *wanted.problems, *addresses.problems)]
 
 
 def sources(report: MetadataReport) -> Document:
@@ -55,7 +54,7 @@ def sources(report: MetadataReport) -> Document:
             "error": report.error,
             "next_fetch": rounded(report.next_fetch),
         },
-        "sources": {name: asdict(source) for name, source in report.sources.items()},
+        "sources": {name: source._asdict() for name, source in report.sources.items()},
     }
 
 

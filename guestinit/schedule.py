@@ -1,9 +1,8 @@
 """When to look at a source next. It reads no clock, so a simulation can drive it as it is."""
 
 import math
-from dataclasses import dataclass
 from random import Random
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.budget import Limit, Purpose
 from guestinit.config import CloudApiSettings, MetadataSettings
@@ -15,8 +14,7 @@ MIN_TTL = 5.0
 DNS_LIMIT = Limit(burst=100, refill=2)  # a token buys one lookup of every name
 
 
-@dataclass(frozen=True)
-class Pace:
+class Pace(NamedTuple):
     interval: float  # between looks while all is well; infinite for a source that is never polled
     shortest: float  # bounds on the gap between looks while a volume is in trouble
     longest: float
@@ -36,8 +34,7 @@ def cloudapi_pace(settings: CloudApiSettings, interval: float) -> Pace:
     return Pace(math.inf, shortest, max(shortest, interval))
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     """The latest look at a source, by whichever process."""
 
     purpose: Purpose

@@ -1,7 +1,6 @@
 """How things stand with no daemon, and without a request, a lock or root: the kernel's table, the
 cached lists, and what the last pass found out about the servers."""
 
-from dataclasses import replace
 from typing import Optional
 
 from guestinit import report
@@ -47,7 +46,7 @@ def reconstruct(config: Config, brand: Brand, last: Optional[Document]) -> Docum
 def _recall(decision: Decision, earlier: Optional[Document]) -> Document:
     """The last pass's word on a volume holds while the mount table agrees with it."""
     if decision.state == "waiting":
-        decision = replace(decision, reason="not mounted yet", next="guestinit refresh")
+        decision = decision._replace(reason="not mounted yet", next="guestinit refresh")
     entry = report.volume_status(decision)
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry

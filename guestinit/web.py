@@ -13,10 +13,9 @@ import threading
 import time
 from collections.abc import Mapping
 from concurrent import futures
-from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from pathlib import Path
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 from urllib.parse import SplitResult, urlsplit
 
 from guestinit import __version__
@@ -51,8 +50,7 @@ class TooLargeError(WebError):
     """The reply passed MAX_BYTES."""
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     status: int
     headers: http.client.HTTPMessage
     body: bytes

@@ -3,8 +3,7 @@
 import ipaddress
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Callable, Optional
+from typing import Any, Callable, NamedTuple, Optional
 
 from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, Floating, Status
 from guestinit.config import Entry
@@ -17,10 +16,9 @@ MOST_ADDRESSES = 32
 _SHORTEST_PREFIX = 8  # a shorter one is a slip, and would capture much of the guest's traffic
 
 
-@dataclass(frozen=True)
-class Listing:
-    wanted: Mapping[IP, Floating] = field(default_factory=dict)
-    invalid: Mapping[IP, Status] = field(default_factory=dict)  # these are left as they are
+class Listing(NamedTuple):
+    wanted: Mapping[IP, Floating] = {}
+    invalid: Mapping[IP, Status] = {}  # these are left as they are
     problems: tuple[Problem, ...] = ()
     # False while a list is unknown or has an entry with no usable address: then an address's
     # absence proves nothing, and none is detached for it.
@@ -147,7 +145,7 @@ def _read_list(name: str, entries: Sequence[Entry]) -> Listing:
                 invalid[ip] = Status(printable(text[:80]), None, FLOATING, "invalid", str(error))
     listing = Listing(wanted, invalid, tuple(problems), complete=not unnamed)
     _check_limits(name, len({*wanted, *invalid}) + unnamed, listing)
-    return replace(listing, wanted={ip: wanted[ip] for ip in wanted if ip not in invalid})
+    return listing._replace(wanted={ip: wanted[ip] for ip in wanted if ip not in invalid})
 
 
 def _check_limits(name: str, count: int, listing: Listing) -> None:

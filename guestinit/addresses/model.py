@@ -1,6 +1,5 @@
 """Frozen data about addresses: as listed, as the kernel shows them, and as planned."""
 
-from dataclasses import dataclass
 from ipaddress import (
     IPv4Address,
     IPv4Interface,
@@ -9,7 +8,7 @@ from ipaddress import (
     IPv6Interface,
     IPv6Network,
 )
-from typing import Optional, Union
+from typing import NamedTuple, Optional, Union
 
 IP = Union[IPv4Address, IPv6Address]
 Address = Union[IPv4Interface, IPv6Interface]  # an IP with its prefix length
@@ -20,8 +19,7 @@ SLOTS = 256
 MAIN_TABLE = 254
 
 
-@dataclass(frozen=True)
-class Floating:
+class Floating(NamedTuple):
     """One valid entry of a list."""
 
     address: Address
@@ -31,18 +29,16 @@ class Floating:
     gateway: Optional[IP] = None
 
 
-@dataclass(frozen=True)
-class Link:
+class Link(NamedTuple):
     name: str
-    index: int = 0
+    ifindex: int = 0
     mac: Optional[str] = None
     up: bool = True
     enslaved: bool = False  # a port of a bridge or bond
     loopback: bool = False
 
 
-@dataclass(frozen=True)
-class Mark:
+class Mark(NamedTuple):
     """What the kernel keeps with an address of ours."""
 
     slot: int  # names its routes and rule
@@ -50,15 +46,13 @@ class Mark:
     finished: bool = True  # every step of attaching it was done
 
 
-@dataclass(frozen=True)
-class Assigned:
+class Assigned(NamedTuple):
     address: Address
     link: str
     mark: Optional[Mark] = None  # None if it is somebody else's
 
 
-@dataclass(frozen=True)
-class Route:
+class Route(NamedTuple):
     destination: Subnet
     link: Optional[str]  # None if it leads nowhere, as a black hole does
     gateway: Optional[IP] = None
@@ -68,8 +62,7 @@ class Route:
     ours: bool = False
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     """One of our policy rules."""
 
     source: IP
@@ -77,8 +70,7 @@ class Rule:
     destination: Optional[IP] = None
 
 
-@dataclass(frozen=True)
-class Network:
+class Network(NamedTuple):
     links: tuple[Link, ...] = ()
     addresses: tuple[Assigned, ...] = ()  # in the kernel's order
     routes: tuple[Route, ...] = ()  # the main table, and ours
@@ -91,8 +83,7 @@ class Network:
         return next((a for a in self.addresses if a.mark and a.address.ip == ip), None)
 
 
-@dataclass(frozen=True)
-class Placed:
+class Placed(NamedTuple):
     """A listed address, with the link and the slot that it gets."""
 
     address: Address
@@ -102,8 +93,7 @@ class Placed:
     gateway: Optional[IP] = None
 
 
-@dataclass(frozen=True)
-class Status:
+class Status(NamedTuple):
     address: str
     interface: Optional[str]
     kind: str
@@ -111,7 +101,6 @@ class Status:
     reason: Optional[str] = None
 
 
-@dataclass(frozen=True)
-class Failure:
+class Failure(NamedTuple):
     reason: str
     touched: bool = True  # False if it came before any change to the kernel

@@ -3,16 +3,14 @@
 import contextlib
 import ipaddress
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.addresses import listing
 from guestinit.addresses.model import IP, Address, Link
 from guestinit.inputs.text import InputError, load_objects, printable
 
 
-@dataclass(frozen=True)
-class Nic:
+class Nic(NamedTuple):
     name: str
     mac: Optional[str]
     addresses: tuple[Address, ...] = ()  # those that the platform gave it

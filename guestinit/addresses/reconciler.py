@@ -3,8 +3,8 @@
 import contextlib
 import ipaddress
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
-from typing import Optional
+from dataclasses import dataclass, field
+from typing import NamedTuple, Optional
 
 from guestinit.addresses import listing, nics, plan
 from guestinit.addresses.backend import Backend
@@ -21,8 +21,7 @@ _RETRY = 10
 _ROUNDS = 4  # attach, detach, attach what had to leave first, and look once more
 
 
-@dataclass(frozen=True)
-class Outcome:
+class Outcome(NamedTuple):
     statuses: tuple[dict[str, Optional[str]], ...] = ()
     actions: tuple[dict[str, str], ...] = ()  # "attach", "restore" or "detach"
     problems: tuple[Problem, ...] = ()
@@ -93,10 +92,10 @@ class Addresses:
             with contextlib.suppress(InputError):
                 local = listing.read(None, self.config.addresses)
                 if subject == KEY:
-                    found = replace(local, wanted={**found.wanted, **local.wanted})
-            return replace(found, problems=(refusal, *found.problems), complete=False)
+                    found = local._replace(wanted={**found.wanted, **local.wanted})
+            return found._replace(problems=(refusal, *found.problems), complete=False)
         if self.config.overrides_error:
-            return replace(found, complete=False)
+            return found._replace(complete=False)
         if remember:
             self._accepted = found
         return found
@@ -145,7 +144,7 @@ class Addresses:
         statuses, problems, retries = planned.statuses, planned.problems, []
 
         def explain(ip: IP, state: str, reason: str) -> None:
-            statuses[ip] = replace(statuses[ip], state=state, reason=reason)
+            statuses[ip] = statuses[ip]._replace(state=state, reason=reason)
             problems.append(Problem(statuses[ip].address, reason))
 
         for ip, entry in work.listing.wanted.items():
@@ -165,7 +164,7 @@ class Addresses:
             elif held.address.ip in work.stuck:
                 explain(held.address.ip, "detaching", work.stuck[held.address.ip])
         return Outcome(
-            tuple(map(asdict, statuses.values())),
+            tuple(status._asdict() for status in statuses.values()),
             tuple(work.actions),
             tuple(dict.fromkeys(problems)),
             min(retries, default=None),
@@ -202,7 +201,7 @@ def _refusal(work: _Pass, reason: str, retry: Optional[float]) -> Outcome:
         for entry in work.listing.wanted.values()
     ]
     problems = (Problem("addresses", reason),) if blocked or retry else ()
-    statuses = tuple(map(asdict, (*blocked, *work.listing.invalid.values())))
+    statuses = tuple(status._asdict() for status in (*blocked, *work.listing.invalid.values()))
     return Outcome(statuses, tuple(work.actions), work.listing.problems + problems, retry)
 
 

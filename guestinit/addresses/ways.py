@@ -2,8 +2,7 @@
 
 import socket
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.addresses.model import IP, MAIN_TABLE, Assigned, Network, Route
 from guestinit.model import NFS_PORT
@@ -11,8 +10,7 @@ from guestinit.model import NFS_PORT
 FAMILIES = {4: socket.AF_INET, 6: socket.AF_INET6}
 
 
-@dataclass(frozen=True)
-class Way:
+class Way(NamedTuple):
     server: IP
     source: IP
     link: str

@@ -2,8 +2,7 @@
 
 import logging
 from contextlib import closing
-from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit import child
 from guestinit.agent import mountpoints
@@ -25,8 +24,7 @@ class DisruptedError(GuestinitError):
     """A remount failed after the stop hook ran, so trying again soon would bounce services."""
 
 
-@dataclass(frozen=True)
-class Done:
+class Done(NamedTuple):
     identity: Optional[Identity] = None  # of a volume that has just been mounted
     made_directory: bool = False
     remark: Optional[str] = None
@@ -67,7 +65,7 @@ class Performer:
             self._brand.mount(volume, address, finding.offer)
         finally:
             mount = self._mount_at(path)
-            self._claims.set(path, replace(claim, device=mount.device) if ours and mount else None)
+            self._claims.set(path, claim._replace(device=mount.device) if ours and mount else None)
         if mount is None:
             raise GuestinitError(f"the mount succeeded, but the mount table does not show {path}")
         if prepared.files:
@@ -106,7 +104,7 @@ class Performer:
             done = self._mount(volume, action.address, finding, ours)
         except GuestinitError as error:
             # Back to the old address, and to the old options in case the new ones are the fault.
-            former = replace(volume, mode=claim.mode, options=claim.options) if claim else volume
+            former = volume._replace(mode=claim.mode, options=claim.options) if claim else volume
             try:
                 self._mount(former, old.address, self._examine(former, old.address, versions), ours)
             except GuestinitError:

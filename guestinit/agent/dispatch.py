@@ -4,9 +4,8 @@ import math
 import time
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
 from functools import partial
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.agent.actions import DisruptedError, Done, Performer
 from guestinit.errors import BusyError, HungError
@@ -18,11 +17,10 @@ _MOST_AT_ONCE = 64
 _FORGET = 300  # seconds after which a failure that was never retried is dropped
 
 
-@dataclass(frozen=True)
-class _Failure:
+class _Failure(NamedTuple):
     attempt: object
     error: BaseException
-    count: int
+    streak: int
     retry_at: float
 
     def __str__(self) -> str:
@@ -83,7 +81,7 @@ class Dispatcher:
 
     def retry_now(self) -> None:
         self._failures = {
-            p: replace(f, retry_at=time.monotonic()) for p, f in self._failures.items()
+            p: f._replace(retry_at=time.monotonic()) for p, f in self._failures.items()
         }
 
     def failure_of(self, mountpoint: str) -> Optional[str]:
@@ -98,16 +96,16 @@ class Dispatcher:
         if failure is None or action is None:
             return shown
         if action.kind == "mount":
-            return replace(shown, reason=str(failure), next="guestinit doctor")
+            return shown._replace(reason=str(failure), next="guestinit doctor")
         if action.kind == "move":
-            return replace(shown, reason=f"the move to {action.address} is not done: {failure}")
+            return shown._replace(reason=f"the move to {action.address} is not done: {failure}")
         if action.kind == "start":
             step = "correct the start hook; it is tried again"
-            return replace(shown, state="blocked", reason=str(failure), next=step)
+            return shown._replace(state="blocked", reason=str(failure), next=step)
         reason = f"{shown.reason}: {failure}"
         step = f"stop what uses {path}; it is tried again"
         if action.kind == "unmount" or shown.state == "mounted":
-            return replace(shown, reason=reason, next=step)
+            return shown._replace(reason=reason, next=step)
         if isinstance(failure.error, HungError):
             command = f"guestinit remount --force {shown.name}"
             step = f"bring the old server back, or accept the loss: {command}"
@@ -116,7 +114,7 @@ class Dispatcher:
         reason = (
             f"it must be remounted from {action.address} ({shown.reason}), but {failure}; {step}"
         )
-        return replace(shown, state="blocked", reason=reason, next=step)
+        return shown._replace(state="blocked", reason=reason, next=step)
 
     def _failure(self, decision: Decision) -> Optional[_Failure]:
         failure = self._failures.get(decision.mountpoint)
@@ -129,7 +127,7 @@ class Dispatcher:
         del self.running[path]
         self._failures.pop(path, None)
         if error := outcome.exception():
-            count = earlier.count + 1 if earlier else 1
+            count = earlier.streak + 1 if earlier else 1
             if isinstance(error, DisruptedError):
                 delay = min(60 * 4 ** min(count, 4), 3600)
             else:

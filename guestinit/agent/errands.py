@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Callable
+from typing import Any, Callable, NamedTuple
 
 from guestinit.agent.loop import Agent
 from guestinit.errors import ConfigError, GuestinitError
 
 
-@dataclass(frozen=True)
-class Errand:
+class Errand(NamedTuple):
     deadline: float
     finished: Callable[[], bool]  # raises GuestinitError if it has failed
 

@@ -8,7 +8,6 @@ import math
 import select
 import time
 from collections.abc import Iterable
-from dataclasses import replace
 from typing import Optional
 
 from guestinit import child
@@ -124,7 +123,7 @@ class Agent:
     def reconfigure(self, config: Config) -> None:
         old = self.config
         self.config = self.brand.config = self.floating.addresses.config = config
-        if replace(config, paused=old.paused, addresses=old.addresses) != old:
+        if config._replace(paused=old.paused, addresses=old.addresses) != old:
             self.sources.close()
             self.sources = self._open_sources()
         self.floating.hurry()
@@ -148,7 +147,7 @@ class Agent:
         if any(d.state == "waiting" for d in shown) and (lack := self.brand.lack()):
             step = "guestinit doctor"
             return [
-                replace(d, state="blocked", reason=lack, next=step) if d.state == "waiting" else d
+                d._replace(state="blocked", reason=lack, next=step) if d.state == "waiting" else d
                 for d in shown
             ]
         return shown
@@ -188,7 +187,7 @@ class Agent:
         # A mount that a worker is changing is neither in trouble nor out of it.
         running = self.dispatcher.running
         steady = [
-            replace(d, trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
+            d._replace(trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
         ]
         for mount in self.history.follow(steady, self.inquiry.silent_since, record=act):
             if self.inquiry.is_proven(mount):  # never hurry the kernel to a stranger

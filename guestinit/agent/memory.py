@@ -2,8 +2,7 @@
 
 import threading
 from collections.abc import Collection, Container
-from dataclasses import astuple, dataclass, replace
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import (
@@ -22,8 +21,7 @@ from guestinit.store import Store
 _CLAIMS, _VOLUMES = "mounts.json", "volumes.json"
 
 
-@dataclass(frozen=True)
-class _Known:
+class _Known(NamedTuple):
     export: str
     identity: Identity
     boot: str
@@ -54,7 +52,7 @@ class Claims:
         """Completes a claim that a kill cut short, and follows a volume's change of name."""
         claim = self.by_path.get(mount.mountpoint)
         if claim and claim.covers(mount):
-            self.set(mount.mountpoint, replace(claim, name=name, device=mount.device))
+            self.set(mount.mountpoint, claim._replace(name=name, device=mount.device))
 
     def keep_only(self, mountpoints: Container[str]) -> None:
         """Also writes the file again if it has been lost."""
@@ -67,8 +65,8 @@ class Claims:
         return self._store.read(_CLAIMS, _decode_claims) or ({}, frozenset())
 
     def _write(self) -> None:
-        claims = {path: astuple(claim) for path, claim in self.by_path.items()}
-        self._store.write(_CLAIMS, {"claims": claims, "stopped": sorted(self.stopped)}, public=True)
+        fields = {"claims": self.by_path, "stopped": sorted(self.stopped)}
+        self._store.write(_CLAIMS, fields, public=True)
 
 
 class Memory:
@@ -104,8 +102,8 @@ class Memory:
             return candidates
         if self._platform.setdefault(volume.name, volume.host) == volume.host:
             return candidates
-        found = (replace(c, live=c.live or c.address == volume.host) for c in candidates.found)
-        return replace(candidates, found=tuple(found))
+        found = (c._replace(live=c.live or c.address == volume.host) for c in candidates.found)
+        return candidates._replace(found=tuple(found))
 
     def settle(self, volume: Volume, mount: Mount) -> None:
         """Once the mount has been at the platform's address, that address is old news."""

@@ -3,8 +3,8 @@
 import os
 from collections.abc import Container
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 from guestinit import child
 from guestinit.brands.base import Brand
@@ -17,8 +17,7 @@ _MOST_LINKS = 40
 _MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
 
 
-@dataclass(frozen=True)
-class Prepared:
+class Prepared(NamedTuple):
     made: bool
     files: tuple[str, ...]  # some of what was there already
 
@@ -39,10 +38,9 @@ def resolve(wanted: Wanted, table: MountTable) -> Wanted:
             invalid.append(InvalidVolume(volume.name, path, volume.origin, reason))
         else:
             volumes[path] = (
-                volume if path == volume.mountpoint else replace(volume, mountpoint=path)
+                volume if path == volume.mountpoint else volume._replace(mountpoint=path)
             )
-    return replace(
-        wanted,
+    return wanted._replace(
         volumes=tuple(volumes.values()),
         invalid=(*wanted.invalid, *invalid),
         problems=(*wanted.problems, *(Problem(entry.name, entry.reason) for entry in invalid)),

@@ -4,7 +4,6 @@ import os
 import select
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -107,9 +106,9 @@ class Kvm(Brand):
         can_redirect = strategy in ("auto", "redirect") and self._has_nft
 
         def place(mount: Mount) -> Mount:
-            redirected = replace(mount, group=_REDIRECTED + mount.address)
+            redirected = mount._replace(group=_REDIRECTED + mount.address)
             if rule := rules.get(mount.address):
-                return replace(redirected, address=rule.target, torn=rule.unconfirmed)
+                return redirected._replace(address=rule.target, torn=rule.unconfirmed)
             fallback = redirected if can_redirect else mount
             return repointed.get((mount.device, mount.mountpoint), fallback)
 

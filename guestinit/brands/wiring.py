@@ -1,16 +1,15 @@
 """Whether a Linux guest's init system will start guestinit at the next boot."""
 
 import glob
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 from guestinit.model import Check
 
 _SERVICES = {"boot service": "guestinit-boot", "daemon service": "guestinit"}
 
 
-@dataclass(frozen=True)
-class _Init:
+class _Init(NamedTuple):
     """Paths are patterns beneath the root, in which {} is a service's name."""
 
     name: str

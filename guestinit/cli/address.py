@@ -76,7 +76,7 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
     except InputError as error:
         raise ConfigError(str(error)) from None
     ip = str(entry.address.ip)
-    fields = {name: str(value) for name, value in vars(entry).items() if value}
+    fields = {name: str(value) for name, value in entry._asdict().items() if value}
     _require_possible(config)
     _refuse_if_written(config, ip, "change it there")
     _refuse_past_limits(config, _settled_addresses(config), ip, Entry("", fields))

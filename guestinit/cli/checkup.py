@@ -1,7 +1,5 @@
 """The `doctor` command."""
 
-from dataclasses import asdict
-
 import click
 
 from guestinit.cli import output, progress
@@ -29,7 +27,8 @@ def doctor(load: Load, as_json: bool) -> None:
     failures = [check for check in checks if not check.ok]
     if as_json:
         health = "degraded" if failures else "ok"
-        output.emit_json({"format": 1, "health": health, "checks": list(map(asdict, checks))})
+        listed = [check._asdict() for check in checks]
+        output.emit_json({"format": 1, "health": health, "checks": listed})
     else:
         output.table([("ok" if c.ok else "FAIL", c.name, c.detail) for c in checks], coloured=0)
         if failures:

@@ -2,14 +2,13 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 # Tabs separate the fields, and nothing is escaped.
 _ROW = re.compile(r"([^\t]+)\t(/.*)\t([^\t]+)\t([^\t]*)\t([0-9]{1,18})")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     source: str
     mountpoint: str
     fstype: str

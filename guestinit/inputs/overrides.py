@@ -9,9 +9,8 @@ import logging
 import os
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Callable
+from typing import Callable, NamedTuple
 
 from guestinit.config import EVERY_VOLUME
 from guestinit.errors import GuestinitError
@@ -25,9 +24,8 @@ FORMAT = 1
 _LOCK_WAIT = 10
 
 
-@dataclass(frozen=True)
-class Overrides:
-    pins: Mapping[str, str] = field(default_factory=dict)
+class Overrides(NamedTuple):
+    pins: Mapping[str, str] = {}
     paused: frozenset[str] = frozenset()
     addresses: tuple[Mapping[str, object], ...] = ()
 
@@ -73,12 +71,12 @@ def update(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
 
 
 def pin(config_path: Path, name: str, address: str) -> bool:
-    return update(config_path, lambda old: replace(old, pins={**old.pins, name: address}))
+    return update(config_path, lambda old: old._replace(pins={**old.pins, name: address}))
 
 
 def unpin(config_path: Path, name: str) -> bool:
     def change(old: Overrides) -> Overrides:
-        return replace(old, pins={key: pin for key, pin in old.pins.items() if key != name})
+        return old._replace(pins={key: pin for key, pin in old.pins.items() if key != name})
 
     return update(config_path, change)
 
@@ -86,7 +84,7 @@ def unpin(config_path: Path, name: str) -> bool:
 def pause(config_path: Path, names: Sequence[str]) -> bool:
     """No names means every volume."""
     added = frozenset(names or [EVERY_VOLUME])
-    return update(config_path, lambda old: replace(old, paused=old.paused | added))
+    return update(config_path, lambda old: old._replace(paused=old.paused | added))
 
 
 def resume(config_path: Path, names: Sequence[str], known: Sequence[str] = ()) -> bool:
@@ -94,7 +92,7 @@ def resume(config_path: Path, names: Sequence[str], known: Sequence[str] = ()) -
 
     def change(old: Overrides) -> Overrides:
         paused = old.paused.union(known) if EVERY_VOLUME in old.paused else old.paused
-        return replace(old, paused=paused - {EVERY_VOLUME, *names} if names else frozenset())
+        return old._replace(paused=paused - {EVERY_VOLUME, *names} if names else frozenset())
 
     return update(config_path, change)
 
@@ -105,13 +103,13 @@ def add_address(config_path: Path, fields: Mapping[str, object]) -> bool:
     def change(old: Overrides) -> Overrides:
         if fields in old.addresses:
             return old
-        return replace(old, addresses=(*_without(old, fields["address"]), dict(fields)))
+        return old._replace(addresses=(*_without(old, fields["address"]), dict(fields)))
 
     return update(config_path, change)
 
 
 def remove_address(config_path: Path, address: str) -> bool:
-    return update(config_path, lambda old: replace(old, addresses=_without(old, address)))
+    return update(config_path, lambda old: old._replace(addresses=_without(old, address)))
 
 
 def _without(old: Overrides, address: object) -> tuple[Mapping[str, object], ...]:

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Callable, Optional
 
@@ -181,8 +180,8 @@ def _with_overrides(config: Config) -> Config:
     except (InputError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
         message = f"the pins, pauses and addresses in {file} are not in force: {cause}"
-        return replace(config, overrides_error=printable(f"{message}. Mend or delete it"))
+        return config._replace(overrides_error=printable(f"{message}. Mend or delete it"))
     attached = (Entry(f"{file}:addresses[{i}]", fields) for i, fields in enumerate(asked.addresses))
-    return replace(
-        config, pins=asked.pins, paused=asked.paused, addresses=(*config.addresses, *attached)
+    return config._replace(
+        pins=asked.pins, paused=asked.paused, addresses=(*config.addresses, *attached)
     )

@@ -1,8 +1,7 @@
 """Lists of volumes, merged by name and checked."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Callable, Optional, Union
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 from guestinit.config import Entry
 from guestinit.inputs import options, paths, values
@@ -21,8 +20,7 @@ FIELDS = ("name", "nfsvolume", "mountpoint", "mode", "readonly", "options", "typ
 _SPELLINGS = {name.replace("_", ""): name for name in FIELDS}
 
 
-@dataclass(frozen=True)
-class _Field:
+class _Field(NamedTuple):
     """One field as one entry gave it. A stronger entry may replace it, fault and all."""
 
     entry: Entry
@@ -61,7 +59,7 @@ def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]
         result = _build(fields, volumes)
         if isinstance(result, Volume):
             if result.name in pins:
-                result = replace(result, host=pins[result.name], origin=PIN)
+                result = result._replace(host=pins[result.name], origin=PIN)
             volumes[result.mountpoint] = result
         else:
             reason = str(result.fault)
@@ -114,10 +112,10 @@ def _mode(said: set[str], field: _Field) -> _Field:
     """Three fields can give the mode. `said` holds what each gave, or its fault."""
     faults = sorted(said - {"ro", "rw"})
     if faults:
-        return replace(field, fault=faults[0])
+        return field._replace(fault=faults[0])
     if len(said) > 1:
-        return replace(field, fault="mode, readonly and options disagree on ro or rw")
-    return replace(field, value=min(said))
+        return field._replace(fault="mode, readonly and options disagree on ro or rw")
+    return field._replace(value=min(said))
 
 
 def _overlay(merged: dict[str, _Field], fields: Mapping[str, _Field]) -> None:
@@ -128,7 +126,7 @@ def _overlay(merged: dict[str, _Field], fields: Mapping[str, _Field]) -> None:
             merged[name] = field
         elif not earlier.fault and (field.fault or earlier.value != field.value):
             twice = f"the name {fields['name'].value} is also in {earlier.entry.subject}"
-            merged[name] = replace(field, value=None, fault=f"{twice}, with another {name}")
+            merged[name] = field._replace(value=None, fault=f"{twice}, with another {name}")
 
 
 def _list_of(field: _Field) -> tuple[str, str]:
@@ -143,13 +141,13 @@ def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[V
     name = fields["name"]
     for needed in ("nfsvolume", "mountpoint"):
         if needed not in fields:
-            return replace(name, fault=_missing(needed, name.entry))
+            return name._replace(fault=_missing(needed, name.entry))
     source, place = fields["nfsvolume"], fields["mountpoint"]
     if place.value in taken:
         other = taken[place.value].name
-        return replace(place, fault=f"mountpoint {place.value} is already that of {other}")
+        return place._replace(fault=f"mountpoint {place.value} is already that of {other}")
     if len(taken) >= MOST_ENTRIES:
-        return replace(name, fault=f"more volumes than the limit of {MOST_ENTRIES:,}")
+        return name._replace(fault=f"more volumes than the limit of {MOST_ENTRIES:,}")
 
     given = {key: field.value for key, field in fields.items()}
     stop, start = given.get("stop", ()), given.get("start", ())
@@ -161,7 +159,7 @@ def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[V
         mode=given.get("mode", "rw"),
         options=given.get("options", ()),
         origin=source.origin,
-        hooks=Hooks(stop, start, given.get("hook_timeout", Hooks.timeout))
+        hooks=Hooks(stop, start, given.get("hook_timeout", Hooks().timeout))
         if stop or start
         else None,
     )

@@ -6,7 +6,7 @@ import fcntl
 import os
 import signal
 import struct
-from dataclasses import dataclass
+from typing import NamedTuple
 
 MNT_FORCE, MNT_DETACH = 0x1, 0x2
 
@@ -25,8 +25,7 @@ _IMMUTABLE = 0x10
 _STATX_NUMBERS = {"x86_64": 332, "i686": 383, "aarch64": 291}
 
 
-@dataclass(frozen=True)
-class CachedStat:
+class CachedStat(NamedTuple):
     device: str
     changed: int
 

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -13,8 +13,7 @@ _MIDDLE = re.compile(r" (r[ow])(?:,[^ ]*)?(?: [a-z_]+:[0-9]+| unbindable)* - ([^
 _ESCAPE = re.compile(r"\\([01][0-7][0-7])")
 
 
-@dataclass(frozen=True)
-class Line:
+class Line(NamedTuple):
     device: str  # "major:minor"
     root: str  # the directory of the file system that is seen at the mountpoint
     mountpoint: str

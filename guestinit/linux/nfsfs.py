@@ -2,8 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from ipaddress import ip_address
+from typing import NamedTuple
 
 from guestinit.linux import mountinfo
 from guestinit.model import NFS_PORT, Mount
@@ -15,8 +15,7 @@ _SUPERBLOCK = re.compile(
 _LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* ([0-9a-f]+):([0-9a-f]+):[0-9]+ ")
 
 
-@dataclass(frozen=True)
-class Superblock:
+class Superblock(NamedTuple):
     version: int
     first_address: str  # a move does not change it
     port: int

@@ -7,8 +7,7 @@ import re
 import shutil
 import threading
 from collections.abc import Collection, Mapping
-from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit import child
 from guestinit.errors import GuestinitError
@@ -24,8 +23,7 @@ _COMMENT = re.compile(r'comment "([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)(
 _TIMEOUT = 10
 
 
-@dataclass(frozen=True)
-class Rule:
+class Rule(NamedTuple):
     target: str
     ports: frozenset[int]
     unconfirmed: bool = False  # no I/O has been seen to get through it yet
@@ -107,7 +105,7 @@ class Redirects:
             rules = dict(self._read())
             if rule := rules.pop(original, None):
                 if rule.target != original:
-                    rules[original] = replace(rule, unconfirmed=False)
+                    rules[original] = rule._replace(unconfirmed=False)
                 self._write(_family(original), rules)
 
     def keep_only(self, originals: Collection[str]) -> None:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Collection, Sequence
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -64,7 +63,7 @@ class Repointer:
         with self._lock:
             for members, address in moves:
                 if trail := self._trails.get(members[0].first_address):
-                    self._leave(members, replace(trail, addresses=frozenset({address}), ended=True))
+                    self._leave(members, trail._replace(addresses=frozenset({address}), ended=True))
             self._write()
 
     def save(self) -> None:

@@ -9,7 +9,7 @@ import os
 import socket
 import struct
 from collections.abc import Collection, Container, Iterator, Mapping
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 
@@ -24,8 +24,7 @@ _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or L
 Servers = Mapping[str, Collection[int]]  # each address with its NFS ports
 
 
-@dataclass(frozen=True)
-class Connection:
+class Connection(NamedTuple):
     source: str
     source_port: int
     destination: str

@@ -6,16 +6,14 @@ each move leaves a trail. With the trails lost, mounts at one address are treate
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.model import Mount
 
 ELSEWHERE = "elsewhere"
 
 
-@dataclass(frozen=True)
-class Trail:
+class Trail(NamedTuple):
     """The transports of the clients that the kernel files under one first address."""
 
     transports: frozenset[str]
@@ -33,7 +31,7 @@ def prune(trails: Trails, mounts: Sequence[Mount], transports: Mapping[str, str]
     for first, trail in trails.items():
         alive = frozenset(t for t in trail.transports if transports.get(t) in trail.addresses)
         if alive and first in firsts:
-            kept[first] = replace(trail, transports=alive)
+            kept[first] = trail._replace(transports=alive)
     return kept
 
 
@@ -46,7 +44,7 @@ def group(mounts: Sequence[Mount], transports: Mapping[str, str], trails: Trails
             name, torn = f"moved from {mount.first_address}", not trail.ended
         else:
             name, torn = mount.address, bool(_left_behind(mount, mounts, transports))
-        grouped.append(replace(mount, group=name, torn=torn))
+        grouped.append(mount._replace(group=name, torn=torn))
     return grouped
 
 
@@ -71,8 +69,8 @@ def _locate(mount: Mount, transports: Mapping[str, str], trails: Trails) -> Moun
     if mount.mountpoint or mount.address != mount.first_address:
         return mount
     if trail := trails.get(mount.first_address):
-        return replace(mount, address=transports[min(trail.transports)])
-    return mount if mount.address in transports.values() else replace(mount, address=ELSEWHERE)
+        return mount._replace(address=transports[min(trail.transports)])
+    return mount if mount.address in transports.values() else mount._replace(address=ELSEWHERE)
 
 
 def _trail(mount: Mount, trails: Trails) -> Optional[Trail]:

@@ -4,8 +4,7 @@ import base64
 import binascii
 import re
 import zlib
-from dataclasses import dataclass
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 
@@ -36,8 +35,7 @@ class TooLargeError(MetadataError):
         super().__init__("the value is larger than the limit of 1 MiB")
 
 
-@dataclass(frozen=True)
-class Reply:
+class Reply(NamedTuple):
     value: Optional[bytes]  # None: there is no such key
 
 

@@ -3,7 +3,6 @@
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from dataclasses import replace
 from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
@@ -164,7 +163,7 @@ class Server:
                     root, offer = dialect.open_export(question.export)
                     found = survey(dialect, root)
                 finding = self._compare(found, remembered, patience)
-                return replace(finding, offer=offer, identity=found)
+                return finding._replace(offer=offer, identity=found)
             except GuestinitError as error:
                 failures.append(error)
         # That a version is missing says less than what went wrong with the other one.

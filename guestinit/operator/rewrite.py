@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.config import Entry
 from guestinit.inputs import paths, values
@@ -19,8 +19,7 @@ _TOKEN = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"|[\[\]{},:]', re.DOTALL)
 _MOST_PROBLEMS = 10  # about one guest, so that a tenant cannot fill the report
 
 
-@dataclass(frozen=True)
-class Change:
+class Change(NamedTuple):
     key: str
     volume: str
     old: str

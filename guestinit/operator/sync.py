@@ -1,8 +1,8 @@
 """One pass: read the volumes, find the guests that are out of date, and update them."""
 
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass, field
-from typing import Any, Callable, Optional, Union
+from dataclasses import dataclass, field
+from typing import Any, Callable, NamedTuple, Optional, Union
 
 from guestinit.errors import GuestinitError
 from guestinit.model import Problem
@@ -20,8 +20,7 @@ Progress = Callable[[Iterable[Any], str, Optional[int]], Iterable[Any]]
 _OUT_OF_REACH = ("provisioning", "failed", "destroyed")
 
 
-@dataclass(frozen=True)
-class Options:
+class Options(NamedTuple):
     volapi: str
     vmapi: str
     vm: Optional[str] = None
@@ -51,7 +50,12 @@ class Report:
         )
 
     def document(self) -> dict[str, object]:
-        return {"format": 1, **asdict(self)}
+        updates = [
+            {**vars(update), "changes": [change._asdict() for change in update.changes]}
+            for update in self.updates
+        ]
+        problems = [problem._asdict() for problem in self.problems]
+        return {"format": 1, **vars(self), "updates": updates, "problems": problems}
 
 
 def sync(

@@ -4,7 +4,7 @@ import heapq
 import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.model import OWNER_KEY
 from guestinit.operator.rewrite import Change, Rewrite
@@ -26,8 +26,7 @@ class Update:
     reason: Optional[str] = None
 
 
-@dataclass(frozen=True)
-class Updater:
+class Updater(NamedTuple):
     vmapi: Vmapi
     decide: Callable[[Guest], Rewrite]
     parallel: int

@@ -3,8 +3,7 @@
 import json
 import re
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Any, Optional, Union
+from typing import Any, NamedTuple, Optional, Union
 
 from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Problem
 from guestinit.operator.client import Client
@@ -15,8 +14,7 @@ UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _STORES = {**dict.fromkeys(PLATFORM_KEYS, "internal_metadata"), OWNER_KEY: "customer_metadata"}
 
 
-@dataclass(frozen=True)
-class Guest:
+class Guest(NamedTuple):
     uuid: str
     owner: str
     state: str

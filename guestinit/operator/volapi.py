@@ -1,7 +1,6 @@
 """What VOLAPI says of the volumes, read once in a pass."""
 
-from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from guestinit.inputs.filesystem_path import place
 from guestinit.operator.client import Client
@@ -11,8 +10,7 @@ from guestinit.web import TooLargeError, WebError
 FULL_LIST = 1000
 
 
-@dataclass(frozen=True)
-class Stored:
+class Stored(NamedTuple):
     owner: str
     name: str
     state: str

@@ -1,6 +1,5 @@
 """The pure planner: from what is wanted and what is observed, to one decision for each volume."""
 
-from dataclasses import replace
 from typing import Optional
 
 from guestinit.model import LOCAL, Mount, Verdict, Volume, Wanted
@@ -20,7 +19,7 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
         source = "the configuration" if entry.origin == LOCAL else entry.origin
         path, step = entry.mountpoint or "", f"correct the entry for {entry.name} in {source}"
         invalid = Decision(entry.name, path, "invalid", entry.reason, step, entry.origin)
-        decisions.append(replace(invalid, mount=scene.mount_at.get(path)))
+        decisions.append(invalid._replace(mount=scene.mount_at.get(path)))
     for path, mount in scene.mount_at.items():
         claim = scene.claim_on(mount)
         if claim and path not in scene.volume_at and (leaving := _leave(scene, claim, mount)):
@@ -39,10 +38,10 @@ def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
     claim = scene.claim_on(mount)
     if claim and claim.name != volume.name and not _is_renamed(scene, volume, mount):
         leaving = None if scene.candidates(volume).pending else _leave(scene, claim, mount)
-        return leaving or replace(waiting, reason=f"{claim.name} is still on its mountpoint")
-    mounted = replace(waiting, state="mounted", mount=mount)
+        return leaving or waiting._replace(reason=f"{claim.name} is still on its mountpoint")
+    mounted = waiting._replace(state="mounted", mount=mount)
     if volume.name in scene.observed.remounts:
-        return choose(scene, replace(mounted, state="moving"), volume, mount)
+        return choose(scene, mounted._replace(state="moving"), volume, mount)
     if mount.export != volume.export:
         whose = "it is mounted from" if claim else "somebody else has mounted"
         return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
@@ -52,16 +51,16 @@ def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
     if decision.state != "mounted" or here is None:
         return decision
     if volume.name in scene.observed.stopped:
-        return replace(decision, action=Action("start", mount.address, "it is mounted again"))
+        return decision._replace(action=Action("start", mount.address, "it is mounted again"))
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
     if changed and scene.wanted.complete and here.verdict is Verdict.SAME:
         action = Action("remount", mount.address, "its options changed", (mount,))
-        return replace(decision, reason="new options are pending", action=action)
+        return decision._replace(reason="new options are pending", action=action)
     if claim and claim.hidden and not decision.reason:
         files = ", ".join(map(ascii, claim.hidden))
-        return replace(decision, reason=f"it hides local files that were there first: {files}")
+        return decision._replace(reason=f"it hides local files that were there first: {files}")
     return decision
 
 
@@ -72,8 +71,8 @@ def _is_renamed(scene: Scene, volume: Volume, mount: Mount) -> bool:
 
 def _needs_remount(decision: Decision, reason: str) -> Decision:
     command = f"guestinit remount {decision.name}"
-    return replace(
-        decision, state="blocked", reason=f"{reason}; `{command}` replaces it", next=command
+    return decision._replace(
+        state="blocked", reason=f"{reason}; `{command}` replaces it", next=command
     )
 
 
@@ -84,10 +83,10 @@ def _leave(scene: Scene, claim: Claim, mount: Mount) -> Optional[Decision]:
         return None
     leaving = Decision(claim.name, path, "unmounting", "it is no longer listed", mount=mount)
     if not scene.wanted.complete:
-        return replace(leaving, state="mounted", reason="kept until every list has been read")
+        return leaving._replace(state="mounted", reason="kept until every list has been read")
     if inner := scene.mounted_beneath.get(path):
-        return replace(leaving, reason=f"it is no longer listed, but {inner} is mounted in it")
-    return replace(leaving, action=Action("unmount", mount.address, "no longer listed", (mount,)))
+        return leaving._replace(reason=f"it is no longer listed, but {inner} is mounted in it")
+    return leaving._replace(action=Action("unmount", mount.address, "no longer listed", (mount,)))
 
 
 def _hold(scene: Scene, decision: Decision) -> Decision:
@@ -99,4 +98,4 @@ def _hold(scene: Scene, decision: Decision) -> Decision:
     if decision.action:
         reason = f"a change is held back: {decision.action.why}"
     step = f"guestinit resume {name}" if name in scene.observed.paused else "guestinit resume"
-    return replace(decision, state="paused", reason=reason, next=step, action=None)
+    return decision._replace(state="paused", reason=reason, next=step, action=None)

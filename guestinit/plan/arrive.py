@@ -1,6 +1,5 @@
 """Chooses the address to mount a volume from."""
 
-from dataclasses import replace
 from typing import Optional
 
 from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, ancestors
@@ -19,7 +18,7 @@ def arrive(scene: Scene, waiting: Decision, volume: Volume) -> Decision:
         return _blocked(waiting, f"mounting it would hide the mount on {hidden}", hidden)
     for parent in ancestors(path):
         if parent in scene.volume_at and parent not in scene.mount_at:
-            return replace(waiting, reason=f"{parent} must be mounted first")
+            return waiting._replace(reason=f"{parent} must be mounted first")
     return choose(scene, waiting, volume)
 
 
@@ -42,7 +41,7 @@ def choose(
         action = Action("mount", candidate.address, why, finding=finding)
         if replacing:
             action = Action("remount", candidate.address, "asked for", (replacing,))
-        return replace(waiting, action=replace(action, asked=force is not None, force=bool(force)))
+        return waiting._replace(action=action._replace(asked=force is not None, force=bool(force)))
 
     # The volume that we remember beats any other, and a live source beats a frozen one.
     offers = {c: finding for c, finding in answers.items() if finding and finding.offer}
@@ -58,13 +57,13 @@ def choose(
         ):
             return use(candidate, finding)
     if awaited:
-        return replace(waiting, reason="looking for its server", trouble=None)
+        return waiting._replace(reason="looking for its server", trouble=None)
 
-    stuck = replace(waiting, trouble=True)
+    stuck = waiting._replace(trouble=True)
     if offers:
         command = f"guestinit remount {volume.name}"
         reason = f"{next(iter(offers)).address} now serves another volume; `{command}` accepts it"
-        return replace(stuck, state="blocked", reason=reason, next=command)
+        return stuck._replace(state="blocked", reason=reason, next=command)
     if taken:
         candidate, rival = taken[0]
         owner = scene.volume_of(rival)
@@ -73,12 +72,12 @@ def choose(
             f"the kernel still files {where(rival)} under {candidate.address}, and would send "
             f"this volume to that server; to free the address, {step}"
         )
-        return replace(stuck, state="blocked", reason=reason, next=step)
+        return stuck._replace(state="blocked", reason=reason, next=step)
     said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
     reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
-    return replace(stuck, reason=reason, next=CHECK_SERVER)
+    return stuck._replace(reason=reason, next=CHECK_SERVER)
 
 
 def _blocked(waiting: Decision, reason: str, path: str) -> Decision:
     step = f"umount {path}"
-    return replace(waiting, state="blocked", reason=f"{reason}; `{step}` clears the way", next=step)
+    return waiting._replace(state="blocked", reason=f"{reason}; `{step}` clears the way", next=step)

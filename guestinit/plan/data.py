@@ -1,8 +1,7 @@
 """What the planner is given, and what it decides."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Literal, Optional
+from typing import Literal, NamedTuple, Optional
 
 from guestinit.model import Candidates, Finding, Mount, MountTable, Question, Volume
 
@@ -19,8 +18,7 @@ State = Literal[
 ]
 
 
-@dataclass(frozen=True)
-class Claim:
+class Claim(NamedTuple):
     """Our note that we made a mount, since the kernel keeps no owner for one."""
 
     name: str
@@ -34,21 +32,19 @@ class Claim:
         return self.export == mount.export and self.device in (None, mount.device)
 
 
-@dataclass(frozen=True)
-class Observed:
+class Observed(NamedTuple):
     table: MountTable
-    candidates: Mapping[str, Candidates] = field(default_factory=dict)  # by volume name
-    findings: Mapping[Question, Finding] = field(default_factory=dict)
-    claims: Mapping[str, Claim] = field(default_factory=dict)  # by mountpoint
+    candidates: Mapping[str, Candidates] = {}  # by volume name
+    findings: Mapping[Question, Finding] = {}
+    claims: Mapping[str, Claim] = {}  # by mountpoint
     versions: tuple[int, ...] = (4, 3)
     paused: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()  # servers reached only from an address that is going
     stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
-    remounts: Mapping[str, bool] = field(default_factory=dict)  # asked for; True if by force
+    remounts: Mapping[str, bool] = {}  # asked for; True if by force
 
 
-@dataclass(frozen=True)
-class Action:
+class Action(NamedTuple):
     kind: Literal["mount", "unmount", "move", "remount", "start"]
     address: str
     why: str
@@ -58,8 +54,7 @@ class Action:
     force: bool = False
 
 
-@dataclass(frozen=True)
-class Decision:
+class Decision(NamedTuple):
     """Where one volume stands, and the one thing to do about it now."""
 
     name: str
@@ -75,7 +70,6 @@ class Decision:
     trouble: Optional[bool] = False
 
 
-@dataclass(frozen=True)
-class Plan:
+class Plan(NamedTuple):
     decisions: tuple[Decision, ...] = ()
     questions: tuple[Question, ...] = ()  # to be asked, and asked again, while they stand

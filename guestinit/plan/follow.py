@@ -1,7 +1,6 @@
 """Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
 
-from dataclasses import dataclass, replace
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
 from guestinit.plan.arrive import CHECK_SERVER
@@ -11,8 +10,7 @@ from guestinit.plan.scene import Scene, where
 _ACCEPTED = (Verdict.SAME, Verdict.UNPROVEN)
 
 
-@dataclass(frozen=True)
-class _Passage:
+class _Passage(NamedTuple):
     """What stands between a group of mounts and an address."""
 
     awaited: bool = False
@@ -46,7 +44,7 @@ class Follower:
             else:
                 action = Action("remount", candidate.address, why, (mount,))
             reason = passages[candidate].obstacle or f"moving to {candidate.address}"
-            return replace(standing, state="moving", reason=reason, next=None, action=action)
+            return standing._replace(state="moving", reason=reason, next=None, action=action)
 
         for candidate in proven:
             if passages[candidate] == _Passage():
@@ -62,10 +60,10 @@ class Follower:
         if proven:
             reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
             step = f"guestinit explain {volume.name}"
-            return replace(standing, state="blocked", reason=reason, next=step)
+            return standing._replace(state="blocked", reason=reason, next=step)
         if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
             action = Action("move", mount.address, "finishing a move", self._members(mount))
-            return replace(standing, state="moving", reason=action.why, action=action)
+            return standing._replace(state="moving", reason=action.why, action=action)
         return standing
 
     def _alternatives(self, volume: Volume, mount: Mount, answering: bool) -> list[Candidate]:
@@ -131,7 +129,7 @@ class Follower:
     ) -> Decision:
         """How things are for as long as the mount stays."""
         if here is None:
-            return replace(mounted, trouble=None)
+            return mounted._replace(trouble=None)
         found = {candidate.address: finding for candidate, finding in answers.items() if finding}
         said = [
             f"{address}: {finding.detail}" for address, finding in found.items() if finding.detail
@@ -143,15 +141,15 @@ class Follower:
         remedy = f"`{command}` accepts the volume that is there now"
         if here.verdict is Verdict.DIFFERENT:
             reason = f"{mount.address} no longer serves this volume: {here.detail}; {remedy}"
-            return replace(mounted, state="stale", reason=reason, next=command, trouble=True)
+            return mounted._replace(state="stale", reason=reason, next=command, trouble=True)
         trouble = here.verdict not in _ACCEPTED
         if refused:
             reason = f"not moving to {refused[0]}: {found[refused[0]].detail}; {remedy}"
-            return replace(mounted, state="blocked", reason=reason, next=command, trouble=trouble)
+            return mounted._replace(state="blocked", reason=reason, next=command, trouble=trouble)
         if trouble:
             notes = self._scene.candidates(volume).notes
             reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])
-            return replace(
-                mounted, state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True
+            return mounted._replace(
+                state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True
             )
-        return replace(mounted, reason="; ".join(filter(None, [here.detail, *said])) or None)
+        return mounted._replace(reason="; ".join(filter(None, [here.detail, *said])) or None)

@@ -2,7 +2,6 @@
 
 import json
 import sys
-from dataclasses import asdict
 from pathlib import Path
 
 from guestinit import child
@@ -17,7 +16,7 @@ _PROGRAM = f"import sys; sys.path[:] = sys.argv[2:]; from {__name__} import main
 
 
 def list_volumes(settings: CloudApiSettings) -> dict[str, tuple[str, str]]:
-    argv = [sys.executable, "-c", _PROGRAM, json.dumps(asdict(settings), default=str), *sys.path]
+    argv = [sys.executable, "-c", _PROGRAM, json.dumps(settings._asdict(), default=str), *sys.path]
     result = child.run(argv, cloudapi_client.TIMEOUT + STARTUP, "asking CloudAPI")
     try:
         # Libraries' warnings share the output, so the reply is the line that is marked.

@@ -3,7 +3,6 @@
 import time
 from abc import ABC, abstractmethod
 from concurrent.futures import Future
-from dataclasses import replace
 from random import Random
 from typing import Optional, Union
 
@@ -109,7 +108,7 @@ class Feed(ABC):
                 return self.schedule.pace.longest  # not root: root's answer is the best there is
             if obstacle:
                 attempt = Attempt(purpose, started, started, failures=1)
-                record = replace(known, attempt=attempt, error=str(obstacle))
+                record = known._replace(attempt=attempt, error=str(obstacle))
                 if record.error != latest.error:
                     self._archive.save(record, attempt)
                 return record
@@ -126,7 +125,7 @@ class Feed(ABC):
             attempt = Attempt(purpose, started, time.monotonic(), failures, delay)
             expected = isinstance(error, GuestinitError)
             message = str(error) if expected else f"{self.source}: unexpected {error!r}"
-            record = replace(known, attempt=attempt, error=message)
+            record = known._replace(attempt=attempt, error=message)
         else:
             attempt = Attempt(purpose, started, time.monotonic())
             record = Record(answer, attempt, answered=attempt.ended)

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from enum import Enum
 from typing import Callable, Optional
 
@@ -153,7 +152,7 @@ class Sources:
         }
         if self._cloudapi and self._since.get(self._cloudapi) is None:
             # Nothing will ask it again, so its error would stand for ever.
-            sources["cloudapi"] = replace(sources["cloudapi"], error=None)
+            sources["cloudapi"] = sources["cloudapi"]._replace(error=None)
         # A guest without DNS is not unwell for lacking a CNS name that nobody asked for.
         names = filter(None, map(_own_name, self.wanted().volumes))
         error = next(filter(None, map(self._names.error, names)), None)

@@ -2,7 +2,6 @@
 
 import os
 import time
-from dataclasses import asdict
 from typing import Any, Callable, Optional
 
 from guestinit import budget
@@ -94,7 +93,7 @@ class Ledger:
         return store.read(self._file(store), decode)
 
     def _write(self, store: Store, bucket: Bucket) -> bool:
-        fields = {"machine": self._machine.identity, **asdict(bucket)}
+        fields = {"machine": self._machine.identity, **bucket._asdict()}
         return store.write(self._file(store), fields, public=True)
 
     def _file(self, store: Store) -> str:

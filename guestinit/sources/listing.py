@@ -5,7 +5,6 @@ An answer of None stands for a guest that has no metadata service.
 
 import contextlib
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Optional
 
 from guestinit.config import Config, Entry
@@ -22,8 +21,7 @@ def list_wanted(config: Config, answer: Optional[Answer]) -> Wanted:
     if answer is None:
         return wanted
     faults = (Problem(key, fault.removeprefix(f"{key}: ")) for key, fault in answer.faults.items())
-    return replace(
-        wanted,
+    return wanted._replace(
         problems=(*faults, *wanted.problems),
         complete=wanted.complete and len(layers) == len(LIST_KEYS) + 1,
     )

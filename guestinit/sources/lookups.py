@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Collection
-from dataclasses import dataclass
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from cachetools import TLRUCache
 
@@ -17,8 +16,7 @@ from guestinit.store import Store
 MOST_NAMES = 2048  # a name and a CNS name for each volume
 
 
-@dataclass(frozen=True)
-class Lookup:
+class Lookup(NamedTuple):
     addresses: tuple[str, ...] = ()  # the last good answer
     source: str = "dns"
     attempt: Optional[Attempt] = None  # None if it is from an earlier boot

@@ -4,7 +4,7 @@ import math
 import time
 from collections.abc import Mapping
 from concurrent.futures import Future
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from random import Random
 from typing import Optional
@@ -163,12 +163,12 @@ class Names:
         if isinstance(outcome, Exception):
             self.errors += 1
             last = state.schedule.last
-            attempt = replace(attempt, failures=last.failures + 1 if last else 1)
+            attempt = attempt._replace(failures=last.failures + 1 if last else 1)
             cause = outcome if isinstance(outcome, GuestinitError) else f"unexpected {outcome!r}"
             message = f"cannot look up {name.rstrip('.')}: {cause}"
             state.lookup = Lookup(before.addresses, before.source, attempt, message)
         else:
-            attempt = replace(attempt, ttl=outcome.ttl)
+            attempt = attempt._replace(ttl=outcome.ttl)
             state.lookup = Lookup(outcome.addresses, outcome.source, attempt)
         state.settled = True
         state.schedule.attempted(attempt)

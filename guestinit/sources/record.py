@@ -3,8 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Any, Optional
+from typing import Any, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
@@ -13,16 +12,14 @@ from guestinit.sources import saved
 from guestinit.store import Store
 
 
-@dataclass(frozen=True)
-class Answer:
-    values: Mapping[str, str] = field(default_factory=dict)  # the last good one of each key
-    faults: Mapping[str, str] = field(default_factory=dict)  # why a key's latest was refused
+class Answer(NamedTuple):
+    values: Mapping[str, str] = {}  # the last good one of each key
+    faults: Mapping[str, str] = {}  # why a key's latest was refused
     read: frozenset[str] = frozenset()  # the keys that have been read in this boot
 
 
-@dataclass(frozen=True)
-class Record:
-    answer: Answer = field(default_factory=Answer)
+class Record(NamedTuple):
+    answer: Answer = Answer()
     attempt: Optional[Attempt] = None  # the latest of this boot
     answered: Optional[float] = None  # when the latest good one ended
     error: Optional[str] = None

@@ -3,28 +3,25 @@
 import math
 import time
 from collections.abc import Mapping
-from dataclasses import dataclass, field
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.budget import Purpose
 from guestinit.sources.feed import Feed
 
 
-@dataclass(frozen=True)
-class SourceReport:
+class SourceReport(NamedTuple):
     fetches: int  # by this process, as are the errors
     errors: int
     error: Optional[str]  # the current one
 
 
-@dataclass(frozen=True)
-class MetadataReport:
+class MetadataReport(NamedTuple):
     age: Optional[float] = None  # seconds since this boot's last good fetch
     budget: Optional[int] = None
     error: Optional[str] = None
     next_fetch: Optional[float] = None  # seconds
     put_off: bool = False  # the latest look was refused, so everything is from the cache
-    sources: Mapping[str, SourceReport] = field(default_factory=dict)
+    sources: Mapping[str, SourceReport] = {}
 
 
 def report_on(

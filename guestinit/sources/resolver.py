@@ -2,8 +2,7 @@
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import TYPE_CHECKING, Optional, Union
+from typing import TYPE_CHECKING, NamedTuple, Optional, Union
 
 from guestinit.config import DnsSettings
 from guestinit.errors import GuestinitError
@@ -35,8 +34,7 @@ class DeclinedError(DnsError):
     pass
 
 
-@dataclass(frozen=True)
-class Resolved:
+class Resolved(NamedTuple):
     addresses: tuple[str, ...]  # none: there is no such name, or it has no address
     ttl: float
     source: str = "dns"

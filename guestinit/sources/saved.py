@@ -1,6 +1,5 @@
 """Reading back what the sources saved. Anything unexpected raises, so `Store` calls it damaged."""
 
-from dataclasses import asdict
 from typing import Any
 
 from guestinit.budget import Purpose
@@ -24,7 +23,7 @@ def texts(value: Any) -> dict[str, str]:
 
 
 def attempt_fields(attempt: Attempt) -> dict[str, object]:
-    return {**asdict(attempt), "purpose": attempt.purpose.value}
+    return {**attempt._asdict(), "purpose": attempt.purpose.value}
 
 
 def attempt(fields: Any, now: float) -> Attempt:

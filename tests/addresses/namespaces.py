@@ -8,7 +8,6 @@ import socket
 import subprocess
 import threading
 import time
-from dataclasses import replace
 from pathlib import Path
 
 from guestinit.addresses import Addresses
@@ -147,7 +146,7 @@ class Host:
 
     def forget(self, **settings):
         """A new agent, which has nothing but the kernel to go by."""
-        self.agent = Addresses(replace(Config(addresses_enabled=True), **settings), "netlink")
+        self.agent = Addresses(Config(addresses_enabled=True)._replace(**settings), "netlink")
 
     def reconcile(self, listed, nics=None, servers=()):
         with self.entered():

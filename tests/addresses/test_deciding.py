@@ -1,7 +1,6 @@
 """The decisions that need no kernel: which link, which way, and when."""
 
 import json
-from dataclasses import replace
 from ipaddress import ip_address, ip_interface, ip_network
 
 import pytest
@@ -48,7 +47,7 @@ def choose(address, network=NETWORK, described=(), **fields):
 
 def with_ours(address, link, network=NETWORK):
     ours = Assigned(ip_interface(address), link, Mark(0))
-    return ours, replace(network, addresses=(*network.addresses, ours))
+    return ours, network._replace(addresses=(*network.addresses, ours))
 
 
 def test_an_address_goes_on_its_subnet_or_else_on_the_primary_interface():
@@ -57,7 +56,7 @@ def test_an_address_goes_on_its_subnet_or_else_on_the_primary_interface():
     assert choose("203.0.113.7/24", described=NICS) == "eth0"
     assert choose("10.1.0.7/16", described=NICS) == "eth1"
     with pytest.raises(GuestinitError, match="give its mac or interface"):
-        choose("203.0.113.7/24", replace(NETWORK, routes=()))
+        choose("203.0.113.7/24", NETWORK._replace(routes=()))
 
 
 def test_a_mac_or_a_name_overrules_the_subnet():
@@ -73,7 +72,7 @@ def test_the_mac_of_a_bridged_port_means_the_bridge():
 
 
 def test_an_address_does_not_wander_while_its_subnet_is_missing():
-    _, network = with_ours("192.0.2.7/24", "eth0", replace(NETWORK, addresses=()))
+    _, network = with_ours("192.0.2.7/24", "eth0", NETWORK._replace(addresses=()))
     assert choose("192.0.2.7/24", network) == "eth0"
 
 
@@ -82,13 +81,13 @@ def test_a_way_uses_nothing_that_goes_with_the_leaving_address():
     server = ip_address("10.9.0.1")
 
     def way(*routes):
-        found = ways.find(replace(network, routes=routes), server, [ours])
+        found = ways.find(network._replace(routes=routes), server, [ours])
         return found and (str(found.source), found.link)
 
     beyond = Route(ip_network("10.9.0.0/16"), "eth0", ip_address("192.0.2.1"))
     assert way(beyond, DEFAULT) == ("192.0.2.50", "eth0")
-    assert way(replace(beyond, source=ours.address.ip), DEFAULT) == ("198.51.100.50", "eth1")
-    assert way(replace(beyond, gateway=ip_address("203.0.113.1"))) is None
+    assert way(beyond._replace(source=ours.address.ip), DEFAULT) == ("198.51.100.50", "eth1")
+    assert way(beyond._replace(gateway=ip_address("203.0.113.1"))) is None
     assert way(Route(beyond.destination, None), DEFAULT) is None
 
 

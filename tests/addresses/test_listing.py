@@ -121,4 +121,4 @@ def test_any_list_is_read_or_refused_in_printable_words(entries):
         assert all(problem.message.isprintable() for problem in found.problems)
         assert all(status.address.isprintable() for status in found.invalid.values())
         for entry in found.wanted.values():
-            assert listing.parse({k: str(v) for k, v in vars(entry).items() if v}) == entry
+            assert listing.parse({k: str(v) for k, v in entry._asdict().items() if v}) == entry

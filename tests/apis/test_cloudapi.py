@@ -1,5 +1,4 @@
 import base64
-import dataclasses
 import gc
 import json
 import logging
@@ -51,7 +50,7 @@ def settings(api, tmp_path):
 
 def failure(settings, **changes):
     with pytest.raises(CloudApiError) as caught:
-        list_volumes(dataclasses.replace(settings, **changes))
+        list_volumes(settings._replace(**changes))
     return caught.value
 
 
@@ -61,7 +60,7 @@ def test_every_key_that_ssh_keygen_writes_is_accepted(api, settings, tmp_path, k
     kind, bits = kind.split()
     key = keygen(tmp_path / "other", kind, "-b", bits, "-m", form)
     api.add_key(public(key))
-    assert list_volumes(dataclasses.replace(settings, key=key)) == FOUND
+    assert list_volumes(settings._replace(key=key)) == FOUND
     assert len(api.requests) == 1
 
 
@@ -159,7 +158,7 @@ def test_a_sub_user_needs_a_role(api, settings):
     api.add_key(public(settings.key), user="guest")
     assert "user guest of account acme is enabled" in str(failure(settings, user="guest"))
     api.readers.add("guest")
-    assert list_volumes(dataclasses.replace(settings, user="guest")) == FOUND
+    assert list_volumes(settings._replace(user="guest")) == FOUND
 
 
 @pytest.mark.parametrize(("offset", "words"), [(900, "behind"), (-900, "ahead of")])

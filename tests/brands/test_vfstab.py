@@ -2,7 +2,6 @@
 
 import os
 import stat
-from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -84,7 +83,7 @@ def test_a_line_that_reaches_the_mountpoint_by_a_symlink_is_repaired(smartos):
     link, real = smartos.root / "data", str(smartos.root.resolve() / "srv")
     link.symlink_to(real)
     smartos.write("etc/vfstab", mdata_fetch(OTHERS, listed("192.0.2.10", link)))
-    smartos.brand.tidy([replace(DATA, mountpoint=real)], MountTable())
+    smartos.brand.tidy([DATA._replace(mountpoint=real)], MountTable())
     assert nfs_client_mounts(smartos.read("etc/vfstab")) == ["198.51.100.1:/backup"]
 
 

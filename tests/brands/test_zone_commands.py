@@ -6,7 +6,6 @@ import os
 import subprocess
 import sys
 import time
-from dataclasses import replace
 
 import pytest
 
@@ -51,7 +50,7 @@ def test_detection():
     ],
 )
 def test_linux_options_are_translated(options, offer, expected):
-    assert translate(replace(DATA, options=accepted.parse(options, True)), offer) == expected
+    assert translate(DATA._replace(options=accepted.parse(options, True)), offer) == expected
 
 
 def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
@@ -60,7 +59,7 @@ def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
     refused = set()
     for option in every:
         try:
-            listed = translate(replace(DATA, options=(option,)), V3)
+            listed = translate(DATA._replace(options=(option,)), V3)
         except GuestinitError as error:
             assert option in str(error)
             refused.add(option)
@@ -70,7 +69,7 @@ def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
 
 
 def test_a_mount_is_made_by_address_in_one_attempt(any_zone):
-    any_zone.brand.mount(replace(DATA, mode="ro", options=("port=2050",)), "2001:db8::7", Offer(4))
+    any_zone.brand.mount(DATA._replace(mode="ro", options=("port=2050",)), "2001:db8::7", Offer(4))
     assert any_zone.calls()[-1].endswith(
         "-o vers=4,retry=0,ro,port=2050,sec=sys [2001:db8::7]:/exports/data /mnt/team files"
     )

@@ -1,6 +1,5 @@
 """When one search of /proc serves several askers."""
 
-from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -36,5 +35,5 @@ def test_those_who_asked_during_a_search_share_it_however_long_they_queue(search
 
 def test_a_move_needs_no_new_search_but_another_mount_does(searches):
     assert searches(1, MOUNT) == 1
-    assert searches(1, replace(MOUNT, address="192.0.2.2")) == 1
-    assert searches(1, replace(MOUNT, device="0:51")) == 2
+    assert searches(1, MOUNT._replace(address="192.0.2.2")) == 1
+    assert searches(1, MOUNT._replace(device="0:51")) == 2

@@ -1,7 +1,5 @@
 """Telling the same volume from one that only looks like it."""
 
-from dataclasses import replace
-
 import pytest
 
 from guestinit.identity import Attributes, judge
@@ -10,7 +8,7 @@ from guestinit.model import Identity, Verdict, Witness
 FSID, THEN = (7, 0), 1000
 ROOT, NOTED, OPEN = Witness(b"root", 2), Witness(b"noted", 12), Witness(b"open", 13, writing=True)
 IDLE = Identity(3, FSID, ROOT, THEN)
-BUSY, REMEMBERED = replace(IDLE, witnesses=(OPEN,)), replace(IDLE, witnesses=(NOTED,))
+BUSY, REMEMBERED = IDLE._replace(witnesses=(OPEN,)), IDLE._replace(witnesses=(NOTED,))
 
 
 def server(*files, fsid=FSID, changed=THEN):
@@ -27,18 +25,18 @@ def server(*files, fsid=FSID, changed=THEN):
         pytest.param(None, REMEMBERED, server(ROOT, NOTED), "same", id="a zone"),
         pytest.param(IDLE, None, server(ROOT), "same", id="an untouched root"),
         pytest.param(
-            replace(IDLE, changed=2000),
+            IDLE._replace(changed=2000),
             REMEMBERED,
             server(ROOT, changed=2000),
             "same",
             id="we emptied it",
         ),
-        pytest.param(replace(BUSY, root=None), None, server(OPEN), "same", id="root out of reach"),
+        pytest.param(BUSY._replace(root=None), None, server(OPEN), "same", id="root out of reach"),
         pytest.param(IDLE, None, server(ROOT, changed=2000), "unproven", id="only the root"),
         pytest.param(None, None, server(ROOT), "unproven", id="nothing known"),
         pytest.param(
             IDLE,
-            replace(REMEMBERED, fsid=(8, 0)),
+            REMEMBERED._replace(fsid=(8, 0)),
             server(ROOT, NOTED, changed=2000),
             "unproven",
             id="notes of another volume",
@@ -51,7 +49,7 @@ def server(*files, fsid=FSID, changed=THEN):
         ),
         pytest.param(BUSY, REMEMBERED, server(ROOT, NOTED), "different", id="a copy that lags"),
         pytest.param(
-            BUSY, None, server(ROOT, replace(OPEN, fileid=99)), "different", id="another file"
+            BUSY, None, server(ROOT, OPEN._replace(fileid=99)), "different", id="another file"
         ),
     ],
 )

@@ -1,7 +1,5 @@
 """What the Linux kernel says of its NFS mounts and transports, and what follows from it."""
 
-from dataclasses import replace
-
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -116,7 +114,7 @@ def test_a_transport_left_behind_makes_a_move_torn_unless_another_mount_is_there
 
 
 def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
-    detached = replace(mount(A, A), mountpoint="")
+    detached = mount(A, A)._replace(mountpoint="")
     assert trails.group([detached], {"nfs": B}, {})[0].address == trails.ELSEWHERE
     assert trails.group([detached], {"nfs": A}, {})[0].address == A
 

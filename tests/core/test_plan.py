@@ -1,7 +1,5 @@
 """The planner's rules for choosing an address, one scenario each."""
 
-from dataclasses import replace
-
 import pytest
 
 from guestinit.model import (
@@ -44,7 +42,7 @@ def decide(answers, *found, mounts=(), wanted=None, pending=False, **facts):
     for _ in range(2):  # an answer may raise another question
         questions = plan(wanted, observed).questions
         findings = {q: answers[q.address] for q in questions if q.address in answers}
-        observed = replace(observed, findings=findings)
+        observed = observed._replace(findings=findings)
     return plan(wanted, observed).decisions
 
 
@@ -119,8 +117,8 @@ def test_volumes_on_one_connection_do_not_pull_it_to_and_fro(origin, action):
     logs = Volume("logs", A, "/logs", "/mnt/logs")
     decisions = decide(
         {A: SAME, B: SAME},
-        mounts=[AT_A, replace(AT_A, mountpoint="/mnt/logs", export="/logs", device="0:51")],
-        wanted=Wanted((replace(DATA, origin=origin), logs)),
+        mounts=[AT_A, AT_A._replace(mountpoint="/mnt/logs", export="/logs", device="0:51")],
+        wanted=Wanted((DATA._replace(origin=origin), logs)),
         candidates={"data": Candidates((live(B),)), "logs": Candidates((live(A),))},
     )
     assert [step for _, step in outcome(decisions)] == [action, None]
@@ -137,7 +135,7 @@ def test_a_pause_holds_back_a_move_and_says_so():
     [
         (Wanted(), OURS, [("unmounting", ("unmount", A))]),
         (Wanted(), {}, []),
-        (Wanted(), {"/mnt/data": replace(OURS["/mnt/data"], device="0:99")}, []),
+        (Wanted(), {"/mnt/data": OURS["/mnt/data"]._replace(device="0:99")}, []),
         (Wanted(complete=False), OURS, [("mounted", None)]),
         (Wanted(invalid=(InvalidVolume("data", None, "local", "bad"),)), OURS, [("invalid", None)]),
     ],

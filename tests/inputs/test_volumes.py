@@ -1,5 +1,4 @@
 import json
-from dataclasses import replace
 
 import pytest
 from hypothesis import given, settings
@@ -61,7 +60,7 @@ def test_what_people_type_equals_the_clean_form(written):
     ],
 )
 def test_fields_are_normalised(written, meant):
-    assert merged(owner=[{**DATA, **written}]) == Wanted((replace(CLEAN, **meant),))
+    assert merged(owner=[{**DATA, **written}]) == Wanted((CLEAN._replace(**meant),))
 
 
 @pytest.mark.parametrize(
@@ -132,16 +131,16 @@ def test_stronger_sources_win_field_by_field():
     platform = [{**DATA, "mode": "ro", "type": "tritonnfs"}]
     owner = [{"name": "data", "nfsvolume": "198.51.100.9:/exports/data"}]
     local = [{"name": "data", "options": "vers=3"}]
-    moved = replace(CLEAN, host="198.51.100.9", mode="ro", options=("vers=3",))
+    moved = CLEAN._replace(host="198.51.100.9", mode="ro", options=("vers=3",))
     assert merged(platform, owner, local).volumes == (moved,)
     pinned = merged(platform, owner, local, {"data": "192.0.2.5", "gone": "192.0.2.6"})
-    assert pinned == Wanted((replace(moved, host="192.0.2.5", origin=PIN),))
+    assert pinned == Wanted((moved._replace(host="192.0.2.5", origin=PIN),))
 
 
 def test_a_stronger_source_can_mend_a_field_that_the_owner_cannot_edit():
     platform = [{**DATA, "mountpoint": "/etc", "readonly": True}]
     owner = [{"name": "data", "mountpoint": "/mnt/data", "mode": "rw"}]
-    assert merged(platform, owner) == Wanted((replace(CLEAN, origin=PLATFORM),))
+    assert merged(platform, owner) == Wanted((CLEAN._replace(origin=PLATFORM),))
 
 
 def test_a_bad_override_does_not_fall_back_to_the_old_address():
@@ -197,4 +196,4 @@ def test_any_entry_is_a_volume_in_normal_form_or_a_printable_problem(fields):
     assert all(problem.message.isprintable() for problem in wanted.problems)
     for volume in wanted.volumes:
         again = {key: getattr(volume, key) for key in (*DATA, "mode", "options")}
-        assert merged(local=[again]).volumes == (replace(volume, hooks=None),)
+        assert merged(local=[again]).volumes == (volume._replace(hooks=None),)

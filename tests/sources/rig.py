@@ -6,7 +6,6 @@ import shutil
 import socket
 import subprocess
 import time
-from dataclasses import replace
 
 from guestinit.config import Config, DnsSettings, MetadataSettings
 from guestinit.model import Machine
@@ -65,8 +64,8 @@ class Rig:
 
     def configure(self, section=None, **settings):
         if section:
-            settings = {section: replace(getattr(self.config, section), **settings)}
-        self.config = replace(self.config, **settings)
+            settings = {section: getattr(self.config, section)._replace(**settings)}
+        self.config = self.config._replace(**settings)
 
     def open(self, caller=Caller.COMMAND):
         return Sources(self.config, self.machine, self.transport, lambda: None, caller)

@@ -7,7 +7,6 @@ import selectors
 import socket
 import time
 from collections.abc import Collection, Mapping, Sequence
-from dataclasses import replace
 from typing import Optional
 
 from guestinit.addresses import ways
@@ -111,7 +110,7 @@ def nfs_connections(sources: Collection[IP], servers: Collection[IP]) -> list[so
 def _can_destroy(like: sockets.Connection) -> bool:
     """Asks the kernel to destroy a socket that cannot exist."""
     try:
-        sockets.destroy(replace(like, socket_id=bytes(len(like.socket_id))))
+        sockets.destroy(like._replace(socket_id=bytes(len(like.socket_id))))
     except OSError:
         return False
     return True

@@ -42,7 +42,7 @@ _Message = tuple[tuple[int, ...], dict[int, bytes]]  # fixed fields, and attribu
 
 def observe() -> Network:
     links = tuple(_link(*message) for message in _dump(_GET_LINKS, _LINK))
-    names = {link.index: link.name for link in links}
+    names = {link.ifindex: link.name for link in links}
     return Network(
         links,
         tuple(_addresses(_dump(_GET_ADDRESSES, _ADDRESS), names)),

@@ -92,7 +92,7 @@ def _listen_nd(stack: contextlib.ExitStack, link: Link, ips: set[IP]) -> socket.
     stack.enter_context(listener)
     listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.name.encode())
     for group in {_SOLICITED + ip.packed[13:] for ip in ips}:
-        membership = group + struct.pack("=I", link.index)
+        membership = group + struct.pack("=I", link.ifindex)
         listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, membership)
     return listener
 

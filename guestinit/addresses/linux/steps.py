@@ -6,7 +6,6 @@ whatever of ours is then left over can be seen to belong to no address.
 
 import ipaddress
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any
 
 from guestinit.addresses.linux import marks
@@ -22,7 +21,7 @@ def attach(network: Network, placed: Placed) -> list[Step]:
     held, finished = network.ours(address.ip), Mark(placed.slot, placed.kind)
     steps = []
     if held is None:
-        steps.append(_address("add", address, link, replace(finished, finished=False)))
+        steps.append(_address("add", address, link, finished._replace(finished=False)))
     elif held.mark and _leads_others(network, held):
         steps += [_address(how, address, link, held.mark) for how in ("del", "add")]
     routes, rules = _belongings(network, address, placed.slot)
@@ -96,7 +95,7 @@ def _leads_others(network: Network, held: Assigned) -> bool:
 
 
 def _address(how: str, address: Address, link: Link, mark: Mark) -> Step:
-    place = {"index": link.index, "name": link.name}
+    place = {"index": link.ifindex, "name": link.name}
     return {"do": "address", "how": how, "text": str(address), "mark": marks.encode(mark), **place}
 
 
@@ -106,7 +105,7 @@ def _route(how: str, route: Route, network: Network) -> Step:
         "do": "route",
         "how": how,
         "destination": str(route.destination),
-        "index": network.link(route.link or "").index,
+        "index": network.link(route.link or "").ifindex,
         "gateway": gateway and str(gateway),
         "source": route.source and str(route.source),
         "table": route.table,

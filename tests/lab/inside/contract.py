@@ -9,7 +9,6 @@ import subprocess
 import sys
 import time
 from contextlib import contextmanager
-from dataclasses import replace
 
 from guestinit import brands
 from guestinit.config import Config
@@ -68,7 +67,7 @@ def it_mounts_what_it_is_told_and_sees_it():
 
 
 def read_only_is_read_only_and_file_systems_differ():
-    other = replace(DATA, export="/exports/other", mountpoint="/mnt/other", mode="ro")
+    other = DATA._replace(export="/exports/other", mountpoint="/mnt/other", mode="ro")
     with mounted() as first, mounted(other, SECOND) as second:
         assert brand.observe().nfs[-1].address == SECOND
         assert (second.mode, first.device == second.device) == ("ro", False)
@@ -78,7 +77,7 @@ def read_only_is_read_only_and_file_systems_differ():
 
 def a_refused_mount_is_an_error():
     with raises(GuestinitError):
-        brand.mount(replace(DATA, export="/exports/none"), ADDRESS, Offer(3))
+        brand.mount(DATA._replace(export="/exports/none"), ADDRESS, Offer(3))
     assert brand.observe().nfs == ()
 
 
