@@ -5,7 +5,7 @@ import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from guestinit import front, report
+from guestinit import brands, front, report
 from guestinit.agent.loop import Agent
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
@@ -13,6 +13,7 @@ from guestinit.logs import span
 from guestinit.model import Check, is_address
 from guestinit.plan import Decision
 from guestinit.report import Document
+from guestinit.status import current
 
 _ROOM = 1 << 20  # bytes; the agent's files are small
 _SOURCE_FIXES = {
@@ -23,8 +24,8 @@ _SOURCE_FIXES = {
 
 def examine(config: Config) -> list[Check]:
     """Changes no mount, and spends at most one fetch."""
-    status = front.status(config)
-    checks = [*front.brand(config).checks(), *_folders(config), _daemon(status)]
+    status = current(config)
+    checks = [*brands.load(config).checks(), *_folders(config), _daemon(status)]
     try:
         with front.preview(config) as agent:
             checks += [*_sources(agent), *_names(agent), *_volumes(agent, status)]

@@ -1,17 +1,14 @@
-"""What the commands call. Each function loads only what it needs, so that `status` starts fast."""
+"""What the commands call. Each function loads only what it needs, so that they start fast."""
 
-import threading
 import time
 from collections.abc import Iterator
-from concurrent.futures import Future
+from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from guestinit import brands, child, control, published, report
-from guestinit.brands.base import Brand
+from guestinit import brands, child, control, report, status, threads
 from guestinit.config import Config
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.jobs import Jobs
 from guestinit.report import Document
 
 if TYPE_CHECKING:
@@ -23,22 +20,6 @@ _REFRESH_TIMEOUT = 45
 _PREVIEW_TIMEOUT = 30
 _REMOUNT_TIMEOUT = 600  # hooks may be slow; every step has a deadline of its own
 _MARGIN = 0.3  # seconds kept back from a timeout, for reporting and exiting
-
-
-def brand(config: Config) -> Brand:
-    return brands.load(config)
-
-
-def status(config: Config) -> Document:
-    guest = brand(config)
-    last = published.read(config, guest.machine())
-    # A daemon wakes for every change in the mount table, and knows more than the caches.
-    if last and last["daemon"]:
-        return last
-
-    from guestinit.status import reconstruct
-
-    return reconstruct(config, guest, last)
 
 
 def boot(config: Config, timeout: float, progress: Progress) -> Document:
@@ -80,15 +61,19 @@ def explain(config: Config, name: str) -> Document:
         if decision is None:
             raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
         # A daemon also knows what it has tried.
-        now = status(config)
+        now = status.current(config)
         told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
         entry = next(told, report.volume_status(decision))
         return report.explanation(decision, agent.observed, entry, agent.sources.listings(name))
 
 
 def holders(config: Config, name: str) -> list[str]:
-    guest = brand(config)
-    paths = {volume["mountpoint"] for volume in status(config)["volumes"] if volume["name"] == name}
+    guest = brands.load(config)
+    paths = {
+        volume["mountpoint"]
+        for volume in status.current(config)["volumes"]
+        if volume["name"] == name
+    }
     mounts = [mount for mount in guest.observe().nfs if mount.mountpoint in paths]
     return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
@@ -104,7 +89,7 @@ def shutdown(config: Config, timeout: float) -> Document:
     lock, patience = control.Lock(config.run_dir), time.monotonic() + timeout / 8
     while not lock.hold() and time.monotonic() < patience:
         time.sleep(0.05)
-    guest = brand(config)
+    guest = brands.load(config)
     left = unmount_all(guest, Claims(config, guest.machine()), deadline - time.monotonic())
     volumes = [report.volume_status(decision) for decision in left]
     return {"format": report.FORMAT, "health": "degraded" if left else "ok", "volumes": volumes}
@@ -130,7 +115,7 @@ def _carry_out(
     from guestinit.sources import Caller
 
     caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
-    agent = Agent(config, brand(config), caller)
+    agent = Agent(config, brands.load(config), caller)
     publisher = Publisher(agent, daemon=False)
     try:
         errand = errands.begin(agent, {**request, "timeout": deadline - time.monotonic()})
@@ -147,16 +132,10 @@ def _carry_out(
 
 
 def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Optional[Document]:
-    answered = threading.Event()
-    answers: list[Future[Optional[Document]]] = []
-    jobs = Jobs(answered.set)
-    jobs.start(
-        "", lambda: control.ask(config.run_dir, request, request["timeout"] + 5), answers.append
-    )
-    while not answered.wait(0.5):
-        progress(status(config))
-    jobs.collect()
-    return answers[0].result()
+    answer = threads.submit(lambda: control.ask(config.run_dir, request, request["timeout"] + 5))
+    while not futures.wait([answer], 0.5).done:
+        progress(status.current(config))
+    return answer.result()
 
 
 @contextmanager
@@ -165,7 +144,7 @@ def preview(config: Config) -> Iterator["Agent"]:
     from guestinit.agent.loop import Agent
     from guestinit.sources import Caller
 
-    agent = Agent(config, brand(config), Caller.COMMAND)
+    agent = Agent(config, brands.load(config), Caller.COMMAND)
     try:
         since = agent.refresh()
         agent.step(act=False)

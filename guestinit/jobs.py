@@ -1,19 +1,18 @@
 """Background work, one job per key, whose results return to the main loop."""
 
-import threading
 from collections import deque
 from collections.abc import Hashable
 from concurrent.futures import Future
+from functools import partial
 from typing import Any, Callable, TypeVar
+
+from guestinit import threads
 
 T = TypeVar("T")
 
 
 class Jobs:
-    """Jobs run on daemon threads, so that a slow one cannot hold up an exit.
-
-    All state belongs to the main loop: a job only computes, and `finish` applies its result.
-    """
+    """All state belongs to the main loop: a job only computes, and `finish` applies its result."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
@@ -32,7 +31,7 @@ class Jobs:
         """Does nothing while a job with this key is running."""
         if key not in self._running:
             self._running[key] = finish
-            threading.Thread(target=self._run, args=(key, work), daemon=True).start()
+            threads.submit(work).add_done_callback(partial(self._ended, key))
 
     def collect(self) -> bool:
         """Finishes the jobs that have ended, and says whether there were any."""
@@ -42,11 +41,6 @@ class Jobs:
             self._running.pop(key)(outcome)
         return ended > 0
 
-    def _run(self, key: Hashable, work: Callable[[], object]) -> None:
-        outcome: Future[object] = Future()
-        try:
-            outcome.set_result(work())
-        except Exception as error:
-            outcome.set_exception(error)
+    def _ended(self, key: Hashable, outcome: "Future[Any]") -> None:
         self._done.append((key, outcome))
         self._wake()

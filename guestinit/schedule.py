@@ -68,10 +68,10 @@ class Schedule:
         elif not (last.failures or last.purpose is Purpose.BOOT or now - last.ended < JUST_FETCHED):
             self.ask(Purpose.ROUTINE, now)
 
-    def attempted(self, attempt: Attempt) -> None:
-        """It settles what was asked before it started."""
+    def attempted(self, attempt: Attempt, luck: Optional[float] = None) -> None:
+        """It settles what was asked before it started. Schedules that share `luck` keep in step."""
         self.last = attempt
-        self._luck = self._random.random()
+        self._luck = self._random.random() if luck is None else luck
         self._answered |= not attempt.failures
         self.settle(attempt.started)
 

@@ -9,7 +9,6 @@ import io
 import json
 import socket
 import ssl
-import threading
 import time
 from collections.abc import Mapping
 from concurrent import futures
@@ -18,7 +17,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Optional
 from urllib.parse import SplitResult, urlsplit
 
-from guestinit import __version__
+from guestinit import __version__, threads
 from guestinit.errors import GuestinitError
 
 MAX_BYTES = 16 * 2**20
@@ -174,16 +173,11 @@ def _resolve(host: str, port: int, deadline: float) -> list[Any]:
     try:
         return socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM, 0, socket.AI_NUMERICHOST)
     except socket.gaierror:
-        answer: futures.Future[list[Any]] = futures.Future()
-
-    def look_up() -> None:
-        try:
-            answer.set_result(socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM))
-        except OSError as error:
-            answer.set_exception(OSError(f"cannot look up {host}: {error.strerror}"))
-
-    threading.Thread(target=look_up, daemon=True).start()
-    return answer.result(_remaining(deadline))
+        answer = threads.submit(lambda: socket.getaddrinfo(host, port, 0, socket.SOCK_STREAM))
+    try:
+        return answer.result(_remaining(deadline))
+    except socket.gaierror as error:
+        raise OSError(f"cannot look up {host}: {error.strerror}") from None
 
 
 def _connect(parts: SplitResult, ca_file: Optional[Path], deadline: float) -> socket.socket:

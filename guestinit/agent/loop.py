@@ -10,7 +10,7 @@ import time
 from collections.abc import Iterable
 from typing import Optional
 
-from guestinit import child
+from guestinit import child, threads
 from guestinit.addresses import Outcome
 from guestinit.agent import floating, mountpoints
 from guestinit.agent.actions import Done, Performer
@@ -32,8 +32,10 @@ from guestinit.sources import Caller, Sources
 class Agent:
     def __init__(self, config: Config, brand: Brand, caller: Caller) -> None:
         self.config, self.brand, self._caller = config, brand, caller
+        threads.take_long_turns()
         self.waker = Waker()
-        machine, wake = brand.machine(), self.waker.wake
+        self.machine = machine = brand.machine()
+        wake = self.waker.wake
         events = Events(config.state_dir, machine.identity)
         self.sources = self._open_sources()
         self.claims, self.memory = Claims(config, machine), Memory(config, machine)
@@ -54,7 +56,7 @@ class Agent:
         """Takes in what has arrived, and starts what is due. True if it planned afresh."""
         arrivals = (self.dispatcher, self.inquiry, self.upkeep.jobs, self.floating.jobs)
         changed = any([each.collect() for each in arrivals])  # noqa: C419 - all must be called
-        changed |= self.sources.poll(self.history.trouble)
+        changed |= self._poll_sources()
         now = time.monotonic()
         if now >= self._look_due:
             # In step with the probes, and less often where the kernel tells us of most changes.
@@ -64,7 +66,7 @@ class Agent:
             child.reap()
         if changed:
             self._replan(act)
-            if self.sources.poll(self.history.trouble):  # new trouble is acted on at once
+            if self._poll_sources():  # new trouble is acted on at once
                 self._replan(act)
         if act:
             self.dispatcher.start(self.plan.decisions, self.upkeep.jobs)
@@ -91,6 +93,7 @@ class Agent:
             now = time.monotonic()
             if (now >= tick and self._notice_stalls(now)) or ready or now >= until:
                 break
+        threads.sit_out_rush()
         self.waker.drain()
         if hung_up := {connections[descriptor] for descriptor in ready.keys() & connections.keys()}:
             self.inquiry.hurry(lambda question: question.address in hung_up)
@@ -160,8 +163,17 @@ class Agent:
         self.inquiry.close()
 
     def _open_sources(self) -> Sources:
-        machine, transport = self.brand.machine(), self.brand.transport()
-        return Sources(self.config, machine, transport, self.waker.wake, self._caller)
+        transport = self.brand.transport()
+        return Sources(self.config, self.machine, transport, self.waker.wake, self._caller)
+
+    def _poll_sources(self) -> bool:
+        content = {
+            decision.name
+            for decision in self.plan.decisions
+            if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
+        }
+        trouble = self.history.trouble
+        return self.sources.poll({name: trouble[name] for name in trouble.keys() - content})
 
     def _replan(self, act: bool) -> None:
         listed = self.sources.wanted()

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from guestinit import child
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
-from guestinit.inputs.volumes import mountpoint_fault
+from guestinit.inputs.paths import mountpoint_fault
 from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted
 
 _TIMEOUT = 5

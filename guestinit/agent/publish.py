@@ -15,7 +15,6 @@ class Publisher:
         self.errors: dict[str, str] = {}  # the caller's own problems, by subject
         self._agent = agent
         self._daemon = daemon
-        self._machine = agent.brand.machine()
         self._complaints = Complaints()
         self._complained: dict[str, str] = {}
         self._gist: object = None
@@ -45,7 +44,9 @@ class Publisher:
         if gist == self._gist and now < self._written + published.HEARTBEAT and not last:
             return document
         self._gist, self._written = gist, now
-        published.write(self._agent.config, self._machine, document, self._daemon and not last)
+        published.write(
+            self._agent.config, self._agent.machine, document, self._daemon and not last
+        )
         if path := self._agent.config.metrics_file:
             self.errors.pop("metrics", None)
             try:

@@ -7,6 +7,7 @@ from pathlib import Path
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.errors import ConfigError
+from guestinit.model import Machine
 
 # Each brand's class, in the module of the brand's name. Only the one in use is imported, since
 # one system's modules need not load on another.
@@ -23,11 +24,26 @@ def detect(system: str, version: str) -> str:
 
 
 def load(config: Config, root: Path = Path("/")) -> Brand:
+    name = _chosen(config)
+    brand: type[Brand] = getattr(import_module(f"{__name__}.{name}"), BRANDS[name])
+    return brand(config, root)
+
+
+def machine(config: Config) -> Machine:
+    """As `load(config).machine()`, but without loading all that a VM needs to move a mount."""
+    if _chosen(config) != "kvm":
+        return load(config).machine()
+
+    from guestinit.linux.machine import identify
+
+    return identify(Path("/"), config.run_dir)
+
+
+def _chosen(config: Config) -> str:
     name = config.brand
     if name == "auto":
         uname = os.uname()
         name = detect(uname.sysname, uname.version)
     if name not in BRANDS:
         raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
-    brand: type[Brand] = getattr(import_module(f"{__name__}.{name}"), BRANDS[name])
-    return brand(config, root)
+    return name

@@ -4,9 +4,9 @@ import os
 import select
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from functools import cached_property, lru_cache, partial
+from functools import cached_property, partial
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import Optional
 
 from guestinit import child
 from guestinit.batches import Batches
@@ -19,7 +19,6 @@ from guestinit.linux import (
     holders,
     libc,
     machine,
-    mountinfo,
     mounting,
     nfsfs,
     redirect,
@@ -44,12 +43,6 @@ _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
 
 
-class _Tables(NamedTuple):
-    mounts: Sequence[Mount]  # at the addresses that the kernel believes in
-    others: Mapping[str, str]
-    superblocks: Mapping[str, nfsfs.Superblock]
-
-
 def _redirected_from(mount: Mount) -> str:
     """The address that the kernel believes in, or "" for a mount that moves by repointing."""
     return mount.group.partition(_REDIRECTED)[2]
@@ -66,13 +59,6 @@ def _await_io(moves: Sequence[Move]) -> None:
     child.call(touch, _CONFIRM_TIMEOUT, f"I/O on {paths[0]}")
 
 
-@lru_cache(maxsize=1)  # each of many volumes that move together asks for it
-def _parse_tables(table: bytes, volumes: str) -> _Tables:
-    lines, superblocks = mountinfo.parse(os.fsdecode(table)), nfsfs.parse_volumes(volumes)
-    others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
-    return _Tables(tuple(nfsfs.mounts(lines, superblocks)), others, superblocks)
-
-
 class Kvm(Brand):
     name = "kvm"
     versions = (4, 3)
@@ -81,7 +67,7 @@ class Kvm(Brand):
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
         libc.use_one_heap()
-        self._evidence = evidence.Evidence(root / "proc")
+        self._evidence = evidence.Evidence(root / "proc", self._tables)
         self._stalls = Stalls(root / "proc")
         self._redirects = redirect.Redirects()
         self._repoints = Batches(self._repoint)
@@ -96,7 +82,8 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
-        mounts, others, _ = self._tables()
+        mounts, others, _ = tables = self._tables()
+        self._evidence.note(tables)
         strategy = self.config.strategy
         repointed: dict[tuple[str, str], Mount] = {}
         if strategy in ("auto", "repoint") and self._repointer.is_supported():
@@ -142,8 +129,7 @@ class Kvm(Brand):
         child.call(partial(libc.set_immutable, directory, sealed), 5, f"sealing {directory}")
 
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
-        tables = self._tables()
-        return self._evidence.gather(mounts, tables.mounts, tables.superblocks)
+        return self._evidence.gather(mounts)
 
     def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
         move = Move(mounts, address)
@@ -165,7 +151,7 @@ class Kvm(Brand):
         return True
 
     def reconnect(self, mount: Mount) -> None:
-        sockets.drop_nfs({_redirected_from(mount) or mount.address: [mount.port]})
+        sockets.drop_nfs([(_redirected_from(mount) or mount.address, mount.port)])
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         self._repointer.save()
@@ -176,8 +162,7 @@ class Kvm(Brand):
         if in_use:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose trail is lost, may have left a socket behind.
-        if left := {(mount.first_address, mount.port) for mount in mounts} - in_use:
-            sockets.drop_nfs({first: [p for a, p in left if a == first] for first, _ in left})
+        sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
 
     def lack(self) -> Optional[str]:
         missing = [check for check in mounting.checks(self.root) if not check.ok]
@@ -202,9 +187,9 @@ class Kvm(Brand):
         _await_io(moves)
         self._repointer.confirm(moves)
 
-    def _tables(self) -> _Tables:
+    def _tables(self) -> nfsfs.Tables:
         table = (self.root / "proc/self/mountinfo").read_bytes()
-        return _parse_tables(table, machine.read(self.root / "proc/fs/nfsfs/volumes"))
+        return nfsfs.parse_tables(table, machine.read(self.root / "proc/fs/nfsfs/volumes"))
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.

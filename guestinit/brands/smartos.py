@@ -4,13 +4,12 @@ import logging
 import os
 import re
 import stat
-import threading
 import time
 from collections.abc import Sequence
 from concurrent import futures
 from typing import Callable
 
-from guestinit import child
+from guestinit import child, threads
 from guestinit.brands.zone import Zone, complaint
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.illumos import mnttab, vfstab
@@ -79,17 +78,9 @@ class SmartOS(Zone):
     def _detach(self, mount: Mount, force: bool) -> None:
         argv = [str(self._native("usr/sbin/umount")), *(["-f"] if force else []), mount.mountpoint]
         task = f"{'forcibly ' if force else ''}unmounting {mount.mountpoint}"
-        outcome: futures.Future[child.Result] = futures.Future()
-
-        def run() -> None:
-            try:
-                outcome.set_result(child.run(argv, self.unmount_timeout, task))
-            except Exception as error:
-                outcome.set_exception(error)
-
         # Once the mount is gone, umount still tries to tell the server, which may be dead. The
         # thread waits that out, and we do not.
-        threading.Thread(target=run, daemon=True).start()
+        outcome = threads.submit(lambda: child.run(argv, self.unmount_timeout, task))
         while not futures.wait([outcome], 0.05).done:
             if not self._is_mounted(mount):
                 return

@@ -4,6 +4,7 @@ from typing import Optional
 
 import click
 
+from guestinit import brands, front, status
 from guestinit.cli import output, progress
 from guestinit.cli.common import Load, Report, json_option, require_root
 from guestinit.config import Config, Entry
@@ -38,10 +39,8 @@ def list_(load: Load, as_json: bool) -> None:
     Example:
       guestinit address list --json
     """
-    from guestinit import front
-
     config = load()
-    addresses = front.status(config)["addresses"]
+    addresses = status.current(config)["addresses"]
     if not config.addresses_enabled:
         output.note(_off(config))
     _finish(addresses, as_json, "No floating addresses.")
@@ -66,7 +65,6 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
       guestinit address attach 198.51.100.7/24
       guestinit address attach 2001:db8::7/64 --interface eth1 --gateway fe80::1
     """
-    from guestinit import front
     from guestinit.addresses import listing
     from guestinit.addresses.backend import IN_USE
 
@@ -129,10 +127,9 @@ def detach(load: Load, address: str, as_json: bool) -> None:
 
 
 def _require_possible(config: Config) -> None:
-    from guestinit import front
     from guestinit.addresses.reconciler import NOT_ON_LX
 
-    if front.brand(config).address_backend == "none":
+    if brands.load(config).address_backend == "none":
         raise GuestinitError(NOT_ON_LX)
     if not config.addresses_enabled:
         raise ConfigError(_off(config))
@@ -168,9 +165,7 @@ def _refuse_past_limits(config: Config, known: list[Report], ip: str, new: Entry
 
 
 def _settled_addresses(config: Config) -> list[Report]:
-    from guestinit import front
-
-    report = front.status(config)
+    report = status.current(config)
     moving = [volume["name"] for volume in report["volumes"] if volume["state"] == "moving"]
     if moving:
         raise GuestinitError(
@@ -180,11 +175,9 @@ def _settled_addresses(config: Config) -> list[Report]:
 
 
 def _apply(config: Config, ip: str, doing: str) -> list[Report]:
-    from guestinit import front
-
     with progress.shown(doing) as tell:
         report = front.refresh(config, tell)
-    return [status for status in report["addresses"] if _bare(status["address"]) == ip]
+    return [each for each in report["addresses"] if _bare(each["address"]) == ip]
 
 
 def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:

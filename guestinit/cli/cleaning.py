@@ -6,7 +6,7 @@ from pathlib import Path
 
 import click
 
-from guestinit import control, front, published
+from guestinit import brands, control, published
 from guestinit.agent import mountpoints
 from guestinit.agent.memory import Memory
 from guestinit.brands.base import Brand
@@ -50,7 +50,7 @@ def clean(load: Load, everything: bool) -> None:
             "guestinit is running, and would write its files again; "
             "stop its service or run `guestinit shutdown` first"
         )
-    brand = front.brand(config)
+    brand = brands.load(config)
     brand.uninstall()
     _release_mountpoints(config, brand)
     asked = overrides.location(config.path)

@@ -6,6 +6,7 @@ from typing import Any, Callable, Optional, TypeVar
 
 import click
 
+from guestinit import status
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.inputs import settings, values, volumes
@@ -58,10 +59,8 @@ def require_root(what: str) -> None:
 
 def known_volumes(config: Config) -> list[str]:
     """The names that local files and the last pass know of. Makes no request."""
-    from guestinit.front import status  # `operator` shares this module, and needs no agent
-
     local = volumes.merge([(LOCAL, config.volumes)], {})
-    names = {volume["name"] for volume in status(config)["volumes"]}
+    names = {volume["name"] for volume in status.current(config)["volumes"]}
     names.update(volume.name for volume in local.volumes)
     names.update(volume.name for volume in local.invalid)
     return sorted(names)

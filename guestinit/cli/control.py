@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import click
 
-from guestinit import front
+from guestinit import brands, front, status
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import (
     Load,
@@ -156,11 +156,11 @@ def _announce(
     config: Config, changed: bool, kind: str, names: Sequence[str], why: str = "by command"
 ) -> None:
     if changed:
-        history = Events(config.state_dir, front.brand(config).machine().identity, logged=False)
+        history = Events(config.state_dir, brands.machine(config).identity, logged=False)
         for name in names or [_list(names)]:
             history.add(kind, name, why)
     front.reload(config)
-    if changed and kind != "paused" and not front.status(config)["daemon"]:
+    if changed and kind != "paused" and not status.current(config)["daemon"]:
         output.note("The daemon is not running: `guestinit refresh` applies this now.")
 
 

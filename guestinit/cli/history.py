@@ -4,7 +4,7 @@ from typing import Optional
 
 import click
 
-from guestinit import front
+from guestinit import brands
 from guestinit.cli import output
 from guestinit.cli.common import Load, json_option
 from guestinit.events import FORMAT, Events, describe
@@ -33,7 +33,7 @@ def events(load: Load, as_json: bool, follow: bool, last: Optional[int]) -> None
       guestinit events --follow
     """
     config = load()
-    history = Events(config.state_dir, front.brand(config).machine().identity)
+    history = Events(config.state_dir, brands.machine(config).identity)
     last = _SCREENFUL if last is None and not as_json else last
     if as_json and not follow:
         return output.emit_json({"format": FORMAT, "events": history.read(last)})

@@ -2,7 +2,6 @@
 
 import click
 
-from guestinit import front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import (
     Load,
@@ -11,6 +10,7 @@ from guestinit.cli.common import (
     volume_argument,
 )
 from guestinit.inputs.text import quote
+from guestinit.status import current
 
 
 @click.command()
@@ -26,7 +26,7 @@ def status(load: Load, as_json: bool) -> None:
     Example:
       guestinit status --json
     """
-    report.finish(front.status(load()), as_json)
+    report.finish(current(load()), as_json)
 
 
 @click.command()
@@ -41,6 +41,8 @@ def plan(load: Load, as_json: bool) -> None:
     Example:
       guestinit --config ./trial.toml plan
     """
+    from guestinit import front
+
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.plan(config)
@@ -66,6 +68,8 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     Example:
       guestinit explain data
     """
+    from guestinit import front
+
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.explain(config, volume)

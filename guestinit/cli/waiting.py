@@ -6,7 +6,7 @@ from contextlib import closing
 
 import click
 
-from guestinit import front
+from guestinit import brands, status
 from guestinit.cli import output, progress
 from guestinit.cli.common import Load, Report, no_such_volume, timeout_option, volumes_argument
 from guestinit.config import Config
@@ -34,11 +34,11 @@ def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
       guestinit wait data logs --timeout 120
     """
     config = load()
-    has_metadata = front.brand(config).transport() != "none"
+    has_metadata = brands.load(config).transport() != "none"
     deadline = time.monotonic() + timeout
     with progress.shown("waiting for volumes", volumes) as update:
         while True:
-            current = front.status(config)
+            current = status.current(config)
             update(current)
             missing = _missing(current, volumes, has_metadata)
             if not missing and not current["daemon"]:
@@ -79,7 +79,7 @@ def _silent(config: Config, current: Report, names: Sequence[str]) -> Iterator[s
     """With no daemon to watch them, being in the mount table does not show that they answer."""
     wanted = (volume for volume in current["volumes"] if not names or volume["name"] in names)
     name_at = {volume["mountpoint"]: volume["name"] for volume in wanted if volume["ready"]}
-    mounts = front.brand(config).observe().nfs
+    mounts = brands.load(config).observe().nfs
     servers = {(m.address, m.port, m.version): m for m in mounts if m.mountpoint in name_at}
     for (address, port, version), mount in servers.items():
         try:

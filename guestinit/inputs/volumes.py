@@ -5,11 +5,8 @@ from typing import Any, Callable, NamedTuple, Optional, Union
 
 from guestinit.config import Entry
 from guestinit.inputs import options, paths, values
-from guestinit.inputs.paths import mountpoint_fault
-from guestinit.inputs.text import MOST_ENTRIES, InputError, fold, load_objects
+from guestinit.inputs.text import MOST_ENTRIES, InputError, fold
 from guestinit.model import LOCAL, PIN, Hooks, InvalidVolume, Problem, Volume, Wanted
-
-__all__ = ["FIELDS", "field_name", "merge", "mountpoint_fault", "parse_list"]
 
 _HOOK_PARSERS: dict[str, Callable[[object], Any]] = {
     "stop": values.command,
@@ -27,11 +24,6 @@ class _Field(NamedTuple):
     origin: str
     value: Any = None
     fault: Optional[str] = None
-
-
-def parse_list(key: str, text: str) -> tuple[Entry, ...]:
-    """Raises InputError if the value as a whole is malformed or past a limit."""
-    return load_objects(key, text)
 
 
 def field_name(written: str) -> str:

@@ -1,5 +1,6 @@
 """The kernel's own NFS file handles, which it gives up without asking the server."""
 
+import math
 import os
 import struct
 import threading
@@ -8,13 +9,13 @@ from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit import child
 from guestinit.errors import HungError
 from guestinit.linux import libc
 from guestinit.linux.holders import open_paths
-from guestinit.linux.nfsfs import Superblock
+from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Identity, Mount, Witness, ancestors
 
 _MOST_READERS, _MOST_WRITERS = 8, 256
@@ -29,29 +30,31 @@ class _Search(NamedTuple):
     files: Mapping[str, list[Witness]]  # by device
     roots: Mapping[tuple[str, str], _Root]  # by mountpoint and device
     nested: Collection[str]  # mountpoints whose roots were left out
+    superblocks: Mapping[str, Superblock]
 
 
 class Evidence:
-    def __init__(self, proc: Path) -> None:
+    def __init__(self, proc: Path, read_tables: Callable[[], Tables]) -> None:
         self._proc = proc
+        self._read_tables = read_tables
         self._lock = threading.Lock()
-        self._found = _Search({}, {}, frozenset())
+        self._found = _Search({}, {}, frozenset(), {})
         self._scope: object = None
-        self._expires = 0.0
+        self._searched: object = None  # the scope at the last search
+        self._expires = -math.inf
 
-    def gather(
-        self, asked: Sequence[Mount], mounts: Sequence[Mount], superblocks: Mapping[str, Superblock]
-    ) -> dict[str, Identity]:
-        """`mounts` are all that there are."""
-        # Neither the wait for our turn nor another volume's move makes a search out of date.
-        now = time.monotonic()
-        scope = ([(mount.mountpoint, mount.device) for mount in mounts], superblocks)
+    def note(self, tables: Tables) -> None:
+        """A new mount makes a search out of date. Another volume's move does not."""
+        self._scope = [(m.mountpoint, m.device) for m in tables.mounts], tables.superblocks
+
+    def gather(self, asked: Sequence[Mount]) -> dict[str, Identity]:
+        now = time.monotonic()  # the wait for our turn does not count
         with self._lock:
-            if now > self._expires or self._scope != scope:
-                work = partial(_search, self._proc, mounts, superblocks)
+            if now > self._expires or self._searched != self._scope:
+                scope, work = self._scope, partial(_search, self._proc, self._read_tables())
                 self._found = child.call(work, _TIMEOUT, "reading file handles")
-                self._scope, self._expires = scope, time.monotonic() + _FRESH_FOR
-            files, roots, nested = self._found
+                self._searched, self._expires = scope, time.monotonic() + _FRESH_FOR
+            files, roots, nested, superblocks = self._found
 
         identities = {}
         for mount in asked:
@@ -67,13 +70,14 @@ class Evidence:
         return identities
 
 
-def _search(proc: Path, mounts: Sequence[Mount], devices: Collection[str]) -> _Search:
+def _search(proc: Path, tables: Tables) -> _Search:
+    mounts, _, superblocks = tables
     # The way to a nested mount leads through another server, which may be the dead one.
     paths = {mount.mountpoint for mount in mounts}
     nested = {path for path in paths if not paths.isdisjoint(ancestors(path))}
     direct = (mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested)
     roots = {(mount.mountpoint, mount.device): root(mount) for mount in direct}
-    return _Search(open_files(proc, devices), roots, nested)
+    return _Search(open_files(proc, superblocks), roots, nested, superblocks)
 
 
 def unwrap(kernel_handle: bytes, writing: bool = False) -> Witness:

@@ -11,9 +11,10 @@ from guestinit.model import Holder, is_beneath
 def open_paths(proc: Path) -> Iterator[tuple[int, str, str]]:
     """Each process's id, with each of its links in /proc that names a file, and that name."""
     for pid in filter(str.isdigit, os.listdir(proc)):
-        links = [f"{proc}/{pid}/cwd", f"{proc}/{pid}/exe"]
+        folder = f"{proc}/{pid}"
+        links = [f"{folder}/cwd", f"{folder}/exe"]
         with suppress(OSError):
-            links += [f"{proc}/{pid}/fd/{number}" for number in os.listdir(f"{proc}/{pid}/fd")]
+            links += [f"{folder}/fd/{number}" for number in os.listdir(f"{folder}/fd")]
         for link in links:
             try:
                 target = os.readlink(link)

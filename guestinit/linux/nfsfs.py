@@ -1,7 +1,9 @@
 """The NFS client's tables in /proc: its superblocks and locks."""
 
+import os
 import re
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from ipaddress import ip_address
 from typing import NamedTuple
 
@@ -20,6 +22,19 @@ class Superblock(NamedTuple):
     first_address: str  # a move does not change it
     port: int
     fsid: tuple[int, int]
+
+
+class Tables(NamedTuple):
+    mounts: Sequence[Mount]  # at the addresses that the kernel believes in
+    others: Mapping[str, str]
+    superblocks: Mapping[str, Superblock]
+
+
+@lru_cache(maxsize=1)  # they seldom change
+def parse_tables(mount_table: bytes, volumes: str) -> Tables:
+    lines, superblocks = mountinfo.parse(os.fsdecode(mount_table)), parse_volumes(volumes)
+    others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
+    return Tables(tuple(mounts(lines, superblocks)), others, superblocks)
 
 
 def parse_volumes(text: str) -> dict[str, Superblock]:

@@ -94,10 +94,11 @@ class Redirects:
             self._write(_family(original), {**self._read(), original: rule})
         # The kernel reconnects from the same port, and would meet the old translation.
         family = "ipv6" if ":" in original else "ipv4"
-        for port in {*ports, *(each.port for each in sockets.nfs_connections({original: ports}))}:
+        servers = [(original, port) for port in ports]
+        for port in {*ports, *(each.port for each in sockets.nfs_connections(servers))}:
             flow = ["-f", family, "-p", "tcp", "--orig-dst", original, "--dport", str(port)]
             child.run(["conntrack", "-D", *flow], _TIMEOUT)
-        sockets.drop_nfs({original: ports})
+        sockets.drop_nfs(servers)
 
     def confirm(self, original: str) -> None:
         """Notes that I/O has got through. A rule that points home has then done its job."""

@@ -1,7 +1,7 @@
 """Moves mounts by rewriting their transports, and keeps the trail of doing so."""
 
 import threading
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -43,7 +43,7 @@ class Repointer:
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """No two of the moves may share an address. `mounts` are all that there are."""
         targets: dict[str, str] = {}
-        vacated: dict[str, Collection[int]] = {}
+        vacated: set[tuple[str, int]] = set()
         with self._lock:
             transports = sunrpc.transports(self._switches)
             for members, address in moves:
@@ -53,7 +53,7 @@ class Repointer:
                 former = {*owned.values(), *(earlier.addresses if earlier else ())} - {address}
                 self._leave(members, Trail(frozenset(owned), frozenset({address, *former})))
                 targets |= {name: address for name, at in owned.items() if at != address}
-                vacated |= dict.fromkeys(former, frozenset(mount.port for mount in members))
+                vacated |= {(old, mount.port) for old in former for mount in members}
             self._write()
         work = partial(sunrpc.repoint, self._switches, targets, vacated)
         child.call(work, _TIMEOUT, f"repointing {moves[0].mounts[0].group}")

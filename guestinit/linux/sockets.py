@@ -8,7 +8,7 @@ import errno
 import os
 import socket
 import struct
-from collections.abc import Collection, Container, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
@@ -21,7 +21,7 @@ _HEADER = struct.Struct("=IHHII")
 _ID_SIZE = 48
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
 
-Servers = Mapping[str, Collection[int]]  # each address with its NFS ports
+Server = tuple[str, int]  # an address, and its NFS port
 
 
 class Connection(NamedTuple):
@@ -75,34 +75,35 @@ def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[
                 offset += length + -length % 4
 
 
-def nfs_connections(servers: Servers) -> list[Connection]:
+def nfs_connections(servers: Iterable[Server]) -> list[Connection]:
     """The kernel's RPC connections to these servers: NFS, portmapper and lock manager."""
+    nfs = set(servers)
+    addresses = {address for address, _ in nfs}
     return [
         each
-        for each in connections()
-        if (ports := servers.get(each.destination))
+        for each in (connections() if nfs else ())
+        if each.destination in addresses
         and each.source_port not in PROBE_PORTS
-        and (each.port in (*ports, PORTMAPPER_PORT) or each.source_port in KERNEL_PORTS)
+        and (
+            (each.destination, each.port) in nfs
+            or each.port == PORTMAPPER_PORT
+            or each.source_port in KERNEL_PORTS
+        )
     ]
 
 
-def drop_nfs(servers: Servers) -> None:
+def drop_nfs(servers: Iterable[Server]) -> None:
     """Makes the kernel connect afresh."""
     for connection in nfs_connections(servers):
         with contextlib.suppress(OSError):  # then it ends at TCP's own pace
             destroy(connection)
 
 
-def drop_orphans(servers: Container[tuple[str, int]]) -> None:
+def drop_orphans(servers: Container[Server]) -> None:
     """Ends connections from an address that the guest has lost, which would hang for minutes."""
-    ways = {
-        (connection.destination, connection.port, connection.source)
-        for connection in connections()
-        if (connection.destination, connection.port) in servers
-    }
-    for address, port, source in ways:
-        if not _is_local(source):
-            drop_nfs({address: [port]})
+    ours = [each for each in connections() if (each.destination, each.port) in servers]
+    lost = {source for source in {each.source for each in ours} if not _is_local(source)}
+    drop_nfs((each.destination, each.port) for each in ours if each.source in lost)
 
 
 def _is_local(address: str) -> bool:

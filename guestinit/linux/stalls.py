@@ -2,6 +2,7 @@
 
 import os
 import re
+import time
 from contextlib import suppress
 from pathlib import Path
 from typing import Optional
@@ -15,6 +16,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
 _IDLE_AFTER = 20
+_MOST_OF_A_CORE = 0.05  # the counters of hundreds of mounts take long to read
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -36,13 +38,18 @@ class Stalls:
         self._totals = str(proc / "net/rpc/nfs")
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
+        self._cost = 0.0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
 
     @property
     def interval(self) -> float:
         """Seconds until the next look. Waking up is most of what an idle daemon costs."""
-        return 1 if self._quiet_looks > _IDLE_AFTER else 0.25
+        return (
+            1
+            if self._quiet_looks > _IDLE_AFTER
+            else min(max(0.25, self._cost / _MOST_OF_A_CORE), 1)
+        )
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
@@ -52,7 +59,9 @@ class Stalls:
             self._quiet_looks += 1
             return set()
         self._quiet_looks = 0
+        began = time.thread_time()
         counters = parse_counters(self._mountstats.read_bytes())
+        self._cost = time.thread_time() - began
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()

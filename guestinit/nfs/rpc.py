@@ -65,6 +65,7 @@ class Connection:
         self.address = address
         self.patience = patience
         self._xid = random.getrandbits(31)
+        self._unread = bytearray()
         try:
             self._socket = _connect(address, port, patience)
         except OSError as error:
@@ -74,8 +75,10 @@ class Connection:
         self._xid = (self._xid + 1) & 0xFFFFFFFF
         deadline = time.monotonic() + REPLY_TIMEOUT
         try:
-            self._socket.settimeout(REPLY_TIMEOUT)
+            if self._socket.gettimeout() != REPLY_TIMEOUT:
+                self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(encode_call(self._xid, program, version, procedure, arguments))
+            self._read()  # nearly always the whole reply
             return decode_reply(self._xid, self._receive_record(deadline))
         except OSError as error:
             raise _silence(error) from error
@@ -98,17 +101,21 @@ class Connection:
                 return bytes(record)
 
     def _receive(self, size: int, deadline: float) -> bytes:
-        data = bytearray()
-        while len(data) < size:
+        while len(self._unread) < size:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise socket.timeout
             self._socket.settimeout(left)
-            chunk = self._socket.recv(size - len(data))
-            if not chunk:
-                raise SilentError("it closed the connection")
-            data += chunk
-        return bytes(data)
+            self._read()
+        data = bytes(self._unread[:size])
+        del self._unread[:size]
+        return data
+
+    def _read(self) -> None:
+        chunk = self._socket.recv(8192)
+        if not chunk:
+            raise SilentError("it closed the connection")
+        self._unread += chunk
 
 
 def _connect(address: str, port: int, patience: float) -> socket.socket:

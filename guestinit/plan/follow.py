@@ -33,6 +33,8 @@ class Follower:
         }
         passages = {candidate: self._passage(mount, candidate.address) for candidate in answers}
         standing = self._standing(mounted, volume, mount, here, answers)
+        if any(candidate.live and found is None for candidate, found in answers.items()):
+            standing = standing._replace(has_lead=True)
         proven = [c for c, found in answers.items() if found and found.verdict is Verdict.SAME]
 
         def going(kind: str, candidate: Candidate) -> Decision:
@@ -44,7 +46,9 @@ class Follower:
             else:
                 action = Action("remount", candidate.address, why, (mount,))
             reason = passages[candidate].obstacle or f"moving to {candidate.address}"
-            return standing._replace(state="moving", reason=reason, next=None, action=action)
+            return standing._replace(
+                state="moving", reason=reason, next=None, action=action, has_lead=True
+            )
 
         for candidate in proven:
             if passages[candidate] == _Passage():

@@ -3,7 +3,7 @@
 import time
 from collections.abc import Iterable, Mapping
 from enum import Enum
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.budget import Purpose
 from guestinit.config import Config
@@ -35,6 +35,14 @@ class Caller(Enum):
     COMMAND = "command"
 
 
+class _Needs(NamedTuple):
+    """The start of the latest trouble that each source could cure."""
+
+    listed: Optional[float]
+    anywhere: Optional[float]
+    names: Mapping[str, Optional[float]]
+
+
 class Sources:
     """Reads only caches until `poll`, which starts lookups on threads. Those call `wake`."""
 
@@ -51,7 +59,7 @@ class Sources:
         self._wake: Optional[Callable[[], None]] = wake
         self._jobs = jobs = Jobs(self._woken)
         self._purpose = Purpose.COMMAND if caller is Caller.COMMAND else Purpose.BOOT
-        self._names = Names(config, machine, jobs, self._purpose)
+        self._names = Names(config, machine, self._woken, self._purpose)
         self._metadata: Optional[MetadataFeed] = None
         self._cloudapi: Optional[CloudApiFeed] = None
         if transport != "none":
@@ -62,6 +70,7 @@ class Sources:
         self._trouble: Mapping[str, float] = {}
         self._since: dict[Feed, Optional[float]] = {}  # the trouble that each feed could cure
         self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
+        self._needed: Optional[tuple[object, _Needs]] = None
 
     def poll(self, trouble: Mapping[str, float]) -> bool:
         """`trouble` gives volumes that need an address the monotonic time when that began.
@@ -73,19 +82,13 @@ class Sources:
             return changed
         if not self._polled:
             self._begin()
-        self._trouble = dict(trouble)
         if self._metadata:
-            listed = (each for each in self._movable() if each.origin != LOCAL)
-            changed |= self._poll_feed(self._metadata, listed)
+            changed |= self._poll_feed(self._metadata, self._needs(trouble).listed)
+        needs = self._needs(trouble)
         if self._cloudapi:
             self._cloudapi.names = frozenset(volume.name for volume in self.wanted().volumes)
-            changed |= self._poll_feed(self._cloudapi, self._movable())
-        users: dict[str, list[Volume]] = {}
-        for volume in self._movable():
-            for name in filter(None, (_own_name(volume), self._cns_name(volume))):
-                users.setdefault(name, []).append(volume)
-        names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
-        changed |= self._names.poll(names, self.wanted().complete)
+            changed |= self._poll_feed(self._cloudapi, needs.anywhere)
+        changed |= self._names.poll(needs.names, self.wanted().complete)
         if not (self._metadata and self._metadata.running):
             self._names.expect_demand(False)
         return changed
@@ -189,21 +192,31 @@ class Sources:
     def _feeds(self) -> list[Feed]:
         return [feed for feed in (self._metadata, self._cloudapi) if feed]
 
-    def _poll_feed(self, feed: Feed, volumes: Iterable[Volume]) -> bool:
-        since = self._latest_trouble(volumes)
+    def _poll_feed(self, feed: Feed, since: Optional[float]) -> bool:
         first_use = feed is self._cloudapi and since is not None and self._since.get(feed) is None
         if first_use and self._caller is not Caller.DAEMON and not feed.fetches:
             feed.schedule.ask(self._purpose, time.monotonic())  # it may take the last tokens
         self._since[feed] = since
         return feed.poll(since)
 
+    def _needs(self, trouble: Mapping[str, float]) -> _Needs:
+        """Worked out again only when the lists or the trouble have changed."""
+        self._trouble = dict(trouble)
+        basis = (self._answer(), self._trouble)
+        if self._needed is None or self._needed[0] != basis:
+            movable = [v for v in self.wanted().volumes if v.origin != PIN or _own_name(v)]
+            users: dict[str, list[Volume]] = {}
+            for volume in movable:
+                for name in filter(None, (_own_name(volume), self._cns_name(volume))):
+                    users.setdefault(name, []).append(volume)
+            listed = self._latest_trouble(each for each in movable if each.origin != LOCAL)
+            names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
+            self._needed = basis, _Needs(listed, self._latest_trouble(movable), names)
+        return self._needed[1]
+
     def _latest_trouble(self, volumes: Iterable[Volume]) -> Optional[float]:
         starts = (self._trouble[each.name] for each in volumes if each.name in self._trouble)
         return max(starts, default=None)
-
-    def _movable(self) -> list[Volume]:
-        volumes = self.wanted().volumes
-        return [each for each in volumes if each.origin != PIN or not is_address(each.host)]
 
     def _answer(self) -> Optional[Answer]:
         feed = self._metadata

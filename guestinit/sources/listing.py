@@ -8,8 +8,8 @@ from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.config import Config, Entry
-from guestinit.inputs.text import InputError, trim
-from guestinit.inputs.volumes import merge, parse_list
+from guestinit.inputs.text import InputError, load_objects, trim
+from guestinit.inputs.volumes import merge
 from guestinit.model import LOCAL, Problem, Wanted
 from guestinit.sources.metadata import LIST_KEYS
 from guestinit.sources.record import Answer
@@ -49,5 +49,5 @@ def _layers(config: Config, answer: Optional[Answer]) -> list[tuple[str, Sequenc
     for key in LIST_KEYS:
         # A key that was never read, or whose saved copy is damaged, is unknown and not empty.
         with contextlib.suppress(KeyError, InputError):
-            layers.append((key, parse_list(key, values[key]) if values[key] else ()))
+            layers.append((key, load_objects(key, values[key]) if values[key] else ()))
     return [*layers, (LOCAL, config.volumes)]

@@ -6,7 +6,6 @@ from typing import Optional
 from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.inputs import text
-from guestinit.inputs.volumes import parse_list
 from guestinit.jobs import Jobs
 from guestinit.mdata.protocol import MetadataError, RefusedError, TooLargeError
 from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Machine
@@ -85,7 +84,7 @@ class MetadataFeed(Feed):
             raise MetadataError(self._failed(error)) from error
         for key, reply in replies.items():
             try:
-                values[key] = "" if reply is None else _checked(key, reply)
+                values[key] = "" if reply is None else _checked(key, reply, values.get(key))
             except text.InputError as error:
                 faults[key] = str(error)
         return Answer(values, faults, earlier.read.union(keys))
@@ -94,13 +93,11 @@ class MetadataFeed(Feed):
         return f"cannot read metadata from {self._path}: {cause}"
 
 
-def _checked(key: str, reply: bytes) -> str:
+def _checked(key: str, reply: bytes, accepted: Optional[str]) -> str:
     try:
         value = text.decode(reply)
     except text.InputError as error:
         raise text.InputError(f"{key}: {error}") from None
-    if key in LIST_KEYS:
-        parse_list(key, value)
-    elif key in (ADDRESSES_KEY, NICS_KEY):
+    if value != accepted and key in (*LIST_KEYS, ADDRESSES_KEY, NICS_KEY):
         text.load_objects(key, value)
     return value

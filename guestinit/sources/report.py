@@ -20,7 +20,6 @@ class MetadataReport(NamedTuple):
     budget: Optional[int] = None
     error: Optional[str] = None
     next_fetch: Optional[float] = None  # seconds
-    put_off: bool = False  # the latest look was refused, so everything is from the cache
     sources: Mapping[str, SourceReport] = {}
 
 
@@ -34,6 +33,5 @@ def report_on(
         budget=feed.ledger.balance(),
         error=record.error or next(iter(record.answer.faults.values()), None),
         next_fetch=feed.ledger.wait(Purpose.COMMAND) if due == math.inf else max(0.0, due - now),
-        put_off=feed.put_off,
         sources=sources,
     )

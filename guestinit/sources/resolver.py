@@ -1,21 +1,21 @@
 """One lookup of one name, in the hosts file and then in DNS."""
 
+import contextlib
+import io
+import socket
 import time
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Optional, Union
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple, Optional, Union
 
 from guestinit.config import DnsSettings
 from guestinit.errors import GuestinitError
 from guestinit.sources.hosts import from_hosts, in_order
 
-if TYPE_CHECKING:
-    from dns.message import Message
-    from dns.name import Name
-
 TIMEOUT = 2.0
 SECOND_FAMILY_TIMEOUT = 0.5  # some servers ignore AAAA queries, and a move is waiting
 HOSTS_TTL = 10
-NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 LONGEST_NEGATIVE_TTL = 60
 LONGEST_TTL = 3600
 
@@ -43,6 +43,20 @@ class Resolved(NamedTuple):
 Outcome = Union[Resolved, Exception]
 
 
+class _System(NamedTuple):
+    """What resolv.conf says."""
+
+    servers: Sequence[Server]
+    domains: Sequence[str]
+    dots: int
+
+    def spellings(self, name: str) -> list[str]:
+        if name.endswith("."):
+            return [name]
+        searched = [f"{name}.{each}" for each in self.domains if len(name) + len(each) < 254]
+        return [name, *searched] if name.count(".") >= self.dots else [*searched, name]
+
+
 class Resolver:
     """Safe to call from several threads. A name that ends in a dot takes no search domain."""
 
@@ -54,20 +68,26 @@ class Resolver:
         """Leaves out the rest once `TIMEOUT` has passed, so that others can take them up."""
         outcomes: dict[str, Outcome] = {}
         deadline = time.monotonic() + TIMEOUT
+        # Read each time, since DHCP and people rewrite them.
+        hosts = _read(self._settings.hosts_file).lower()
+        resolv_conf = _read(self._settings.resolv_conf)
         for name, addresses in earlier.items():
             try:
-                outcomes[name] = self.resolve(name, addresses)
+                if listed := from_hosts(hosts, name):
+                    outcomes[name] = Resolved(listed, HOSTS_TTL, "hosts")
+                else:
+                    system = _parse_resolv_conf(resolv_conf, socket.gethostname())
+                    outcomes[name] = self._search(system, name, addresses)
             except Exception as error:
                 outcomes[name] = error
             if time.monotonic() >= deadline:
                 break
         return outcomes
 
-    def resolve(self, name: str, earlier: Sequence[str] = ()) -> Resolved:
-        listed = from_hosts(self._settings.hosts_file, name)
-        if listed:
-            return Resolved(listed, HOSTS_TTL, "hosts")
-        servers, spellings = self._configuration(name)
+    def _search(self, system: _System, name: str, earlier: Sequence[str]) -> Resolved:
+        servers, spellings = self._settings.nameservers or system.servers, system.spellings(name)
+        if not servers:
+            raise DnsError(f"{self._settings.resolv_conf} names no usable DNS server")
         failures: list[DnsError] = []
         ttl: float = LONGEST_NEGATIVE_TTL
         for spelling in spellings:
@@ -87,33 +107,8 @@ class Resolver:
                 raise failure
         return Resolved((), ttl)
 
-    def _configuration(self, name: str) -> tuple[Sequence[Server], list["Name"]]:
-        """Read each time, since DHCP rewrites it."""
-        import dns.exception
-        import dns.name
-        import dns.resolver
-
-        system = dns.resolver.Resolver(configure=False)
-        try:
-            with self._settings.resolv_conf.open(encoding="utf-8-sig", errors="replace") as file:
-                system.read_resolv_conf(file)
-        except (OSError, ValueError, dns.exception.DNSException):
-            pass
-        servers = self._settings.nameservers or [(str(each), 53) for each in system.nameservers]
-        if not servers:
-            raise DnsError(f"{self._settings.resolv_conf} names no usable DNS server")
-        bare = dns.name.from_text(name)
-        if name.endswith("."):
-            return servers, [bare]
-        whole = bare.relativize(dns.name.root)
-        domains = system.search or [each for each in [system.domain] if len(each) > 1]
-        fitting = (each for each in domains if len(name) + len(str(each)) < 254)
-        searched = [whole.concatenate(domain) for domain in fitting]
-        dots = 1 if system.ndots is None else system.ndots
-        return servers, [bare, *searched] if name.count(".") >= dots else [*searched, bare]
-
     def _both_families(
-        self, servers: Sequence[Server], name: "Name", earlier: Sequence[str]
+        self, servers: Sequence[Server], name: str, earlier: Sequence[str]
     ) -> Resolved:
         try:
             four = self._query(servers, name, "A", TIMEOUT)
@@ -134,39 +129,44 @@ class Resolver:
         answers = [each for each in (four, six) if each.addresses] or [four, six]
         return Resolved(in_order(four.addresses + six.addresses), min(each.ttl for each in answers))
 
-    def _query(
-        self, servers: Sequence[Server], name: "Name", kind: str, timeout: float
-    ) -> Resolved:
-        import dns.exception
-        import dns.resolver
+    def _query(self, servers: Sequence[Server], name: str, kind: str, timeout: float) -> Resolved:
+        from guestinit.sources import nameserver
 
         failure: Optional[DnsError] = None
         for server in sorted(servers, key=lambda server: server != self._favourite):
-            resolver = dns.resolver.Resolver(configure=False)
-            resolver.port = server[1]
-            resolver.nameservers = [server[0]]
-            resolver.timeout = resolver.lifetime = timeout
-            try:
-                answer = resolver.resolve(name, kind, raise_on_no_answer=False)
-            except dns.resolver.NXDOMAIN as error:
-                self._favourite = server
-                return Resolved((), _negative_ttl(error.response(name)), "nxdomain")  # type: ignore[no-untyped-call]
-            except dns.exception.Timeout:
+            reply = nameserver.ask(server, name, kind, timeout)
+            if reply is None:
                 failure = failure or NoReplyError(f"DNS server {server[0]} does not answer")
-            except (dns.exception.DNSException, OSError) as error:
-                if str(error).endswith("REFUSED"):
-                    failure = DeclinedError(f"DNS server {server[0]} refused to answer")
-                else:
-                    failure = DnsError(f"DNS server {server[0]} failed or is out of reach")
-            else:
+            elif reply.code in ("NOERROR", "NXDOMAIN"):
                 self._favourite = server
-                if answer.rrset is None:
-                    return Resolved((), _negative_ttl(answer.response))
-                ttl = min(answer.chaining_result.minimum_ttl, LONGEST_TTL)
-                return Resolved(tuple(record.address for record in answer.rrset), ttl)
+                source = "nxdomain" if reply.code == "NXDOMAIN" else "dns"
+                return Resolved(reply.addresses, min(reply.ttl, LONGEST_TTL), source)
+            elif reply.code == "REFUSED":
+                failure = DeclinedError(f"DNS server {server[0]} refused to answer")
+            else:
+                failure = DnsError(f"DNS server {server[0]} failed or is out of reach")
         raise failure or DnsError("there is no DNS server")
 
 
-def _negative_ttl(response: "Message") -> float:
-    soas = [rrset for rrset in response.authority if rrset.rdtype.name == "SOA"]
-    return min(soas[0].ttl, int(soas[0][0].minimum)) if soas else NEGATIVE_TTL
+def _read(path: Path) -> str:
+    try:
+        return path.read_bytes().decode("utf-8-sig", errors="replace")
+    except OSError:
+        return ""
+
+
+@lru_cache(maxsize=1)
+def _parse_resolv_conf(text: str, _hostname: str) -> _System:
+    """Where it names no domain, dnspython takes the host name's."""
+    import dns.exception
+    import dns.resolver
+
+    system = dns.resolver.Resolver(configure=False)
+    with contextlib.suppress(ValueError, dns.exception.DNSException):
+        system.read_resolv_conf(io.StringIO(text, newline=None))
+    domains = system.search or [each for each in [system.domain] if len(each) > 1]
+    return _System(
+        [(str(each), 53) for each in system.nameservers],
+        [str(each) for each in domains if len(each) > 1],
+        1 if system.ndots is None else system.ndots,
+    )

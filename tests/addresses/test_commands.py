@@ -8,7 +8,7 @@ import sys
 
 import pytest
 
-from guestinit import cli, front
+from guestinit import cli
 from tests.addresses.namespaces import listed, until
 from tests.standins.metadata import MetadataHost
 
@@ -154,7 +154,7 @@ def test_a_refusal_says_why_and_changes_nothing(
 ):
     if settings.get("moving"):
         report = {"volumes": [{"name": "data", "state": "moving"}], "addresses": []}
-        monkeypatch.setattr(front, "status", lambda _: report)
+        monkeypatch.setattr("guestinit.status.current", lambda _: report)
     else:
         installed.configure(**settings)
     monkeypatch.setattr(cli.logs, "setup", lambda daemon: None)

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from guestinit import __version__, cli, front
+from guestinit import __version__, cli, published
 from tests.cli.schemas import validate
 
 NOT_ROOT = ["unshare", "--user"]
@@ -242,7 +242,7 @@ def test_output_that_cannot_be_written_is_one_line_or_none(guest):
 
 
 def test_a_bug_is_one_line_too(monkeypatch, caplog):
-    monkeypatch.setattr(front, "status", lambda config: 1 / 0)
+    monkeypatch.setattr(published, "read", lambda *_: 1 / 0)
     assert cli._exit_code(["status"]) == 1
     assert "internal error" in caplog.text
 

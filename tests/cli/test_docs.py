@@ -11,6 +11,7 @@ import pytest
 from guestinit.addresses import listing
 from guestinit.cli import root
 from guestinit.inputs import options, settings, volumes
+from guestinit.inputs.text import load_objects
 from guestinit.model import LOCAL, OWNER_KEY
 from tests.cli.schemas import validate
 
@@ -104,7 +105,7 @@ def assert_valid_volumes(origin, entries):
         {"name": entry.fields["name"], "nfsvolume": "a:/b", "mountpoint": f"/platform{number}"}
         for number, entry in enumerate(entries)
     ]
-    platform = volumes.parse_list("sdc:volumes", json.dumps(whole))
+    platform = load_objects("sdc:volumes", json.dumps(whole))
     assert volumes.merge([("sdc:volumes", platform), (origin, entries)], {}).problems == ()
 
 
@@ -122,7 +123,7 @@ def test_json_in_the_docs_is_what_guestinit_reads_or_writes(block):
     first = value[0] if isinstance(value, list) else value
     if "name" in first and "state" not in first:
         validate("volumes", value)
-        assert_valid_volumes(OWNER_KEY, volumes.parse_list(OWNER_KEY, block))
+        assert_valid_volumes(OWNER_KEY, load_objects(OWNER_KEY, block))
     elif "address" in first and "state" not in first:
         validate("addresses", value)
         assert listing.read(block, ()).problems == ()

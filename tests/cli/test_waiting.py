@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 from click.testing import CliRunner
 
-from guestinit import cli, front
+from guestinit import brands, cli, status
 from guestinit.model import Mount, MountTable
 
 
@@ -25,8 +25,8 @@ def wait(server, monkeypatch):
         mount = Mount("/mnt/data", "/data", "127.0.0.1", "0:50", port=server.getsockname()[1])
         volume = {"name": "data", "mountpoint": "/mnt/data", "state": state, "ready": True}
         brand = SimpleNamespace(observe=lambda: MountTable((mount,)), transport=lambda: "none")
-        monkeypatch.setattr(front, "brand", lambda _: brand)
-        monkeypatch.setattr(front, "status", lambda _: {"daemon": daemon, "volumes": [volume]})
+        monkeypatch.setattr(brands, "load", lambda _: brand)
+        monkeypatch.setattr(status, "current", lambda _: {"daemon": daemon, "volumes": [volume]})
         return CliRunner().invoke(cli.root, ["wait", "data", "--timeout", "0"])
 
     return run

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 import pytest
 
 from guestinit.linux import evidence
-from guestinit.linux.nfsfs import Superblock
+from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Mount
 
 MOUNT = Mount("/mnt/data", "/data", "192.0.2.1", "0:50")
@@ -14,14 +14,19 @@ MOUNT = Mount("/mnt/data", "/data", "192.0.2.1", "0:50")
 @pytest.fixture
 def searches(tmp_path, monkeypatch):
     """Asks at a time, of a mount table, and says how many searches there have been."""
-    finder, made, clock = evidence.Evidence(tmp_path), [], SimpleNamespace()
+    made, tables, clock = [], [], SimpleNamespace()
+    finder = evidence.Evidence(tmp_path, lambda: tables[-1])
     monkeypatch.setattr(evidence, "time", clock)
     monkeypatch.setattr(evidence.child, "call", lambda work, *_: made.append(work) or work())
 
     def ask(at, mount, let_in_at=None):
         times = iter([at])
         clock.monotonic = lambda: next(times, let_in_at or at)
-        finder.gather([mount], [mount], {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
+        tables.append(
+            Tables([mount], {}, {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
+        )
+        finder.note(tables[-1])
+        assert list(finder.gather([mount])) == [mount.device]
         return len(made)
 
     return ask

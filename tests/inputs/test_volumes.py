@@ -4,7 +4,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guestinit.inputs import volumes
+from guestinit.inputs import paths, volumes
+from guestinit.inputs.text import load_objects
 from guestinit.model import LOCAL, OWNER_KEY, PIN, Hooks, Volume, Wanted
 
 PLATFORM = "sdc:volumes"
@@ -16,7 +17,7 @@ CLEAN = Volume("data", "nfs.example.test", "/exports/data", "/mnt/data", origin=
 def merged(platform=(), owner=(), local=(), pins=None):
     lists = {PLATFORM: platform, OWNER_KEY: owner, LOCAL: local}
     layers = [
-        (key, volumes.parse_list(key, value if isinstance(value, str) else json.dumps(value)))
+        (key, load_objects(key, value if isinstance(value, str) else json.dumps(value)))
         for key, value in lists.items()
     ]
     return volumes.merge(layers, pins or {})
@@ -177,8 +178,8 @@ def test_the_limit_on_volumes_holds_across_sources():
 
 
 def test_a_resolved_path_can_be_checked_again():
-    assert volumes.mountpoint_fault("/srv/data") is None
-    assert volumes.mountpoint_fault("/run") == "mountpoint /run is a system directory"
+    assert paths.mountpoint_fault("/srv/data") is None
+    assert paths.mountpoint_fault("/run") == "mountpoint /run is a system directory"
 
 
 VALUES = st.recursive(

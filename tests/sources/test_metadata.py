@@ -106,7 +106,7 @@ def test_a_boot_with_no_budget_uses_the_cache(rig):
     for _ in range(5):
         rig.reboot()
         sources = rig.look(Caller.BOOT)
-    assert (names(sources), rig.fetches, sources.report().put_off) == (["data"], 2, True)
+    assert (names(sources), rig.fetches) == (["data"], 2)
     assert sources.report().next_fetch > 3000
 
 
