@@ -1,15 +1,13 @@
 """The status document in Prometheus's text format, for node_exporter's textfile collector."""
 
 from collections.abc import Iterable, Iterator, Mapping
-from typing import Any, Optional
+from typing import Any, Optional, get_args
 
 from guestinit import __version__
 from guestinit.inputs.text import printable
+from guestinit.plan.data import State
 
-VOLUME_STATES = (
-    *("mounted", "waiting", "unreachable", "moving", "stale"),
-    *("blocked", "unmounting", "paused", "invalid"),
-)
+VOLUME_STATES = get_args(State)
 ADDRESS_STATES = ("attaching", "attached", "detaching", "blocked", "invalid")
 
 _Sample = tuple[Mapping[str, str], Optional[float]]

@@ -18,6 +18,8 @@ OWNER_KEY = "guestinit:volumes"
 LOCAL = "local"
 PIN = "pin"
 
+ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
+
 
 @lru_cache(maxsize=2048)
 def is_address(host: str) -> bool:
@@ -179,6 +181,10 @@ class Verdict(Enum):
     DIFFERENT = "different"
     REFUSED = "refused"  # it answers, but will not talk about this export
     SILENT = "silent"
+
+    @property
+    def is_acceptable(self) -> bool:
+        return self in (Verdict.SAME, Verdict.UNPROVEN)
 
 
 class Question(NamedTuple):

@@ -38,7 +38,9 @@ def _decode(stored: Any) -> Document:
         str(stored["brand"]),
         elapsed < _DEAD_AFTER and _is_alive(int(stored["pid"] or 0)),
         round(elapsed, 1),
-        volumes=[{field: v[field] for field in report.VOLUME_FIELDS} for v in stored["volumes"]],
+        volumes=[
+            {field: v[field] for field in report.VolumeStatus._fields} for v in stored["volumes"]
+        ],
         addresses=[{**a, "state": a["state"]} for a in stored["addresses"]],
         problems=[{"subject": p["subject"], "message": p["message"]} for p in stored["problems"]],
         metadata=metadata,

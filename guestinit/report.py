@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Optional
+from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Problem, Verdict, Volume, Wanted
@@ -14,28 +14,37 @@ if TYPE_CHECKING:  # `status` needs none of them while the daemon runs
     from guestinit.sources import MetadataReport
 
 FORMAT = 1
-VOLUME_FIELDS = (
-    *("name", "mountpoint", "state", "address", "origin"),
-    *("reason", "next", "ready", "moves", "stall_seconds"),
-)
 Document = dict[str, Any]
+
+
+class VolumeStatus(NamedTuple):
+    name: str
+    mountpoint: Optional[str]
+    state: str
+    address: Optional[str]
+    origin: Optional[str]
+    reason: Optional[str]
+    next: Optional[str]
+    ready: bool
+    moves: int
+    stall_seconds: float
 
 
 def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) -> Document:
     mount = decision.mount
     is_wanted_one = mount and decision.volume and decision.volume.export == mount.export
-    return {
-        "name": decision.name,
-        "mountpoint": decision.mountpoint or None,
-        "state": decision.state,
-        "address": mount.address if mount else None,
-        "origin": decision.origin,
-        "reason": decision.reason,
-        "next": decision.next,
-        "ready": bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
-        "moves": moves,
-        "stall_seconds": round(stall_seconds, 2),
-    }
+    return VolumeStatus(
+        decision.name,
+        decision.mountpoint or None,
+        decision.state,
+        mount.address if mount else None,
+        decision.origin,
+        decision.reason,
+        decision.next,
+        bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
+        moves,
+        round(stall_seconds, 2),
+    )._asdict()
 
 
 def problems(config: Config, wanted: Wanted, addresses: Outcome) -> list[Document]:

@@ -4,6 +4,7 @@ Unlike a ThreadPoolExecutor's, they have no limit, so no job waits behind one th
 they cannot hold up an exit.
 """
 
+import os
 import sys
 import threading
 import time
@@ -21,6 +22,7 @@ _TURN = 0.1
 _lock = threading.Lock()
 _workers: set["_Worker"] = set()
 _idle: list["_Worker"] = []  # the last to rest is the first to work, so that the others can end
+os.register_at_fork(after_in_child=_idle.clear)
 
 
 def submit(work: Callable[[], T]) -> "Future[T]":

@@ -9,9 +9,8 @@ from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, F
 from guestinit.config import Entry
 from guestinit.inputs import values
 from guestinit.inputs.text import InputError, fold, load_objects, printable, quote, trim
-from guestinit.model import Problem
+from guestinit.model import ADDRESSES_KEY, Problem
 
-KEY = "guestinit:addresses"
 MOST_ADDRESSES = 32
 _SHORTEST_PREFIX = 8  # a shorter one is a slip, and would capture much of the guest's traffic
 
@@ -27,7 +26,11 @@ class Listing(NamedTuple):
 
 def read(listed: Optional[str], local: Sequence[Entry]) -> Listing:
     """Raises InputError if a list is malformed as a whole, or breaks a limit."""
-    weak = Listing(complete=False) if listed is None else _read_list(KEY, load_objects(KEY, listed))
+    weak = (
+        Listing(complete=False)
+        if listed is None
+        else _read_list(ADDRESSES_KEY, load_objects(ADDRESSES_KEY, listed))
+    )
     strong = _read_list("the local addresses", local)
     wanted = {ip: entry for ip, entry in weak.wanted.items() if ip not in strong.invalid}
     invalid = {ip: status for ip, status in weak.invalid.items() if ip not in strong.wanted}
@@ -37,7 +40,7 @@ def read(listed: Optional[str], local: Sequence[Entry]) -> Listing:
         weak.problems + strong.problems,
         weak.complete and strong.complete,
     )
-    _check_limits(f"{KEY} and the local addresses together", len(merged.wanted), merged)
+    _check_limits(f"{ADDRESSES_KEY} and the local addresses together", len(merged.wanted), merged)
     return merged
 
 

@@ -8,13 +8,13 @@ from typing import NamedTuple, Optional
 
 from guestinit.addresses import listing, nics, plan
 from guestinit.addresses.backend import Backend
-from guestinit.addresses.listing import KEY, Listing
+from guestinit.addresses.listing import Listing
 from guestinit.addresses.model import IP, Address, Assigned, Network, Status
 from guestinit.addresses.pacing import Pacing
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.inputs.text import InputError
-from guestinit.model import Problem
+from guestinit.model import ADDRESSES_KEY, Problem
 
 NOT_ON_LX = "the platform does not let an LX zone change its addresses; use a VM or a native zone"
 _RETRY = 10
@@ -91,7 +91,7 @@ class Addresses:
             found = self._accepted
             with contextlib.suppress(InputError):
                 local = listing.read(None, self.config.addresses)
-                if subject == KEY:
+                if subject == ADDRESSES_KEY:
                     found = local._replace(wanted={**found.wanted, **local.wanted})
             return found._replace(problems=(refusal, *found.problems), complete=False)
         if self.config.overrides_error:

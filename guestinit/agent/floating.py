@@ -12,7 +12,7 @@ from guestinit.config import Config
 from guestinit.events import Events
 from guestinit.jobs import Jobs
 from guestinit.logs import cause
-from guestinit.model import MountTable, Problem
+from guestinit.model import ADDRESSES_KEY, NICS_KEY, MountTable, Problem
 from guestinit.sources import Sources
 
 _EVERY = 60
@@ -24,7 +24,7 @@ Inputs = tuple[Optional[str], Optional[str], frozenset[str]]
 
 def inputs(sources: Sources, table: MountTable) -> Inputs:
     servers = frozenset(mount.address for mount in table.nfs)
-    return sources.value("guestinit:addresses"), sources.value("sdc:nics"), servers
+    return sources.value(ADDRESSES_KEY), sources.value(NICS_KEY), servers
 
 
 class Floating:

@@ -17,9 +17,9 @@ from guestinit.model import Finding, Identity, Mount, Question, Verdict
 from guestinit.nfs.server import Server
 
 IDLE_PROBE = 10  # seconds between looks at a server that is well
+_GLANCES = 0.03  # seconds that the main loop may spend on them all, which spares a thread for each
 _MOST_AT_ONCE = 128
 _MOST_A_SECOND = 15  # looks at silent servers, which must leave time to prove their successors
-_WELL = (Verdict.SAME, Verdict.UNPROVEN)
 
 
 class _Line(NamedTuple):
@@ -39,6 +39,10 @@ class _Progress:
 
 def _clamp(least: float, value: float, most: float) -> float:
     return max(least, min(value, most))
+
+
+def _next_routine(now: float) -> float:
+    return (now // IDLE_PROBE + 1) * IDLE_PROBE  # in step, so that the loop wakes once for all
 
 
 class Inquiry:
@@ -108,10 +112,12 @@ class Inquiry:
             due = min(self._progress[question].due for question in questions)
             if line in self._jobs or len(self._jobs) >= _MOST_AT_ONCE:
                 continue
-            if due <= now:
-                self._start(line, questions, now)
-            else:
+            if due > now:
                 self._next_due = min(self._next_due, due)
+            elif due and self._is_well_at_a_glance(line, questions, now):
+                self._next_due = min(self._next_due, _next_routine(now))
+            else:
+                self._start(line, questions, now)
 
     def next_due(self) -> float:
         return self._next_due
@@ -139,6 +145,17 @@ class Inquiry:
 
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
+
+    def _is_well_at_a_glance(self, line: _Line, questions: list[Question], now: float) -> bool:
+        server = self._servers.get(line)
+        for question in questions:
+            is_well = self.findings.get(question) == Finding(Verdict.SAME)
+            remembered = self._memory.identity(question)
+            if not (server and is_well and server.glance(question, remembered, now + _GLANCES)):
+                return False
+        for question in questions:
+            self._progress[question].asked, self._progress[question].due = now, _next_routine(now)
+        return True
 
     def _start(self, line: _Line, questions: list[Question], now: float) -> None:
         server = self._servers.setdefault(line, Server(line.address, line.port))
@@ -197,12 +214,12 @@ class Inquiry:
                 self._memory.learn(question.name, question.export, finding.identity, question.mount)
             self._changed |= self.findings.get(question) != finding
             self.findings[question] = finding
-            well = finding.verdict in _WELL
+            well = finding.verdict.is_acceptable
             progress.failing_since = None if well else progress.failing_since or started
             progress.asked = started
             lasted = now - (progress.failing_since or now)
             if well and question.is_current:
-                due = (now // IDLE_PROBE + 1) * IDLE_PROBE  # in step, so that the loop wakes once
+                due = _next_routine(now)
             elif finding.verdict is Verdict.SILENT:
                 due = started + _clamp(0.3, max(lasted / 4, len(self._servers) / _MOST_A_SECOND), 5)
             else:

@@ -1,6 +1,6 @@
 """The one pass behind `boot`, `run`, `refresh` and `plan`: gather, plan, apply.
 
-Nothing here waits for a server. Lookups, probes and actions run in the background, and each
+Nothing here waits more than a moment. Lookups, probes and actions run in the background, and each
 result that arrives leads to a new plan.
 """
 
@@ -60,7 +60,7 @@ class Agent:
         now = time.monotonic()
         if now >= self._look_due:
             # In step with the probes, and less often where the kernel tells us of most changes.
-            period = IDLE_PROBE * (2 if self.brand.wakeups() else 1)
+            period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
             self._look_due = (now // period + 1) * period
             self._table, self._listed, changed = self.brand.observe(), None, True
             child.reap()
@@ -167,13 +167,14 @@ class Agent:
         return Sources(self.config, self.machine, transport, self.waker.wake, self._caller)
 
     def _poll_sources(self) -> bool:
-        content = {
+        """Asks for no other address while one is being checked or moved to."""
+        served = {
             decision.name
             for decision in self.plan.decisions
             if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
         }
         trouble = self.history.trouble
-        return self.sources.poll({name: trouble[name] for name in trouble.keys() - content})
+        return self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
 
     def _replan(self, act: bool) -> None:
         listed = self.sources.wanted()

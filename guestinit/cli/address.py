@@ -153,7 +153,7 @@ def _refuse_past_limits(config: Config, known: list[Report], ip: str, new: Entry
     from guestinit.addresses import listing
 
     entries = {
-        _bare(a["address"]): Entry("", {"address": a["address"], "kind": a["kind"]})
+        values.without_prefix(a["address"]): Entry("", {"address": a["address"], "kind": a["kind"]})
         for a in known
         if a["state"] not in ("detaching", "invalid")
     }
@@ -177,7 +177,7 @@ def _settled_addresses(config: Config) -> list[Report]:
 def _apply(config: Config, ip: str, doing: str) -> list[Report]:
     with progress.shown(doing) as tell:
         report = front.refresh(config, tell)
-    return [each for each in report["addresses"] if _bare(each["address"]) == ip]
+    return [each for each in report["addresses"] if values.without_prefix(each["address"]) == ip]
 
 
 def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:
@@ -194,11 +194,4 @@ def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:
 
 
 def _names(entry: Entry) -> str:
-    return _bare(entry.fields.get("address"))
-
-
-def _bare(address: object) -> str:
-    try:
-        return values.address(str(address).partition("/")[0])
-    except InputError:
-        return ""
+    return values.without_prefix(entry.fields.get("address"))

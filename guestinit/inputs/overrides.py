@@ -3,7 +3,6 @@
 That is configuration, not cache, so it lives beside the configuration file.
 """
 
-import fcntl
 import json
 import logging
 import os
@@ -12,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Callable, NamedTuple
 
+from guestinit import locks
 from guestinit.config import EVERY_VOLUME
 from guestinit.errors import GuestinitError
 from guestinit.inputs import text, values
@@ -62,7 +62,8 @@ def update(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
         # Only root can open the lock, so nobody else can hold it against root.
         lock = os.open(path.with_name(".overrides.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
         try:
-            _acquire(lock, path)
+            if not locks.acquire(lock, time.monotonic() + _LOCK_WAIT):
+                raise GuestinitError(f"another command is still changing {path}")
             return _rewrite(config_path, change)
         finally:
             os.close(lock)
@@ -113,24 +114,8 @@ def remove_address(config_path: Path, address: str) -> bool:
 
 
 def _without(old: Overrides, address: object) -> tuple[Mapping[str, object], ...]:
-    def bare(value: object) -> str:
-        try:
-            return values.address(str(value).partition("/")[0])
-        except InputError:
-            return str(value)
-
+    bare = values.without_prefix
     return tuple(entry for entry in old.addresses if bare(entry.get("address")) != bare(address))
-
-
-def _acquire(lock: int, path: Path) -> None:
-    deadline = time.monotonic() + _LOCK_WAIT
-    while True:
-        try:
-            return fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            if time.monotonic() > deadline:
-                raise GuestinitError(f"another command is still changing {path}") from None
-            time.sleep(0.01)
 
 
 def _rewrite(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:

@@ -101,6 +101,14 @@ def address(value: object) -> str:
     return str(parsed)
 
 
+def without_prefix(value: object) -> str:
+    """What two spellings of a floating address have in common. An invalid one stays as it is."""
+    try:
+        return address(str(value).partition("/")[0])
+    except InputError:
+        return str(value)
+
+
 def domain(value: object) -> str:
     name = string(value).lower().removesuffix(".")
     if len(name) > 253 or not all(map(_LABEL.fullmatch, name.split("."))):

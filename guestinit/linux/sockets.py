@@ -1,23 +1,17 @@
-"""Lists and destroys TCP sockets through sock_diag, as `ss -K` does.
-
-pyroute2 cannot destroy a socket, and importing it would take longer than a whole move.
-"""
+"""Lists and destroys TCP sockets through sock_diag, as `ss -K` does and pyroute2 cannot."""
 
 import contextlib
 import errno
-import os
 import socket
 import struct
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Container, Iterable
 from typing import NamedTuple
 
+from guestinit.linux import netlink
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
-_REQUEST, _ACK, _DUMP = 0x1, 0x4, 0x300
-_ERROR, _DONE = 2, 3
-_HEADER = struct.Struct("=IHHII")
 _ID_SIZE = 48
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
 
@@ -37,13 +31,13 @@ def connections() -> list[Connection]:
     return [
         _parse(message)
         for family in (socket.AF_INET, socket.AF_INET6)
-        for message in _exchange(_LIST, _DUMP, family, bytes(_ID_SIZE))
+        for message in _exchange(_LIST, netlink.DUMP, family, bytes(_ID_SIZE))
     ]
 
 
 def destroy(connection: Connection) -> None:
     """Raises OSError on a kernel built without CONFIG_INET_DIAG_DESTROY."""
-    list(_exchange(_DESTROY, _ACK, connection.family, connection.socket_id))
+    _exchange(_DESTROY, netlink.ACK, connection.family, connection.socket_id)
 
 
 def _parse(message: bytes) -> Connection:
@@ -54,25 +48,14 @@ def _parse(message: bytes) -> Connection:
     return Connection(source, source_port, destination, port, family, socket_id)
 
 
-def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[bytes]:
+def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> list[bytes]:
     body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _OPEN_STATES) + socket_id
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as netlink:
-        netlink.settimeout(5)
-        netlink.send(_HEADER.pack(_HEADER.size + len(body), kind, _REQUEST | flags, 0, 0) + body)
-        while True:
-            data, offset = netlink.recv(65536), 0
-            while offset < len(data):
-                length, reply_kind = _HEADER.unpack_from(data, offset)[:2]
-                message = data[offset + _HEADER.size : offset + length]
-                if reply_kind in (_ERROR, _DONE):
-                    code = -struct.unpack_from("=i", message)[0]
-                    # The socket has gone by itself, or the kernel lacks this family.
-                    with contextlib.suppress(FileNotFoundError):
-                        if code:
-                            raise OSError(code, os.strerror(code))
-                    return
-                yield message
-                offset += length + -length % 4
+    try:
+        return [
+            reply for _, reply in netlink.exchange(_NETLINK_SOCK_DIAG, kind, flags, body) if reply
+        ]
+    except FileNotFoundError:  # the socket has gone by itself, or the kernel lacks this family
+        return []
 
 
 def nfs_connections(servers: Iterable[Server]) -> list[Connection]:

@@ -3,7 +3,6 @@
 import os
 import re
 import time
-from contextlib import suppress
 from pathlib import Path
 from typing import Optional
 
@@ -36,6 +35,7 @@ class Stalls:
     def __init__(self, proc: Path) -> None:
         self._mountstats = proc / "self/mountstats"
         self._totals = str(proc / "net/rpc/nfs")
+        self._totals_file: Optional[int] = None
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
         self._cost = 0.0
@@ -76,10 +76,12 @@ class Stalls:
         return {mountinfo.unescape(os.fsdecode(mountpoint)) for mountpoint in due}
 
     def _read_totals(self) -> Optional[bytes]:
-        with suppress(OSError):
-            descriptor = os.open(self._totals, os.O_RDONLY)
-            try:
-                return os.read(descriptor, 128)  # they come first
-            finally:
-                os.close(descriptor)
-        return None
+        try:
+            if self._totals_file is None:
+                self._totals_file = os.open(self._totals, os.O_RDONLY)
+            return os.pread(self._totals_file, 128, 0)  # they come first
+        except OSError:  # the NFS client is not loaded, or has been loaded again
+            if self._totals_file is not None:
+                os.close(self._totals_file)
+            self._totals_file = None
+            return None

@@ -2,10 +2,13 @@
 
 import contextlib
 import errno
+import math
 import random
 import socket
 import struct
 import time
+from collections.abc import Iterator
+from typing import Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.model import PROBE_PORTS
@@ -20,7 +23,7 @@ _ROOT_AUTH = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(0, 0, 0))
 
 
 class SilentError(GuestinitError):
-    """No answer came. The connection is of no more use."""
+    """No answer came."""
 
 
 class UnavailableError(GuestinitError):
@@ -64,24 +67,39 @@ class Connection:
         """`patience` is how long the host may take to acknowledge a packet."""
         self.address = address
         self.patience = patience
-        self._xid = random.getrandbits(31)
+        self.calls = 0
+        self._first_xid = random.getrandbits(31)
+        self._deadline = math.inf
+        self._abandoned: Optional[bytes] = None  # the xid of a call whose reply may yet come
         self._unread = bytearray()
+        self._record = bytearray()
         try:
             self._socket = _connect(address, port, patience)
         except OSError as error:
             raise _silence(error) from error
 
     def call(self, program: int, version: int, procedure: int, arguments: bytes = b"") -> Reader:
-        self._xid = (self._xid + 1) & 0xFFFFFFFF
-        deadline = time.monotonic() + REPLY_TIMEOUT
+        self.calls += 1
+        xid = (self._first_xid + self.calls) & 0xFFFFFFFF
+        deadline = min(time.monotonic() + REPLY_TIMEOUT, self._deadline)
         try:
-            if self._socket.gettimeout() != REPLY_TIMEOUT:
-                self._socket.settimeout(REPLY_TIMEOUT)
-            self._socket.sendall(encode_call(self._xid, program, version, procedure, arguments))
-            self._read()  # nearly always the whole reply
-            return decode_reply(self._xid, self._receive_record(deadline))
+            self._socket.settimeout(REPLY_TIMEOUT)
+            self._socket.sendall(encode_call(xid, program, version, procedure, arguments))
+            while (record := self._receive_record(deadline))[:4] == self._abandoned:
+                self._abandoned = None
         except OSError as error:
+            self._abandoned = u32(xid)
             raise _silence(error) from error
+        return decode_reply(xid, record)
+
+    @contextlib.contextmanager
+    def until(self, deadline: float) -> Iterator[None]:
+        """One call may run out of time in here, and leave the connection fit for the next."""
+        self._deadline = deadline
+        try:
+            yield
+        finally:
+            self._deadline = math.inf
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -90,32 +108,30 @@ class Connection:
         self._socket.close()
 
     def _receive_record(self, deadline: float) -> bytes:
-        record = bytearray()
+        """Consumes only whole fragments, so it can be taken up again after a timeout."""
         while True:
-            marker = int.from_bytes(self._receive(4, deadline), "big")
-            size = marker & ~_LAST_FRAGMENT
-            if len(record) + size > _MOST_BYTES:
+            self._buffer(4, deadline)
+            marker = int.from_bytes(self._unread[:4], "big")
+            end = 4 + (marker & ~_LAST_FRAGMENT)
+            if len(self._record) + end > _MOST_BYTES:
                 raise MalformedError("its reply is too large to be NFS")
-            record += self._receive(size, deadline)
+            self._buffer(end, deadline)
+            self._record += self._unread[4:end]
+            del self._unread[:end]
             if marker & _LAST_FRAGMENT:
+                record, self._record = self._record, bytearray()
                 return bytes(record)
 
-    def _receive(self, size: int, deadline: float) -> bytes:
+    def _buffer(self, size: int, deadline: float) -> None:
         while len(self._unread) < size:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise socket.timeout
             self._socket.settimeout(left)
-            self._read()
-        data = bytes(self._unread[:size])
-        del self._unread[:size]
-        return data
-
-    def _read(self) -> None:
-        chunk = self._socket.recv(8192)
-        if not chunk:
-            raise SilentError("it closed the connection")
-        self._unread += chunk
+            chunk = self._socket.recv(8192)
+            if not chunk:
+                raise SilentError("it closed the connection")
+            self._unread += chunk
 
 
 def _connect(address: str, port: int, patience: float) -> socket.socket:

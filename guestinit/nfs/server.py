@@ -24,6 +24,7 @@ Evidence = Callable[[], Optional[Identity]]
 
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
 _WITNESSES = 4
+_PROMPT = 0.01  # seconds
 # Every ext4 file system has a lost+found with the same handle.
 _NO_PROOF = (b".", b"..", b"lost+found", b".zfs")
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
@@ -49,6 +50,11 @@ def survey(dialect: Dialect, root: bytes) -> Identity:
     )
 
 
+def _is_unchanged(dialect: Dialect, remembered: Identity) -> bool:
+    root = dialect.recognise(remembered.root.handle) if remembered.root else None
+    return root is not None and (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
+
+
 class Server:
     """Used by one thread at a time."""
 
@@ -59,6 +65,7 @@ class Server:
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
+        self._prompt: set[Question] = set()  # last settled by one quick call
 
     def answer(
         self,
@@ -90,6 +97,19 @@ class Server:
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
 
+    def glance(self, question: Question, remembered: Optional[Identity], deadline: float) -> bool:
+        """True if one call shows by the deadline that nothing has changed. If not, ask in full."""
+        connection = self._connection
+        if not (connection and remembered and question in self._prompt):
+            return False
+        if time.monotonic() + _PROMPT > deadline:
+            return False
+        with suppress(GuestinitError), connection.until(deadline):
+            if _is_unchanged(_DIALECTS[remembered.version](connection), remembered):
+                return True
+        self._prompt.clear()
+        return False
+
     def fileno(self) -> Optional[int]:
         return self._connection.fileno() if self._connection else None
 
@@ -98,6 +118,7 @@ class Server:
             self._connection.close()
         self._connection = None
         self._trusted_from.clear()
+        self._prompt.clear()
 
     @contextmanager
     def _speaking(self, version: int, patience: float) -> Iterator[Dialect]:
@@ -122,10 +143,13 @@ class Server:
     ) -> Finding:
         """Checks the address that a mount is using, and keeps its identity up to date."""
         now = time.monotonic()
+        self._prompt.discard(question)
         trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
         if trusted and remembered and remembered.root:
-            root = dialect.recognise(remembered.root.handle)
-            if root and (root.fsid, root.changed) == (remembered.fsid, remembered.changed):
+            calls = dialect.connection.calls
+            if _is_unchanged(dialect, remembered):
+                if dialect.connection.calls == calls + 1 and time.monotonic() - now < _PROMPT:
+                    self._prompt.add(question)
                 return Finding(Verdict.SAME)
             if judge(None, remembered, dialect.recognise).verdict is Verdict.SAME:
                 return Finding(Verdict.SAME, identity=survey(dialect, remembered.root.handle))

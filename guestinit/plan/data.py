@@ -68,7 +68,7 @@ class Decision(NamedTuple):
     action: Optional[Action] = None
     # Whether it needs an address that it does not have. None while answers are awaited.
     trouble: Optional[bool] = False
-    has_lead: bool = False  # a new address is being checked or moved to, so no other is needed yet
+    has_lead: bool = False  # a new address is being checked or moved to
 
 
 class Plan(NamedTuple):

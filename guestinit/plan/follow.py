@@ -7,8 +7,6 @@ from guestinit.plan.arrive import CHECK_SERVER
 from guestinit.plan.data import Action, Decision
 from guestinit.plan.scene import Scene, where
 
-_ACCEPTED = (Verdict.SAME, Verdict.UNPROVEN)
-
 
 class _Passage(NamedTuple):
     """What stands between a group of mounts and an address."""
@@ -26,7 +24,7 @@ class Follower:
 
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
         here = self._scene.ask_about_mount(mount, mount.address)
-        answering = here is None or here.verdict in _ACCEPTED
+        answering = here is None or here.verdict.is_acceptable
         answers = {
             candidate: self._scene.ask_about_mount(mount, candidate.address)
             for candidate in self._alternatives(volume, mount, answering)
@@ -117,7 +115,7 @@ class Follower:
         for member, finding in findings.items():
             volume = scene.volume_of(member)
             shared = f"it shares its connection with {where(member)}"
-            if finding and finding.verdict not in _ACCEPTED:
+            if finding and not finding.verdict.is_acceptable:
                 return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
             if volume and scene.is_paused(volume.name):
                 return _Passage(obstacle=f"{shared}, which is paused")
@@ -146,7 +144,7 @@ class Follower:
         if here.verdict is Verdict.DIFFERENT:
             reason = f"{mount.address} no longer serves this volume: {here.detail}; {remedy}"
             return mounted._replace(state="stale", reason=reason, next=command, trouble=True)
-        trouble = here.verdict not in _ACCEPTED
+        trouble = not here.verdict.is_acceptable
         if refused:
             reason = f"not moving to {refused[0]}: {found[refused[0]].detail}; {remedy}"
             return mounted._replace(state="blocked", reason=reason, next=command, trouble=trouble)

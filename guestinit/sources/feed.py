@@ -10,10 +10,10 @@ from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.jobs import Jobs
+from guestinit.locks import locked
 from guestinit.model import Machine
 from guestinit.schedule import Attempt, Pace, Schedule
 from guestinit.sources.ledger import Ledger
-from guestinit.sources.locks import locked
 from guestinit.sources.record import Answer, Archive, Record
 
 SHARE_PATIENCE = 12.0  # for another process's fetch; a stopped one must not stop ours

@@ -84,7 +84,7 @@ class Sources:
             self._begin()
         if self._metadata:
             changed |= self._poll_feed(self._metadata, self._needs(trouble).listed)
-        needs = self._needs(trouble)
+        needs = self._needs(trouble)  # after the metadata, which may have changed the lists
         if self._cloudapi:
             self._cloudapi.names = frozenset(volume.name for volume in self.wanted().volumes)
             changed |= self._poll_feed(self._cloudapi, needs.anywhere)

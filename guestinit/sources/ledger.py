@@ -7,9 +7,9 @@ from typing import Any, Callable, Optional
 from guestinit import budget
 from guestinit.budget import Bucket, Limit, Purpose
 from guestinit.config import Config
+from guestinit.locks import locked
 from guestinit.model import Machine
 from guestinit.sources import saved
-from guestinit.sources.locks import locked
 from guestinit.store import Store
 
 LOCK_RETRY = 0.25

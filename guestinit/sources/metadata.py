@@ -8,7 +8,7 @@ from guestinit.config import Config
 from guestinit.inputs import text
 from guestinit.jobs import Jobs
 from guestinit.mdata.protocol import MetadataError, RefusedError, TooLargeError
-from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Machine
+from guestinit.model import ADDRESSES_KEY, NICS_KEY, OWNER_KEY, PLATFORM_KEYS, Machine
 from guestinit.schedule import metadata_pace
 from guestinit.sources import cns
 from guestinit.sources.feed import Feed
@@ -17,8 +17,6 @@ from guestinit.sources.record import Answer
 MOST_REQUESTS = 4
 DOCKER_KEY, SDC_KEY = PLATFORM_KEYS
 LIST_KEYS = (*PLATFORM_KEYS, OWNER_KEY)
-ADDRESSES_KEY = "guestinit:addresses"
-NICS_KEY = "sdc:nics"
 
 
 def wanted_keys(config: Config) -> list[str]:

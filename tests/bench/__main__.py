@@ -16,7 +16,8 @@ from tests.lab.waiting import say
 IN_THE_LAB = [
     *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.network_arrives),
     *(costs.fio, costs.boot, costs.idle, alternatives.alternatives),
-    *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server, stalls.many_servers),
+    *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
+    *(stalls.many_named, stalls.many_listed),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 

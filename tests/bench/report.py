@@ -16,7 +16,8 @@ STALLS = {
     "Planned": ("planned", "stalls"),
     "Once its network arrives": ("network_arrives", "stalls"),
     f"The last of {CROWD} volumes on one server": ("one_server", "stalls"),
-    f"The last of {CROWD} volumes on {CROWD} addresses": ("many_servers", "stalls"),
+    f"The last of {CROWD} addresses, by DNS": ("many_named", "stalls"),
+    f"The last of {CROWD} addresses, by metadata": ("many_listed", "stalls"),
     "Baseline: poll and DNAT": ("alternatives", "stalls"),
 }
 
@@ -60,8 +61,9 @@ def cost_rows(results):
             ours, stock = fio["data"][name], fio["stock"][name]
             ratio = f"{median(ours) / median(stock):.2f} times a stock mount's"
             yield f"fio {name}", f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}"
-    if crowd := results.get("many_servers"):
-        yield f"CPU time to move {CROWD} addresses", f"{median(crowd['cpu']):.1f} s"
+    for part, source in [("many_named", "DNS"), ("many_listed", "metadata")]:
+        if crowd := results.get(part):
+            yield f"CPU time to move {CROWD} addresses by {source}", f"{median(crowd['cpu']):.1f} s"
     if idle := results.get("idle"):
         yield "Resident memory", f"{idle['memory']:.1f} MiB"
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"

@@ -94,8 +94,12 @@ def all_at_once(rig, movers):
     return {**found, "records": rig.verify()}
 
 
-def many_servers(rig, _):
+def many_named(rig, _):
     return all_at_once(rig, rig.crowd(CROWD, "crowd", named=True))
+
+
+def many_listed(rig, _):
+    return all_at_once(rig, rig.crowd(CROWD, "listed", named=False))
 
 
 def one_server(rig, _):

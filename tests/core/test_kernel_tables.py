@@ -1,5 +1,7 @@
 """What the Linux kernel says of its NFS mounts and transports, and what follows from it."""
 
+import os
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -45,7 +47,8 @@ def test_damaged_tables_never_raise(at, noise, junk):
 
 
 @pytest.fixture
-def watcher(tmp_path):
+def watcher(tmp_path, monkeypatch):
+    monkeypatch.setattr(stalls.time, "thread_time", lambda: 0)
     return stalls.Stalls(tmp_path)
 
 
@@ -77,6 +80,39 @@ def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, wat
     assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
     assert (look(26, 15, begun=99), watcher.interval) == (False, 1)
     assert (look(26, 15, begun=100), watcher.interval) == (True, 0.25)
+
+
+def test_counters_that_are_slow_to_read_are_read_less_often(look, watcher, monkeypatch):
+    monkeypatch.setattr(stalls.time, "thread_time", iter([0, 0.03, 1, 9]).__next__)
+    look(1, 1)
+    assert watcher.interval == pytest.approx(0.6)
+    look(2, 2)
+    assert watcher.interval == 1
+
+
+def test_every_transport_is_tried_before_a_socket_is_dropped_though_some_block(
+    tmp_path, monkeypatch
+):
+    files = [tmp_path / str(number) / "dstaddr" for number in range(20)]
+    for file in files:
+        file.parent.mkdir()
+        file.touch()
+    for file in files[1::2]:
+        file.unlink()
+        os.mkfifo(file)  # writing to it waits, as for a transport that is connecting
+    readers = []
+
+    def drop(_):
+        if not readers:
+            assert [file.read_text() for file in files[::2]] == [B] * 10
+            readers.extend(os.open(file, os.O_RDONLY | os.O_NONBLOCK) for file in files[1::2])
+
+    monkeypatch.setattr(sunrpc.sockets, "drop_nfs", drop)
+    sunrpc.repoint(tmp_path, {file.parent.name: B for file in files}, [(A, 2049)])
+    for reader in readers:
+        with open(reader) as written:
+            assert written.read() == B
+    assert len(readers) == 10
 
 
 def test_transports_that_go_while_they_are_listed_are_left_out(tmp_path):

@@ -154,3 +154,18 @@ def test_a_renamed_volume_stays_and_another_on_its_mountpoint_replaces_it():
 @pytest.mark.parametrize("path", ["/mnt/data", "/mnt/data/inner"])
 def test_a_mount_never_covers_another(path):
     assert outcome(decide({A: NEW}, live(A), others={path: "ext4"})) == [("blocked", None)]
+
+
+@pytest.mark.parametrize(
+    ("answers", "other", "has_lead"),
+    [
+        ({A: SILENT}, live(B), True),
+        ({A: SILENT, B: SAME}, live(B), True),
+        ({A: SILENT}, frozen(B), False),
+        ({A: SILENT, B: SILENT}, live(B), False),
+        ({A: SILENT, B: OTHER}, live(B), False),
+    ],
+)
+def test_the_sources_rest_only_while_a_new_address_may_be_the_one(answers, other, has_lead):
+    (decision,) = decide(answers, other, mounts=[AT_A])
+    assert (decision.trouble, decision.has_lead) == (True, has_lead)

@@ -1,11 +1,14 @@
 import socket
 import time
+from types import SimpleNamespace
 
 import pytest
 
+from guestinit.budget import Purpose
 from guestinit.config import Entry
 from guestinit.model import Candidate
 from guestinit.sources import Caller, cns, resolver
+from guestinit.sources import names as names_module
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"
@@ -123,6 +126,37 @@ def test_names_whose_ttl_has_ended_are_looked_up_together(rig, dns, monkeypatch)
 
     assert dns.lookups == 9 + 8
     assert daemon.next_due() > time.monotonic() + 200
+
+
+def test_names_that_fell_silent_apart_come_to_be_looked_up_together(rig, dns, monkeypatch):
+    now = time.monotonic()
+    monkeypatch.setattr(names_module, "time", SimpleNamespace(monotonic=lambda: now))
+    dns.serve("address=/short.test/192.0.2.10")
+    finder = names_module.Names(rig.config, rig.machine, lambda: None, Purpose.BOOT)
+    trouble = dict.fromkeys(["a.short.test", "b.short.test", "well.short.test"])
+
+    def is_done():
+        finder.poll(dict(trouble), complete=True)
+        return not finder.busy()
+
+    def lookups():
+        before = finder.fetches
+        until(is_done)
+        return finder.fetches - before
+
+    assert lookups() == 3
+    for name in ("a.short.test", "b.short.test"):
+        trouble[name] = now = now + (1 if name[0] == "a" else 0.6)
+        assert lookups() == 1
+    for _ in range(3):
+        now = finder.next_due()
+        assert lookups() == 2
+
+
+def test_an_answer_too_long_for_udp_comes_whole(rig, dns):
+    records = [f"192.0.2.{number}" for number in range(1, 61)]
+    dns.serve(*(f"host-record=nas.test,{each}" for each in records))
+    assert addresses(rig.look()) == records
 
 
 @pytest.mark.parametrize("zone", [None, "cns.test", f"inst.{OWNER}.cns.test"])

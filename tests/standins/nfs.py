@@ -23,7 +23,10 @@ class Calls(socketserver.StreamRequestHandler):
             call = self.rfile.read(int.from_bytes(marker, "big") & 0x7FFFFFFF)
             xid, _, _, program, _, procedure = struct.unpack_from(">6I", call)
             reply = struct.pack(">6I", xid, 1, 0, 0, 0, 0) + RESULTS[program, procedure]
-            self.wfile.write(struct.pack(">I", 1 << 31 | len(reply)) + reply)
+            self.send(struct.pack(">I", 1 << 31 | len(reply)) + reply)
+
+    def send(self, reply):
+        self.wfile.write(reply)
 
 
 class Listener(socketserver.ThreadingTCPServer):

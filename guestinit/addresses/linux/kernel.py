@@ -15,11 +15,10 @@ from typing import Optional
 from guestinit.addresses.linux import marks
 from guestinit.addresses.model import IP, Assigned, Link, Network, Route, Rule
 from guestinit.errors import GuestinitError
+from guestinit.linux import netlink
 
 _GET_LINKS, _GET_ADDRESSES, _GET_ROUTES, _GET_RULES = 18, 22, 26, 34
-_ERROR, _DONE = 2, 3
-_REQUEST_DUMP, _INTERRUPTED = 0x301, 0x10
-_HEADER = struct.Struct("=IHHII")
+_INTERRUPTED = 0x10
 _LINK = struct.Struct("=BxHiII")
 _ADDRESS = struct.Struct("=BBBBI")
 _ROUTE = struct.Struct("=BBBBBBBBI")  # a rule has the same shape
@@ -123,7 +122,14 @@ def _attributes(data: bytes) -> dict[int, bytes]:
 
 def _dump(kind: int, shape: struct.Struct) -> list[_Message]:
     for _ in range(10):
-        replies = list(_exchange(kind, bytes(shape.size)))
+        try:
+            replies = list(
+                netlink.exchange(socket.NETLINK_ROUTE, kind, netlink.DUMP, bytes(shape.size))
+            )
+        except OSError as error:
+            if (kind, error.errno) == (_GET_RULES, errno.EOPNOTSUPP):  # no policy routing
+                return []
+            raise
         # A list that changed while it was being read may have gaps.
         if not any(flags & _INTERRUPTED for flags, _ in replies):
             return [
@@ -131,23 +137,3 @@ def _dump(kind: int, shape: struct.Struct) -> list[_Message]:
                 for _, body in replies[:-1]
             ]
     raise GuestinitError("the network configuration is changing too fast to be read")
-
-
-def _exchange(kind: int, request: bytes) -> Iterator[tuple[int, bytes]]:
-    """Each reply's flags and body, the closing one too."""
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE) as netlink:
-        netlink.settimeout(5)
-        netlink.send(_HEADER.pack(_HEADER.size + len(request), kind, _REQUEST_DUMP, 0, 0) + request)
-        while True:
-            data, offset = netlink.recv(65536), 0
-            while offset < len(data):
-                length, reply, flags = _HEADER.unpack_from(data, offset)[:3]
-                body = data[offset + _HEADER.size : offset + length]
-                code = -struct.unpack_from("=i", body)[0] if reply in (_ERROR, _DONE) else None
-                # A kernel without policy routing has no rules.
-                if code and (kind, code) != (_GET_RULES, errno.EOPNOTSUPP):
-                    raise OSError(code, os.strerror(code))
-                yield flags, body
-                if code is not None:
-                    return
-                offset += length + -length % 4

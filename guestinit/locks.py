@@ -24,11 +24,11 @@ def locked(folders: Sequence[Path], name: str, patience: float) -> Iterator[bool
                 flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
                 descriptor = os.open(os.path.join(folder, name), flags, 0o600)
                 files.callback(os.close, descriptor)
-                won = won and _acquire(descriptor, deadline)
+                won = won and acquire(descriptor, deadline)
         yield won
 
 
-def _acquire(descriptor: int, deadline: float) -> bool:
+def acquire(descriptor: int, deadline: float) -> bool:
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
