@@ -71,9 +71,9 @@ class Agent:
         if act:
             self.dispatcher.start(self.plan.decisions, self.upkeep.jobs)
         self.floating.start(floating.inputs(self.sources, self._table), act)
+        self.inquiry.ask()
         if act and changed:
             self._keep_house()
-        self.inquiry.ask()
         return changed
 
     def wait(self, until: float, readers: Iterable[int] = ()) -> None:

@@ -5,7 +5,7 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -13,8 +13,7 @@ from typing import Callable, NamedTuple, Optional
 
 from guestinit import child
 from guestinit.errors import HungError
-from guestinit.linux import libc
-from guestinit.linux.holders import open_paths
+from guestinit.linux import holders, libc
 from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Identity, Mount, Witness, ancestors
 
@@ -97,16 +96,28 @@ def root(mount: Mount) -> _Root:
 def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]:
     """Files that are open on each device, in any mount namespace, those being written first."""
     found: dict[str, set[Witness]] = {device: set() for device in devices}
-    for _, link, target in open_paths(proc):
-        if not target.startswith(("/dev/", "/proc/", "/sys/")):
-            with suppress(OSError):
-                device = libc.cached_stat(link).device
-                if device in found:
-                    # A descriptor's link has the permissions that the file was opened with.
-                    writing = "/fd/" in link and bool(os.lstat(link).st_mode & 0o200)
-                    found[device].add(unwrap(libc.file_handle(link), writing))
+    for link in _links(proc):
+        with suppress(OSError):
+            device = libc.cached_stat(link).device
+            if device in found:
+                # A descriptor's link has the permissions that the file was opened with.
+                writing = "/fd/" in link and bool(os.lstat(link).st_mode & 0o200)
+                found[device].add(unwrap(libc.file_handle(link), writing))
     return {
         device: [file for file in files if file.writing][:_MOST_WRITERS]
         + [file for file in files if not file.writing][:_MOST_READERS]
         for device, files in found.items()
     }
+
+
+def _links(proc: Path) -> Iterator[str]:
+    """Every descriptor that may be on NFS, and one link to each program and working directory."""
+    shared = {}
+    for process in holders.processes(proc).values():
+        if holders.target_of(f"{process}/exe"):  # most are the kernel's threads, which have none
+            for link, target in holders.open_paths(process):
+                if "/fd/" not in link:
+                    shared[target] = link
+                elif not target.startswith(("/dev/", "/proc/", "/sys/")):
+                    yield link
+    yield from shared.values()

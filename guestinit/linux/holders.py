@@ -8,26 +8,31 @@ from pathlib import Path
 from guestinit.model import Holder, is_beneath
 
 
-def open_paths(proc: Path) -> Iterator[tuple[int, str, str]]:
-    """Each process's id, with each of its links in /proc that names a file, and that name."""
-    for pid in filter(str.isdigit, os.listdir(proc)):
-        folder = f"{proc}/{pid}"
-        links = [f"{folder}/cwd", f"{folder}/exe"]
-        with suppress(OSError):
-            links += [f"{folder}/fd/{number}" for number in os.listdir(f"{folder}/fd")]
-        for link in links:
-            try:
-                target = os.readlink(link)
-            except OSError:
-                continue
-            if target.startswith("/"):
-                yield int(pid), link, target
+def processes(proc: Path) -> dict[int, str]:
+    """Each one's folder, by its id."""
+    return {int(pid): f"{proc}/{pid}" for pid in os.listdir(proc) if pid.isdigit()}
+
+
+def target_of(link: str) -> str:
+    try:
+        return os.readlink(link)
+    except OSError:
+        return ""
+
+
+def open_paths(process: str) -> Iterator[tuple[str, str]]:
+    """Each of its links that names a file, and that name."""
+    links = [f"{process}/cwd", f"{process}/exe"]
+    with suppress(OSError):
+        links += [f"{process}/fd/{number}" for number in os.listdir(f"{process}/fd")]
+    return ((link, target) for link in links if (target := target_of(link)).startswith("/"))
 
 
 def holders(proc: Path, mountpoint: str) -> list[Holder]:
     pids = {
         pid
-        for pid, _, target in open_paths(proc)
+        for pid, process in processes(proc).items()
+        for _, target in open_paths(process)
         if target == mountpoint or is_beneath(target, mountpoint)
     }
     found = []

@@ -1,5 +1,6 @@
 """When one search of /proc serves several askers."""
 
+import os
 from types import SimpleNamespace
 
 import pytest
@@ -42,3 +43,19 @@ def test_a_move_needs_no_new_search_but_another_mount_does(searches):
     assert searches(1, MOUNT) == 1
     assert searches(1, MOUNT._replace(address="192.0.2.2")) == 1
     assert searches(1, MOUNT._replace(device="0:51")) == 2
+
+
+def test_no_descriptor_is_left_out_though_two_have_one_name(tmp_path):
+    files = {
+        "exe": "/bin/app",
+        "cwd": "/",
+        "fd/0": "/dev/null",
+        "fd/1": "pipe:[1]",
+        "fd/2": "/data",
+    }
+    for pid, links in {"2": {"cwd": "/kernel"}, "70": files, "71": files}.items():
+        (tmp_path / pid / "fd").mkdir(parents=True)
+        for name, target in links.items():
+            (tmp_path / pid / name).symlink_to(target)
+    found = sorted(map(os.readlink, evidence._links(tmp_path)))
+    assert found == ["/", "/bin/app", "/data", "/data"]
