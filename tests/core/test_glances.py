@@ -19,9 +19,11 @@ class Held(nfs.Calls):
     """Stops part of the way through a reply, for as long as the gate is shut."""
 
     def send(self, reply):
-        self.wfile.write(reply[: self.server.cut])
-        self.server.gate.wait()
-        self.wfile.write(reply[self.server.cut :])
+        cut = self.server.cut  # the test may change it as soon as it has a whole reply
+        self.wfile.write(reply[:cut])
+        if reply[cut:]:
+            self.server.gate.wait()
+            self.wfile.write(reply[cut:])
 
 
 @pytest.fixture
