@@ -143,6 +143,12 @@ class Inquiry:
         self.pursue([])
         self.ask()
 
+    def _suspect_the_others(self) -> None:
+        """Servers often go together, and an idle mount would not tell us."""
+        for question, progress in self._progress.items():
+            if question.is_current and progress.failing_since is None and progress.due < math.inf:
+                progress.due = min(progress.due, progress.asked + 1)
+
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
 
@@ -206,6 +212,7 @@ class Inquiry:
             findings = dict.fromkeys(asked, failure)
         else:
             findings = outcome.result()
+        has_fallen_silent = False
         for question, progress in asked.items():
             if self._progress.get(question) is not progress:
                 continue
@@ -215,6 +222,8 @@ class Inquiry:
             self._changed |= self.findings.get(question) != finding
             self.findings[question] = finding
             well = finding.verdict.is_acceptable
+            if finding.verdict is Verdict.SILENT and question.is_current:
+                has_fallen_silent |= progress.failing_since is None
             progress.failing_since = None if well else progress.failing_since or started
             progress.asked = started
             lasted = now - (progress.failing_since or now)
@@ -225,3 +234,5 @@ class Inquiry:
             else:
                 due = now + (2 if well else _clamp(1, lasted / 4, 15))
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile
+        if has_fallen_silent:
+            self._suspect_the_others()

@@ -14,7 +14,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
-_IDLE_AFTER = 20
+_QUIET_AFTER, _IDLE_AFTER = 4, 20
 _MOST_OF_A_CORE = 0.05  # the counters of hundreds of mounts take long to read
 
 Counters = dict[bytes, list[tuple[int, int]]]
@@ -45,11 +45,9 @@ class Stalls:
     @property
     def interval(self) -> float:
         """Seconds until the next look. Waking up is most of what an idle daemon costs."""
-        return (
-            1
-            if self._quiet_looks > _IDLE_AFTER
-            else min(max(0.25, self._cost / _MOST_OF_A_CORE), 1)
-        )
+        if self._quiet_looks > _IDLE_AFTER:
+            return 1
+        return min(max(0.25, self._cost / _MOST_OF_A_CORE), 1)
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
@@ -58,7 +56,7 @@ class Stalls:
         if totals and totals == self._at_rest:
             self._quiet_looks += 1
             return set()
-        self._quiet_looks = 0
+        was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
         began = time.thread_time()
         counters = parse_counters(self._mountstats.read_bytes())
         self._cost = time.thread_time() - began
@@ -71,8 +69,12 @@ class Stalls:
         self._waiting = {key: self._waiting.get(key, 0) + 1 for key in waiting}
         is_watching = any(looks < _REPORTED_AFTER[-1] for looks in self._waiting.values())
         self._at_rest = totals if counters == self._before and not is_watching else None
+        due = [key[0] for key, looks in self._waiting.items() if looks in _REPORTED_AFTER]
+        # A call that was begun and not sent is waiting for a connection, and any mount's may be
+        # the one. Only after a quiet spell, since a container's own mounts add to the totals too.
+        if was_quiet and counters == self._before:
+            due = list(counters)
         self._before = counters
-        due = (key[0] for key, looks in self._waiting.items() if looks in _REPORTED_AFTER)
         return {mountinfo.unescape(os.fsdecode(mountpoint)) for mountpoint in due}
 
     def _read_totals(self) -> Optional[bytes]:

@@ -105,6 +105,7 @@ class Rig(Scenario):
         for at, name, stage in rows:
             if name == move.volume.name and float(at) > move.silenced:
                 began.setdefault(stage, float(at))
+        began.setdefault("asking", began["verifying"])  # a routine lookup may come first
         return {
             "noticing": began["asking"] - move.silenced,
             "asking": began["verifying"] - move.published,

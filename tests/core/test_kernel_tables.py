@@ -82,6 +82,13 @@ def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, wat
     assert (look(26, 15, begun=100), watcher.interval) == (True, 0.25)
 
 
+def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):
+    assert not any(look(5, 5, begun=5) for _ in range(8))
+    assert [look(5, 5, begun) for begun in range(6, 12)] == [True] + [False] * 5
+    assert not any(look(5, 5, begun=11) for _ in range(8))
+    assert not look(6, 6, begun=12)
+
+
 def test_counters_that_are_slow_to_read_are_read_less_often(look, watcher, monkeypatch):
     monkeypatch.setattr(stalls.time, "thread_time", iter([0, 0.03, 1, 9]).__next__)
     look(1, 1)
