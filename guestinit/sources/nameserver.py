@@ -14,6 +14,7 @@ import dns.exception
 import dns.message
 import dns.query
 import dns.rcode
+import dns.rdatatype
 
 NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 _ANY_ID = bytes(2)
@@ -84,5 +85,5 @@ def _interpret(response: dns.message.Message) -> Reply:
         chain = response.resolve_chaining()
         if chain.answer:
             return Reply(code, tuple(record.address for record in chain.answer), chain.minimum_ttl)
-    soas = [rrset for rrset in response.authority if rrset.rdtype.name == "SOA"]
+    soas = [rrset for rrset in response.authority if rrset.rdtype == dns.rdatatype.SOA]
     return Reply(code, ttl=min(soas[0].ttl, soas[0][0].minimum)) if soas else Reply(code)
