@@ -2,9 +2,10 @@
 
 import logging
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple, Optional
 
-from guestinit import child
+from guestinit import child, threads
 from guestinit.agent import mountpoints
 from guestinit.agent.memory import Claims
 from guestinit.brands.base import Brand
@@ -37,7 +38,10 @@ class Performer:
 
     def perform(self, action: Action, volume: Optional[Volume]) -> Done:
         if action.kind == "move":
-            return Done(remark=self._brand.move(action.mounts, action.address))
+            remark = self._brand.move(action.mounts, action.address)
+            if action.planned:
+                threads.submit(partial(self._brand.recover_replies, action.address))
+            return Done(remark=remark)
         if action.kind == "unmount":
             self._unmount(action.mounts[0], force=False)
             self._claims.set(action.mounts[0].mountpoint, None)

@@ -100,6 +100,10 @@ class Brand(ABC):
         any remark for the record."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
 
+    def recover_replies(self, address: str) -> None:
+        """After a planned move to this address, sees to the calls that it cut off. Blocks."""
+        return
+
     def flush(self, mount: Mount, timeout: float) -> bool:
         """Writes out a busy mount's data, if it can. Only for a server that answers."""
         return False

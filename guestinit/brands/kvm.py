@@ -22,6 +22,7 @@ from guestinit.linux import (
     mounting,
     nfsfs,
     redirect,
+    resend,
     sockets,
 )
 from guestinit.linux.repoint import Move, Repointer
@@ -141,6 +142,13 @@ class Kvm(Brand):
             self._repoints.do(move)
         watched = {m.first_address for m in mounts if m.version == 3 and self.has_locks(m)}
         return locks.reclaim_if_restarted(watched, address) if watched else None
+
+    def recover_replies(self, address: str) -> None:
+        mounts = [mount for mount in self.observe().nfs if mount.address == address]
+        # Version 4 answers a copy, or closes the connection.
+        if mount := next((mount for mount in mounts if mount.version == 3), None):
+            paths = {each.mountpoint for each in mounts}
+            resend.recover(partial(self._stalls.counters, paths), partial(self.reconnect, mount))
 
     def has_locks(self, mount: Mount) -> bool:
         return mount.device in nfsfs.parse_locks(machine.read(self.root / "proc/locks"))

@@ -3,6 +3,7 @@
 import os
 import re
 import time
+from collections.abc import Container
 from pathlib import Path
 from typing import Optional
 
@@ -29,6 +30,10 @@ def parse_counters(mountstats: bytes) -> Counters:
             mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
             counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
     return counters
+
+
+def _path(mountpoint: bytes) -> str:
+    return mountinfo.unescape(os.fsdecode(mountpoint))
 
 
 class Stalls:
@@ -75,7 +80,12 @@ class Stalls:
         if was_quiet and counters == self._before:
             due = list(counters)
         self._before = counters
-        return {mountinfo.unescape(os.fsdecode(mountpoint)) for mountpoint in due}
+        return set(map(_path, due))
+
+    def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
+        """Those of these mounts' transports. Any thread may ask."""
+        found = parse_counters(self._mountstats.read_bytes())
+        return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
 
     def _read_totals(self) -> Optional[bytes]:
         try:

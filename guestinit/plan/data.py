@@ -52,6 +52,7 @@ class Action(NamedTuple):
     finding: Optional[Finding] = None
     asked: bool = False  # by an operator
     force: bool = False
+    planned: bool = False  # a move from an address that still answers
 
 
 class Decision(NamedTuple):

@@ -40,7 +40,8 @@ class Follower:
             if here and not answering:
                 why = f"{mount.address}: {here.detail}; {why}"
             if kind == "move":
-                action = Action("move", candidate.address, why, self._members(mount))
+                members = self._members(mount)
+                action = Action("move", candidate.address, why, members, planned=answering)
             else:
                 action = Action("remount", candidate.address, why, (mount,))
             reason = passages[candidate].obstacle or f"moving to {candidate.address}"

@@ -49,6 +49,23 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
     scenario.verify()
 
 
+@pytest.mark.parametrize("strategy", ["repoint", "redirect"])
+def test_a_write_that_the_server_is_busy_with_survives_a_planned_move(lab, scenario, strategy):
+    lab.configure(f'strategy = "{strategy}"')
+    volume = scenario.add(options="vers=3,timeo=6000")  # the kernel will not ask again in time
+    scenario.start()
+    lab.run(f"fsfreeze --freeze {volume.export.on_disk()}")
+    try:
+        lab.wait_until(lambda: "D" in lab.run("ps -o stat= -C nfsd").stdout)
+        scenario.announce(volume, volume.server.add_address())
+        lab.daemon.refresh()
+        lab.wait_for(volume.name, address=volume.server.address)
+    finally:
+        lab.run(f"fsfreeze --unfreeze {volume.export.on_disk()}")
+    volume.writer.wait_for_progress(timeout=30)
+    scenario.verify()
+
+
 def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
     rivalled = scenario.add("rivalled", "vers=4.1", named=True)
     scenario.start()
