@@ -38,7 +38,7 @@ class Performer:
 
     def perform(self, action: Action, volume: Optional[Volume]) -> Done:
         if action.kind == "move":
-            remark = self._brand.move(action.mounts, action.address)
+            remark = self._brand.move(action.mounts, action.address, action.planned)
             if action.planned:
                 threads.submit(partial(self._brand.recover_replies, action.address))
             return Done(remark=remark)

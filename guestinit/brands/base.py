@@ -95,7 +95,7 @@ class Brand(ABC):
         """What the kernel itself knows of these mounts, by device, without asking a server."""
         return {}
 
-    def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
+    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> Optional[str]:
         """Moves one `Mount.group` with its files open, and returns once I/O gets through, with
         any remark for the record."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")

@@ -50,7 +50,7 @@ def _redirected_from(mount: Mount) -> str:
 
 
 def _await_io(moves: Sequence[Move]) -> None:
-    paths = [min((m.mountpoint for m in mounts if m.mountpoint), key=len) for mounts, _ in moves]
+    paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
 
     def touch() -> None:
         for path in paths:
@@ -132,8 +132,8 @@ class Kvm(Brand):
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
         return self._evidence.gather(mounts)
 
-    def move(self, mounts: Sequence[Mount], address: str) -> Optional[str]:
-        move = Move(mounts, address)
+    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> Optional[str]:
+        move = Move(mounts, address, planned)
         if original := _redirected_from(mounts[0]):
             self._redirects.point(original, address, {mount.port for mount in mounts})
             _await_io([move])
@@ -145,7 +145,7 @@ class Kvm(Brand):
 
     def recover_replies(self, address: str) -> None:
         mounts = [mount for mount in self.observe().nfs if mount.address == address]
-        # Version 4 answers a copy, or closes the connection.
+        # Version 4 answers a copy, with an order to wait that nothing can cut short.
         if mount := next((mount for mount in mounts if mount.version == 3), None):
             paths = {each.mountpoint for each in mounts}
             resend.recover(partial(self._stalls.counters, paths), partial(self.reconnect, mount))

@@ -19,6 +19,7 @@ _TIMEOUT = 20
 class Move(NamedTuple):
     mounts: Sequence[Mount]  # one group
     address: str
+    planned: bool = False
 
 
 class Repointer:
@@ -44,9 +45,10 @@ class Repointer:
         """No two of the moves may share an address. `mounts` are all that there are."""
         targets: dict[str, str] = {}
         vacated: set[tuple[str, int]] = set()
+        working: set[str] = set()
         with self._lock:
             transports = sunrpc.transports(self._switches)
-            for members, address in moves:
+            for members, address, planned in moves:
                 owned = trails.owned(members, mounts, transports, self._trails)
                 # An earlier attempt may have rewritten them all, and left the old sockets standing.
                 earlier = self._trails.get(members[0].first_address)
@@ -54,14 +56,15 @@ class Repointer:
                 self._leave(members, Trail(frozenset(owned), frozenset({address, *former})))
                 targets |= {name: address for name, at in owned.items() if at != address}
                 vacated |= {(old, mount.port) for old in former for mount in members}
+                working.update(owned if planned else ())
             self._write()
-        work = partial(sunrpc.repoint, self._switches, targets, vacated)
+        work = partial(sunrpc.repoint, self._switches, targets, vacated, working)
         child.call(work, _TIMEOUT, f"repointing {moves[0].mounts[0].group}")
 
     def confirm(self, moves: Sequence[Move]) -> None:
         """Notes that I/O has got through at the new addresses."""
         with self._lock:
-            for members, address in moves:
+            for members, address, _ in moves:
                 if trail := self._trails.get(members[0].first_address):
                     self._leave(members, trail._replace(addresses=frozenset({address}), ended=True))
             self._write()

@@ -2,7 +2,8 @@
 
 import os
 import threading
-from collections.abc import Collection, Mapping
+import time
+from collections.abc import Collection, Container, Mapping
 from contextlib import suppress
 from ipaddress import IPv4Address
 from pathlib import Path
@@ -10,6 +11,8 @@ from pathlib import Path
 from guestinit.linux import sockets
 
 SWITCHES = "sys/kernel/sunrpc/xprt-switches"
+_NO_TASKS = b"\ntasks_queuelen=0\n"
+_LULL_WITHIN = 1  # seconds
 
 
 def transports(switches: Path) -> dict[str, str]:
@@ -33,12 +36,40 @@ def _names(folder: str) -> list[str]:
     return []
 
 
+def _rewrite_in_lull(folder: str, text: bytes, deadline: float) -> bool:
+    """A request that is cut off while the server works on it costs its caller many seconds."""
+    with (
+        suppress(OSError),
+        open(f"{folder}/xprt_info", "rb", 0) as info,
+        open(os.open(f"{folder}/dstaddr", os.O_WRONLY), "wb", 0) as address,
+    ):
+        while _NO_TASKS not in os.pread(info.fileno(), 1024, 0):
+            if time.monotonic() > deadline:
+                return False
+            time.sleep(0.001)
+        address.write(text)
+        return True
+    return False
+
+
 def repoint(
-    switches: Path, targets: Mapping[str, str], vacated: Collection[sockets.Server]
+    switches: Path,
+    targets: Mapping[str, str],
+    vacated: Collection[sockets.Server],
+    working: Container[str] = (),
 ) -> None:
-    """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks."""
+    """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks.
+
+    Those that are still `working` first get a moment to finish their calls.
+    """
     # The file takes an IPv6 address too, and then every call on the mount fails.
-    waiting = [(name, str(IPv4Address(address)).encode()) for name, address in targets.items()]
+    texts = {name: str(IPv4Address(address)).encode() for name, address in targets.items()}
+    deadline = time.monotonic() + _LULL_WITHIN
+    waiting = [
+        (name, text)
+        for name, text in texts.items()
+        if not (name in working and _rewrite_in_lull(f"{switches}/{name}", text, deadline))
+    ]
     failures: list[OSError] = []
 
     def rewrite() -> None:

@@ -97,6 +97,24 @@ def test_counters_that_are_slow_to_read_are_read_less_often(look, watcher, monke
     assert watcher.interval == 1
 
 
+@pytest.mark.parametrize(("tasks", "waits"), [([0], 0), ([2, 10, 0], 2)])
+def test_a_working_transport_is_repointed_between_calls(tmp_path, monkeypatch, tasks, waits):
+    (tmp_path / "xprt").mkdir()
+    address, queue, seen = tmp_path / "xprt/dstaddr", iter(tasks), []
+    address.write_text("192.0.2.1")
+
+    def next_look():
+        (tmp_path / "xprt/xprt_info").write_text(f"src_port=700\ntasks_queuelen={next(queue)}\n")
+
+    next_look()
+    monkeypatch.setattr(sunrpc, "_LULL_WITHIN", 60)
+    monkeypatch.setattr(
+        sunrpc.time, "sleep", lambda _: (seen.append(address.read_text()), next_look())
+    )
+    sunrpc.repoint(tmp_path, {"xprt": "192.0.2.2"}, [], working={"xprt"})
+    assert (seen, address.read_text()) == (["192.0.2.1"] * waits, "192.0.2.2")
+
+
 def test_every_transport_is_tried_before_a_socket_is_dropped_though_some_block(
     tmp_path, monkeypatch
 ):
