@@ -1,21 +1,34 @@
 #!/bin/bash
-# Builds the lab's guest, a stock Debian 12, into the folder $1. Runs as root.
+# Builds the lab's guest, a stock Debian of the suite $2, into the folder $1. Runs as root.
+# A suite such as trixie-backports takes only its kernel from there.
 # Any change to this file builds a new image. What changes often belongs in inside/.
 set -euo pipefail
 out=$1
+suite=$2
+release=${suite%-backports}
 root=$out/root
 
 packages=(
-    linux-image-cloud-amd64 systemd-sysv udev kmod dbus
-    nfs-common nfs-kernel-server rpcbind autofs dnsmasq-base iproute2 nftables conntrack
+    systemd-sysv udev kmod dbus
+    nfs-common nfs-kernel-server nfs-ganesha nfs-ganesha-vfs rpcbind autofs
+    dnsmasq-base iproute2 nftables conntrack
     python3 python3-{click,dnspython,cachetools,tenacity,pyroute2,cryptography}
     procps psmisc e2fsprogs strace fio openssh-client iputils-ping
 )
 # These conflict with systemd, so they wait in /opt/debs for the tests that boot under them.
 other_inits=(sysvinit-core initscripts sysv-rc insserv startpar openrc libeinfo1 librc1)
+[ "$release" = bookworm ] || other_inits=(sysvinit-core)
 
 # The machine's own Debian mirror and proxy. With no mirror, as on Ubuntu, mmdebstrap picks one.
 mirror=$(apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | sed -n 1p)
+sources=(${mirror:+"$mirror"})
+if [ "$suite" = "$release" ]; then
+    packages+=(linux-image-cloud-amd64)
+else
+    packages+=("linux-image-cloud-amd64/$suite")
+    mirror=${mirror:-http://deb.debian.org/debian}
+    sources=("deb $mirror $release main" "deb $mirror $suite main")
+fi
 options=()
 while read -r setting; do
     options+=("--aptopt=$setting")
@@ -27,9 +40,10 @@ INITRD=No mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --customize-hook='mkdir -p "$1/opt/debs" && cd "$1/opt/debs" &&
         APT_CONFIG=$MMDEBSTRAP_APT_CONFIG apt-get download '"${other_inits[*]}" \
-    bookworm "$root" ${mirror:+"$mirror"}
+    "$release" "$root" "${sources[@]}"
 
-chroot "$root" python3 -m compileall -qq -j0 /usr/lib/python3.11 /usr/lib/python3 || true
+python=$(readlink "$root/usr/bin/python3")
+chroot "$root" python3 -m compileall -qq -j0 "/usr/lib/$python" /usr/lib/python3 || true
 
 cat >"$root/lab-init" <<'INIT'
 #!/bin/sh
@@ -45,8 +59,8 @@ chmod +x "$root/lab-init"
 
 # A copy of the guest's Python, with which the host compiles bytecode for it.
 mkdir -p "$out/python/"{bin,lib}
-cp "$root/usr/bin/python3.11" "$out/python/bin/"
-cp -a "$root/usr/lib/python3.11" "$out/python/lib/"
+cp "$root/usr/bin/$python" "$out/python/bin/python3"
+cp -a "$root/usr/lib/$python" "$out/python/lib/"
 cp -L "$root"/usr/lib/x86_64-linux-gnu/{ld-linux-x86-64.so.2,lib{c,m}.so.6,lib{z,expat}.so.1} \
     "$out/python/lib/"
 

@@ -30,14 +30,15 @@ def ensure_image():
     missing = [package for tool, package in TOOLS.items() if not shutil.which(tool, path=path)]
     if missing:
         raise LabError(f"the lab needs {', '.join(missing)}: run `make setup`")
-    image = cache_folder() / f"image-{hashlib.sha256(RECIPE.read_bytes()).hexdigest()[:12]}"
+    suite = os.environ.get("GUESTINIT_LAB_SUITE") or "bookworm"
+    image = cache_folder() / f"{suite}-{hashlib.sha256(RECIPE.read_bytes()).hexdigest()[:12]}"
     if image.exists():
         return image
 
     say(f"building the guest's image in {image}; this takes a few minutes, once")
     unfinished = tempfile.mkdtemp(prefix="unfinished-", dir=image.parent)
     sudo = ["sudo", "--preserve-env=http_proxy,https_proxy"] if os.geteuid() else []
-    if subprocess.run([*sudo, "bash", RECIPE, unfinished]).returncode:
+    if subprocess.run([*sudo, "bash", RECIPE, unfinished, suite]).returncode:
         raise LabError(f"the image did not build; what is left of it is in {unfinished}")
     os.rename(unfinished, image)
     return image

@@ -9,12 +9,13 @@ from tests.lab.machine import Machine
 from tests.lab.names import Dns
 from tests.lab.network import Network
 from tests.lab.reset import reset
-from tests.lab.servers import Server
+from tests.lab.servers import FLAVOURS
 from tests.lab.waiting import wait_until
 from tests.lab.writer import Writer
 from tests.standins.metadata import MetadataHost
 
 BOOT_TIMEOUT = 240
+EVENTS = "/var/lib/guestinit/events.jsonl"
 # SIGINT to init is Ctrl-Alt-Del, a clean reboot under systemd and sysvinit alike.
 REBOOT = "kill -INT 1"
 
@@ -48,7 +49,7 @@ class Lab(Guest):
         if server:
             self._spare_servers.remove(server)
         else:
-            server = Server(self.network, flavour)
+            server = FLAVOURS[flavour](self.network, flavour)
             server.power_on()
         self.servers.append(server)
         server.add_address(address, subnet)
@@ -83,6 +84,9 @@ class Lab(Guest):
         result = self.guestinit("status", "--json")
         assert result.returncode in (0, 3), result
         return json.loads(result.stdout)
+
+    def events(self):
+        return list(map(json.loads, (self.read(EVENTS) or "").splitlines()))
 
     def reboot(self, hard=False, wait=True, timeout=BOOT_TIMEOUT):
         """Keeps the root disk, the metadata, DNS and this test's servers with their data.

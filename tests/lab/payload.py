@@ -35,5 +35,5 @@ def compile_bytecode(python, tree):
     compileall = ["-S", "-m", "compileall", "-qq", "-d", "/opt/lab", tree]
     with contextlib.suppress(OSError):
         subprocess.run(
-            [*loader, python / "bin/python3.11", *compileall], env={"PYTHONHOME": str(python)}
+            [*loader, python / "bin/python3", *compileall], env={"PYTHONHOME": str(python)}
         )

@@ -4,7 +4,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Optional
 
-from tests.lab.servers import Export
+from tests.lab.exports import Export
 from tests.lab.writer import Writer
 
 PROTOCOLS = {"v3": "vers=3", "v3-nconnect": "vers=3,nconnect=4", "v4.1": "vers=4.1"}

@@ -1,92 +1,20 @@
-"""The kernel's NFS server, once for each namespace, and its exports."""
+"""The lab's NFS servers, each in a namespace of its own: Linux's, NFS-Ganesha, and a stand-in
+for sdc-nfs."""
 
-import itertools
 import shlex
-from dataclasses import dataclass
 
+from tests.lab.exports import Export, serial_numbers
 from tests.lab.network import TUNING, Namespace, ip, placed
+from tests.lab.waiting import wait_until
 
 LEASE = GRACE = 10  # seconds; the least that the kernel takes
-FLAVOURS = {
-    "default": "-V 3 -V 4",
-    "triton1": "-V 3 -N 4",  # Triton's storage server, version 1: no lock manager either
-    "v4": "-N 3 -V 4",
-    "v4.1": "-N 3 -V 4 -N 4.0",
-}
-DISKS = "/var/lib/lab/disks"
-serial_numbers = itertools.count(1000)
-
-
-@dataclass
-class Export:
-    """A file system of its own, exported at its root, so every export's root is inode 2."""
-
-    server: "Server"
-    path: str
-    fsid: int
-    options: str
-    disk: str = ""
-
-    @property
-    def source(self):
-        """`ADDRESS:PATH`, with the server's newest address."""
-        return self.at(self.server.address)
-
-    def at(self, host):
-        return f"[{host}]:{self.path}" if ":" in host else f"{host}:{self.path}"
-
-    def on_disk(self, name=""):
-        """Where the guest can reach a file on the server's disk, without NFS."""
-        return f"/proc/{self.server.namespace.pid}/root{self.path}/{name}"
-
-    def read_bytes(self, name):
-        return self.server.guest.read_bytes(self.on_disk(name))
-
-    def read(self, name):
-        return self.server.guest.read(self.on_disk(name))
-
-    def write(self, name, data):
-        self.server.guest.write(self.on_disk(name), data)
-
-    def listdir(self):
-        return [name for name in self.server.guest.listdir(self.on_disk()) if name != "lost+found"]
-
-    def locks(self, name):
-        """The server's lines of /proc/locks for this file."""
-        return self.server.guest.call("locks", self.on_disk(name))
-
-    def rival_can_lock(self, name):
-        return self.server.guest.call("try_lock", self.on_disk(name))
-
-    def recreate(self, fsid=None):
-        """Puts a new, empty volume at the same path, with a new fsid unless one is given."""
-        self.remove()
-        self.fsid, self.disk = fsid or next(serial_numbers), ""
-        self.attach()
-        self.server.exports.append(self)
-
-    def remove(self):
-        self.server.run(f"exportfs -u {shlex.quote('*:' + self.path)}\n{self.discard_script()}")
-        self.server.exports.remove(self)
-
-    def discard_script(self):
-        return f"umount -l {shlex.quote(self.path)}\nrm {self.disk}\n"
-
-    def attach(self):
-        path, create = shlex.quote(self.path), ""
-        if not self.disk:
-            self.disk = f"{DISKS}/{next(serial_numbers)}"
-            create = f"mke2fs -q -t ext4 -b 4096 -N 8192 -O ^has_journal {self.disk} 512M"
-        options = f"rw,insecure,no_root_squash,no_subtree_check,fsid={self.fsid},{self.options}"
-        self.server.run(f"""
-            mkdir -p {DISKS} {path}
-            {create}
-            mount -t ext4 -o loop,noinit_itable {self.disk} {path}
-            exportfs -i -o {options.rstrip(",")} '*':{path}
-        """)
 
 
 class Server:
+    """A machine with addresses and disks. A subclass runs its NFS service."""
+
+    daemons = ""  # those that outlive a restart of the service
+
     def __init__(self, network, flavour):
         self.network = network
         self.guest = network.guest
@@ -105,7 +33,9 @@ class Server:
         return self.namespace.run(command, **options)
 
     def export(self, path="/exports/data", fsid=None, options=""):
-        export = Export(self, path, fsid or next(serial_numbers), options)
+        return self.add(Export(self, path, fsid or next(serial_numbers), options))
+
+    def add(self, export):
         export.attach()
         self.exports.append(export)
         return export
@@ -156,6 +86,99 @@ class Server:
             self.run("nft delete table inet hole")
         self._is_hidden = False
 
+    def restart(self, move=False, new_fsid=False, subnet="main"):
+        """A reboot: opens and locks are forgotten, and a grace period follows."""
+        self.stop()
+        if move:
+            self.move(subnet=subnet)
+        if new_fsid:
+            self.renumber()
+        self.start()
+
+    def migrate(self):
+        """To another compute node: the same address and files, with new handles."""
+        self.stop()
+        for export in self.exports:
+            export.fsid = export.number = next(serial_numbers)
+            self.run(self.export_script(export))
+        self.start()
+
+    def renumber(self):
+        raise NotImplementedError(f"a {self.flavour} server's fsid is part of its handles")
+
+    def export_script(self, export):
+        return ""
+
+    def withdraw(self, export):
+        """Stops serving an export that has left `exports`."""
+
+    def power_on(self):
+        """Builds the server, also after the guest has rebooted, from what this object knows."""
+        self.namespace = Namespace(self.guest, self.network.switch)
+        self.run(TUNING)
+        self.network.plug(self.namespace.pid, "eth0", "eth1")
+        self.run(
+            ip("link set lo up", "link set eth0 up", "link set eth1 up")
+            + f"echo server{self.namespace.pid} >/proc/sys/kernel/hostname\n"
+            "mount -t tmpfs -o mode=755 run /run\n"
+            "mount -t tmpfs -o mode=755 state /var/lib/nfs\n"
+            "cd /var/lib/nfs\n"
+            "mkdir sm sm.bak /run/rpcbind\n"
+            f"rpcbind; {self.daemons}",
+            lasting=True,
+        )
+        for export in self.exports:
+            export.attach()
+        if self.running:
+            self.start(grace=False)
+        addresses, self.addresses = self.addresses, []
+        self.set_addresses(addresses)
+        self._is_hidden = False
+
+    def clear(self):
+        """Makes it fit for the next test."""
+        self.set_addresses([])
+        self.former_addresses.clear()
+        exports, self.exports = self.exports, []
+        self.run(self.clear_script() + "".join(e.discard_script() for e in reversed(exports)))
+
+
+class Linux(Server):
+    VERSIONS = {  # noqa: RUF012
+        "default": "-V 3 -V 4",
+        "triton1": "-V 3 -N 4",  # as Triton's first server: no lock manager either
+        "v4": "-N 3 -V 4",
+        "v4.1": "-N 3 -V 4 -N 4.0",
+    }
+    END_GRACE = """
+        for switch in nfsd/v4_end_grace lockd/nlm_end_grace; do
+            echo Y 2>/dev/null >/proc/fs/$switch || true
+        done
+    """
+    lease = LEASE
+
+    @property
+    def daemons(self):
+        helpers = {
+            "triton1": "rpc.mountd -p 1892 -N 4",
+            "default": "rpc.statd --no-notify; nfsdcld; rpc.mountd",
+        }.get(self.flavour, "nfsdcld; rpc.mountd -N 2 -N 3")
+        return (
+            "mkdir nfsdcld /run/rpc_pipefs; : >etab; : >rmtab\n"
+            "mount -t nfsd nfsd /proc/fs/nfsd\n"
+            f"mount -t rpc_pipefs pipes /run/rpc_pipefs\n{helpers}"
+        )
+
+    def export_script(self, export):
+        options = f"rw,insecure,no_root_squash,no_subtree_check,fsid={export.fsid},{export.options}"
+        return f"exportfs -i -o {options.rstrip(',')} '*':{shlex.quote(export.path)}"
+
+    def withdraw(self, export):
+        self.run(["exportfs", "-u", f"*:{export.path}"])
+
+    def clear_script(self):
+        return f"exportfs -ua\n{self.END_GRACE}\n"
+
     def stop(self):
         """Stops nfsd and lockd, which forget opens and locks. The address refuses connections."""
         # The guest's one lockd outlives any server, and would keep its locks.
@@ -169,61 +192,94 @@ class Server:
 
     def start(self, grace=True):
         """With `grace`, as after a crash: tells version 3 clients, and waits for reclaims."""
-        script = f"rpc.nfsd {FLAVOURS[self.flavour]} -G {GRACE} -L {LEASE} 4\n"
+        script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {GRACE} -L {self.lease} 4\n"
         if self.flavour == "triton1":
             script += "for version in 1 3 4; do rpcinfo -d 100021 $version; done\n"
         elif grace:
             script += "sm-notify -f -m 1\n"
-        self.run(script, lasting=True)
+        self.run(script + ("" if grace else self.END_GRACE), lasting=True)
         self.running = True
-        if not grace:
-            self.end_grace()
 
-    def restart(self):
-        self.stop()
-        self.start()
 
-    def end_grace(self):
-        self.run("""
-            for switch in nfsd/v4_end_grace lockd/nlm_end_grace; do
-                echo Y 2>/dev/null >/proc/fs/$switch || true
-            done
-        """)
+class Program(Server):
+    """A server that is one process, which runs while there is something to export."""
 
-    def power_on(self):
-        """Builds the server, also after the guest has rebooted, from what this object knows."""
-        self.namespace = Namespace(self.guest, self.network.switch)
-        self.run(TUNING)
-        self.network.plug(self.namespace.pid, "eth0", "eth1")
-        daemons = {
-            "triton1": "rpc.mountd -p 1892 -N 4",
-            "default": "rpc.statd --no-notify; nfsdcld; rpc.mountd",
-        }.get(self.flavour, "nfsdcld; rpc.mountd -N 2 -N 3")
-        self.run(
-            ip("link set lo up", "link set eth0 up", "link set eth1 up")
-            + f"echo server{self.namespace.pid} >/proc/sys/kernel/hostname\n"
-            "mount -t tmpfs -o mode=755 run /run\n"
-            "mount -t tmpfs -o mode=755 state /var/lib/nfs\n"
-            "cd /var/lib/nfs\n"
-            "mkdir sm sm.bak nfsdcld /run/rpc_pipefs /run/rpcbind\n"
-            ": >etab; : >rmtab\n"
-            "mount -t nfsd nfsd /proc/fs/nfsd\n"
-            "mount -t rpc_pipefs pipes /run/rpc_pipefs\n"
-            f"rpcbind; {daemons}",
-            lasting=True,
-        )
+    process = None
+
+    def add(self, export):
+        super().add(export)
+        self.withdraw(None)
+        return export
+
+    def withdraw(self, _):
         if self.running:
+            self.stop()
             self.start(grace=False)
-        for export in self.exports:
-            export.attach()
-        addresses, self.addresses = self.addresses, []
-        self.set_addresses(addresses)
-        self._is_hidden = False
 
-    def clear(self):
-        """Makes it fit for the next test."""
-        self.set_addresses([])
-        self.former_addresses.clear()
-        self.run("exportfs -ua\n" + "".join(e.discard_script() for e in reversed(self.exports)))
-        self.exports = []
-        self.end_grace()
+    def stop(self):
+        if self.process:
+            self.process.kill()
+        self.process, self.running = None, False
+
+    def start(self, grace=True):
+        self.process, self.running = None, True
+        if self.exports:
+            command, ready = self.launch(grace)
+            self.process = process = self.namespace.spawn(command, lasting=True)
+            wait_until(lambda: ready in process.output(), process.output)
+
+    def clear_script(self):
+        self.withdraw(None)
+        return "rm -rf /var/lib/nfs/ganesha /var/lib/nfs/sm*/*\n"
+
+
+class Ganesha(Program):
+    daemons = "rpc.statd --no-notify"
+
+    def renumber(self):
+        """On version 4 too, where Triton's fsid stays."""
+        for export in self.exports:
+            export.fsid = next(serial_numbers)
+
+    def start(self, grace=True):
+        super().start(grace)
+        if grace:
+            self.run("sm-notify -f -m 1", lasting=True)
+
+    def launch(self, grace):
+        exports = "".join(
+            f"""EXPORT {{
+                Export_Id = {e.number}; Filesystem_Id = {e.fsid}.0;
+                Path = "{e.path}"; Pseudo = "{e.path}";
+                Access_Type = RW; Squash = No_Root_Squash; SecType = sys; Protocols = 3, 4;
+                Attr_Expiration_Time = 0; {e.options}
+                FSAL {{ Name = VFS; }}
+            }}\n"""
+            for e in self.exports
+        )
+        settings = f"""
+            NFS_CORE_PARAM {{ Protocols = 3, 4; Enable_RQUOTA = false; }}
+            NFS_KRB5 {{ Active_krb5 = false; }}
+            MDCACHE {{ Dir_Chunk = 0; }}
+            NFSV4 {{
+                Lease_Lifetime = {LEASE}; Grace_Period = {GRACE};
+                Graceless = {str(not grace).lower()};
+            }}
+            {exports}"""
+        self.guest.write(f"/proc/{self.namespace.pid}/root/run/ganesha.conf", settings)
+        command = "ganesha.nfsd -F -f /run/ganesha.conf -L STDERR -p /run/ganesha.pid"
+        return f"mkdir -p /var/lib/nfs/ganesha /run/ganesha; exec {command}", "SERVER INITIALIZED"
+
+
+class SdcNfs(Program):
+    """Its fsid is new at every start, and its handles outlast a migration."""
+
+    def renumber(self):
+        pass
+
+    def launch(self, _):
+        database = f"{self.exports[0].disk}.handles"
+        return ["exec", "python3", "-SI", "/opt/lab/tests/standins/nfs.py", database], "serving"
+
+
+FLAVOURS = {**dict.fromkeys(Linux.VERSIONS, Linux), "ganesha": Ganesha, "sdc-nfs": SdcNfs}

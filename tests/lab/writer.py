@@ -11,11 +11,11 @@ PROGRAM = "/opt/lab/tests/lab/inside/writer.py"
 class Writer:
     """Times are on the guest's monotonic clock: see `lab.now()`."""
 
-    def __init__(self, guest, mountpoint, name="records", pause=0.05, lock=True):
+    def __init__(self, guest, mountpoint, name="records", pause=0.05, lock=True, under=""):
         self.guest = guest
         self.name = name
         arguments = [f"{mountpoint}/{name}", pause, "lock" if lock else "nolock"]
-        self.process = guest.spawn(["exec", "python3", "-SI", PROGRAM, *arguments])
+        self.process = guest.spawn(["exec", *under.split(), "python3", "-SI", PROGRAM, *arguments])
         self.pid = self.process.pid
         self._log = b""
         wait_until(self.syncs, lambda: f"the writer to start: {self.process.output()}")

@@ -39,8 +39,8 @@ cp /opt/lab/brands/kvm/systemd/* /usr/lib/systemd/system/
 systemctl --quiet --root=/ enable lab-network.service guestinit.service
 
 # Slow to start, and of no use here.
-systemctl --quiet --root=/ mask nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount rpc-gssd \
-    rpc-svcgssd auth-rpcgss-module rpc-statd-notify fio e2scrub_reap getty.target \
+systemctl --quiet --root=/ mask nfs-ganesha nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount \
+    rpc-gssd rpc-svcgssd auth-rpcgss-module rpc-statd-notify fio e2scrub_reap getty.target \
     serial-getty@ modprobe@ ldconfig kmod-static-nodes timers.target \
     dev-hugepages.mount dev-mqueue.mount sys-fs-fuse-connections.mount \
     sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \

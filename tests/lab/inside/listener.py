@@ -101,7 +101,9 @@ def locks(path):
     found = os.stat(path)
     key = f" {os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino} "
     with open("/proc/locks") as table:
-        return [line.strip() for line in table if key in line and " POSIX " in line]
+        return [
+            line.strip() for line in table if key in line and line.split()[1] in ("POSIX", "OFDLCK")
+        ]
 
 
 def ask_daemon(request):
