@@ -2,7 +2,7 @@
 APT_PACKAGES = \
 	python3-venv git \
 	qemu-system-x86 qemu-utils mmdebstrap debian-archive-keyring e2fsprogs \
-	dnsmasq-base iproute2 nftables openssh-client procps \
+	dnsmasq-base iproute2 jq nftables openssh-client procps \
 	libxml2-utils man-db shellcheck systemd openssl zsh fish python3-pyroute2
 
 BIN = .venv/bin

@@ -1,10 +1,13 @@
 """The settings, as frozen data. `inputs.settings` reads them from files."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import NamedTuple, Optional
 
 DEFAULT_PATH = Path("/etc/guestinit/config.toml")
+# illumos has no /run, and one that we made would be on disk.
+DEFAULT_RUN_DIR = Path("/var/run/guestinit" if os.uname().sysname == "SunOS" else "/run/guestinit")
 EVERY_VOLUME = "*"
 
 
@@ -43,7 +46,7 @@ class Config(NamedTuple):
     path: Path = DEFAULT_PATH
     brand: str = "auto"
     state_dir: Path = Path("/var/lib/guestinit")
-    run_dir: Path = Path("/run/guestinit")
+    run_dir: Path = DEFAULT_RUN_DIR
     strategy: str = "auto"
     metadata: MetadataSettings = MetadataSettings()
     dns: DnsSettings = DnsSettings()
@@ -56,3 +59,4 @@ class Config(NamedTuple):
     paused: frozenset[str] = frozenset()  # volume names, or EVERY_VOLUME
     # Set while the file of pins, pauses and attached addresses is damaged: they are unknown.
     overrides_error: Optional[str] = None
+    on_stale: Optional[str] = None  # for the volumes that do not say

@@ -23,11 +23,11 @@ _SOURCE_FIXES = {
 
 
 def examine(config: Config) -> list[Check]:
-    """Changes no mount, and spends at most one fetch."""
+    """Changes no mount, and spends at most one fetch from each source."""
     status = current(config)
     checks = [*brands.load(config).checks(), *_folders(config), _daemon(status)]
     try:
-        with front.preview(config) as agent:
+        with front.preview(config, thorough=True) as agent:
             checks += [*_sources(agent), *_names(agent), *_volumes(agent, status)]
             problems = report.problems(config, agent.wanted, agent.preview_addresses())
     except GuestinitError as error:
@@ -107,6 +107,8 @@ def _volumes(agent: Agent, status: Document) -> Iterator[Check]:
     for decision in agent.plan.decisions:
         if decision.state != "invalid":
             yield _volume(decision, known.get(decision.name, {}))
+        if warning := agent.cannot_follow(decision):
+            yield warning
 
 
 def _volume(decision: Decision, known: Document) -> Check:

@@ -56,7 +56,7 @@ def plan(config: Config) -> Document:
 
 
 def explain(config: Config, name: str) -> Document:
-    with preview(config) as agent:
+    with preview(config, thorough=True) as agent:
         decision = next((d for d in agent.plan.decisions if d.name == name), None)
         if decision is None:
             raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
@@ -64,7 +64,8 @@ def explain(config: Config, name: str) -> Document:
         now = status.current(config)
         told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
         entry = next(told, report.volume_status(decision))
-        return report.explanation(decision, agent.observed, entry, agent.sources.listings(name))
+        listings, warning = agent.sources.listings(name), agent.cannot_follow(decision)
+        return report.explanation(decision, agent.observed, entry, listings, warning)
 
 
 def holders(config: Config, name: str) -> list[str]:
@@ -139,18 +140,28 @@ def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Op
 
 
 @contextmanager
-def preview(config: Config) -> Iterator["Agent"]:
-    """An agent that has looked at everything and changed nothing."""
+def preview(config: Config, thorough: bool = False) -> Iterator["Agent"]:
+    """An agent that has looked at everything and changed nothing.
+
+    If `thorough`, it has also asked CloudAPI about volumes that no other source could follow.
+    """
     from guestinit.agent.loop import Agent
     from guestinit.sources import Caller
 
     agent = Agent(config, brands.load(config), Caller.COMMAND)
     try:
         since = agent.refresh()
-        agent.step(act=False)
-        while not agent.is_informed(since) and time.monotonic() < since + _PREVIEW_TIMEOUT:
-            agent.wait(since + _PREVIEW_TIMEOUT)
-            agent.step(act=False)
+        _inform(agent, since)
+        if thorough and config.cloudapi and any(map(agent.cannot_follow, agent.plan.decisions)):
+            agent.sources.ask_cloudapi()
+            _inform(agent, since)
         yield agent
     finally:
         agent.close()
+
+
+def _inform(agent: "Agent", since: float) -> None:
+    agent.step(act=False)
+    while not agent.is_informed(since) and time.monotonic() < since + _PREVIEW_TIMEOUT:
+        agent.wait(since + _PREVIEW_TIMEOUT)
+        agent.step(act=False)

@@ -1,5 +1,6 @@
 """Frozen data that the layers hand to each other."""
 
+import re
 from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
@@ -20,6 +21,11 @@ PIN = "pin"
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
 
+User = tuple[int, int]  # a uid and a gid
+ROOT_USER = (0, 0)
+
+_STORAGE_VM = re.compile(r"/zones/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/data(/.*)?")
+
 
 @lru_cache(maxsize=2048)
 def is_address(host: str) -> bool:
@@ -32,6 +38,12 @@ def is_address(host: str) -> bool:
 
 def nfs_source(host: str, export: str) -> str:
     return f"[{host}]:{export}" if ":" in host else f"{host}:{export}"
+
+
+def storage_vm(export: str) -> Optional[str]:
+    """The UUID in the path of a second-generation Triton volume, which no other volume has."""
+    match = _STORAGE_VM.fullmatch(export.lower())
+    return match[1] if match else None
 
 
 def is_beneath(path: str, parent: str) -> bool:
@@ -64,6 +76,7 @@ class Volume(NamedTuple):
     options: tuple[str, ...] = ()  # Linux spelling, with `nfsvers` turned into `vers`
     origin: str = LOCAL  # the source that gave the host
     hooks: Optional[Hooks] = None
+    on_stale: Optional[str] = None  # "report" or "remount"; None leaves it to the export's path
 
     @property
     def nfsvolume(self) -> str:
@@ -154,9 +167,14 @@ class Holder(NamedTuple):
 class Witness(NamedTuple):
     """A file that only the right volume will recognise."""
 
-    handle: bytes
+    handle: bytes  # empty where the kernel gives none
     fileid: int
-    writing: bool = False  # open for writing, so it may have unwritten data
+    writing: bool = False  # open or mapped for writing, so it may have unwritten data
+    # The rest is the kernel's knowledge, and is not in our notes.
+    path: str = ""  # on the server, beginning with the export's
+    owner: User = ROOT_USER
+    changed: int = 0  # its ctime and atime, in nanoseconds
+    accessed: int = 0
 
 
 class Identity(NamedTuple):
@@ -218,3 +236,4 @@ class Check(NamedTuple):
     ok: bool
     detail: str
     fix: Optional[str] = None
+    warning: bool = False  # it is `ok` today, and may not stay so

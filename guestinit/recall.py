@@ -21,7 +21,7 @@ def reconstruct(
     sources = Sources(config, machine, brand.transport(), lambda: None, Caller.COMMAND)
     parts = report.sources(sources.report())
     table = brand.observe()
-    wanted = mountpoints.resolve(sources.wanted(), table)
+    wanted = mountpoints.resolve(sources.wanted(), table, brand.displaced())
     observed = Observed(table, claims=Claims(config, machine).by_path, paused=config.paused)
     decisions = plan(wanted, observed).decisions
     earlier = {(v["name"], v["mountpoint"]): v for v in last["volumes"]} if last else {}

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Optional
 
 from guestinit.config import Config
-from guestinit.model import Problem, Verdict, Volume, Wanted
+from guestinit.model import Check, Problem, Verdict, Volume, Wanted
 
 if TYPE_CHECKING:  # `status` needs none of them while the daemon runs
     from guestinit.addresses import Outcome
@@ -123,7 +123,11 @@ def plan(
 
 
 def explanation(
-    decision: Decision, observed: Observed, entry: Document, listings: Sequence[Mapping[str, Any]]
+    decision: Decision,
+    observed: Observed,
+    entry: Document,
+    listings: Sequence[Mapping[str, Any]],
+    warning: Optional[Check],
 ) -> Document:
     candidates = observed.candidates.get(decision.name)
     findings = {q.address: f for q, f in observed.findings.items() if q.name == decision.name}
@@ -160,5 +164,6 @@ def explanation(
         "sources": list(listings),
         "candidates": rows,
         "notes": list(candidates.notes) if candidates else [],
+        "warnings": [{"detail": warning.detail, "fix": warning.fix}] if warning else [],
         "next": entry["next"] or upcoming or "nothing: it stays as it is",
     }

@@ -17,6 +17,17 @@ if ! command -v guestinit >/dev/null; then
     exit 1
 fi
 
+# The platform enables the lock manager only for the volumes in sdc:volumes. A joyent-minimal zone
+# lacks the service, but sees its manifests.
+enable_locks() {
+    for service in rpc/bind nfs/status nfs/nlockmgr; do
+        svcs "svc:/network/$service:default" >/dev/null 2>&1 ||
+            svccfg import "/lib/svc/manifest/network/$service.xml" || break
+    done
+    svcadm enable -r svc:/network/nfs/nlockmgr:default ||
+        echo "$0: there is no lock manager, so NFS locks will fail; mount with nolock" >&2
+}
+
 case "${1:-}" in
 "")
     mkdir -p "$(dirname $METHOD)" "$(dirname $MANIFEST)"
@@ -24,8 +35,16 @@ case "${1:-}" in
     cp "$HERE/guestinit.xml" $MANIFEST
     chmod 755 $METHOD
     svccfg import $MANIFEST
-    # The platform enables the lock manager only for the volumes in sdc:volumes.
-    svcadm enable -r svc:/network/nfs/nlockmgr:default
+    enable_locks
+    ;;
+--image)
+    # For the prototype of an image, whose manifest waits for the next boot. joyent-minimal would
+    # never import it.
+    if [ "$(svcs -H -o state svc:/system/manifest-import:default 2>/dev/null)" != online ]; then
+        svccfg import /var/svc/manifest/site/guestinit.xml
+        svcadm disable -st svc:/site/guestinit:default svc:/site/guestinit-boot:default
+    fi
+    enable_locks
     ;;
 --remove)
     for service in site/guestinit site/guestinit-boot; do
@@ -39,7 +58,7 @@ case "${1:-}" in
     guestinit clean
     ;;
 *)
-    echo "Usage: $0 [--remove]" >&2
+    echo "Usage: $0 [--image | --remove]" >&2
     exit 2
     ;;
 esac

@@ -28,7 +28,6 @@ class DisruptedError(GuestinitError):
 class Done(NamedTuple):
     identity: Optional[Identity] = None  # of a volume that has just been mounted
     made_directory: bool = False
-    remark: Optional[str] = None
 
 
 class Performer:
@@ -38,10 +37,10 @@ class Performer:
 
     def perform(self, action: Action, volume: Optional[Volume]) -> Done:
         if action.kind == "move":
-            remark = self._brand.move(action.mounts, action.address, action.planned)
+            self._brand.move(action.mounts, action.address, action.planned)
             if action.planned:
                 threads.submit(partial(self._brand.recover_replies, action.address))
-            return Done(remark=remark)
+            return Done()
         if action.kind == "unmount":
             self._unmount(action.mounts[0], force=False)
             self._claims.set(action.mounts[0].mountpoint, None)
@@ -97,7 +96,7 @@ class Performer:
     def _remount(self, volume: Volume, action: Action) -> Done:
         (old,) = action.mounts
         versions = self._brand.versions
-        if action.address != old.address:  # a move changes nothing else
+        if action.address != old.address or action.renews:  # nothing else is to change
             versions = tuple(dict.fromkeys((old.version, *versions)))
         # Nothing is taken down until there is something to put in its place.
         finding = self._examine(volume, action.address, versions)

@@ -104,7 +104,7 @@ class Dispatcher:
             return shown._replace(state="blocked", reason=str(failure), next=step)
         reason = f"{shown.reason}: {failure}"
         step = f"stop what uses {path}; it is tried again"
-        if action.kind == "unmount" or shown.state == "mounted":
+        if action.kind == "unmount" or shown.state in ("mounted", "stale"):
             return shown._replace(reason=reason, next=step)
         if isinstance(failure.error, HungError):
             command = f"guestinit remount --force {shown.name}"

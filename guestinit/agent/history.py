@@ -50,9 +50,11 @@ class History:
                 back.append(mount)
         return back
 
-    def acted(
-        self, decision: Decision, action: Action, remark: Optional[str], volumes: Sequence[Volume]
-    ) -> None:
+    def reclaiming(self, name: str, address: str) -> None:
+        why = f"{address} has restarted, so its version 3 locks are being reclaimed"
+        self._events.add("reclaiming", name, why)
+
+    def acted(self, decision: Decision, action: Action, volumes: Sequence[Volume]) -> None:
         """`volumes` are the wanted ones, since a move takes along those that share a server."""
         name, why = decision.name, f"to {action.address} ({action.why})"
         if action.kind == "move":
@@ -60,7 +62,7 @@ class History:
             for volume in volumes:
                 if mount := moved.get(volume.mountpoint):
                     since = self.trouble.get(volume.name)
-                    locks = f"; {remark}" if remark else self._about_locks(mount, since, moved=True)
+                    locks = self._about_locks(mount, since, moved=True)
                     self._moved("moved", volume.name, why + locks, action.address)
         elif action.kind == "remount" and action.mounts[0].address != action.address:
             self._moved("remounted", name, why, action.address)

@@ -1,6 +1,7 @@
 """Asks the planner's questions of the servers, in the background, and keeps the answers fresh."""
 
 import math
+import threading
 import time
 from collections import defaultdict
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
@@ -9,17 +10,22 @@ from dataclasses import dataclass
 from functools import cache, partial
 from typing import NamedTuple, Optional
 
+from cachetools import TTLCache
+
+from guestinit import child
 from guestinit.agent.memory import Memory
 from guestinit.brands.base import Brand
+from guestinit.errors import HungError
 from guestinit.jobs import Jobs
 from guestinit.logs import cause
-from guestinit.model import Finding, Identity, Mount, Question, Verdict
+from guestinit.model import Finding, Identity, Mount, Question, Verdict, Witness
 from guestinit.nfs.server import Server
 
 IDLE_PROBE = 10  # seconds between looks at a server that is well
 _GLANCES = 0.03  # seconds that the main loop may spend on them all, which spares a thread for each
 _MOST_AT_ONCE = 128
 _MOST_A_SECOND = 15  # looks at silent servers, which must leave time to prove their successors
+_CACHE_TIMEOUT = 0.7  # for the kernel to describe a file without its server
 
 
 class _Line(NamedTuple):
@@ -35,6 +41,7 @@ class _Progress:
     due: float = 0
     asked: float = -math.inf  # when the last answered attempt began
     failing_since: Optional[float] = None
+    connection: int = 0  # the count of the server's connections when it was last well
 
 
 def _clamp(least: float, value: float, most: float) -> float:
@@ -46,7 +53,14 @@ def _next_routine(now: float) -> float:
 
 
 class Inquiry:
-    def __init__(self, brand: Brand, memory: Memory, wake: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        brand: Brand,
+        memory: Memory,
+        wake: Callable[[], None],
+        reconnected: Callable[[Question, Identity], None],
+    ) -> None:
+        """`reconnected` hears of a mount's server on each new connection: it may have restarted."""
         self.findings: dict[Question, Finding] = {}
         self._brand = brand
         self._memory = memory
@@ -55,6 +69,10 @@ class Inquiry:
         self._servers: dict[_Line, Server] = {}
         self._changed = False
         self._next_due = math.inf
+        self._reconnected = reconnected
+        # Each attempt would keep the mount busy while it waits.
+        self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
+        self._lock = threading.Lock()
 
     def pursue(self, questions: Sequence[Question]) -> None:
         """Makes these the standing questions, and drops the answers to any others."""
@@ -172,7 +190,7 @@ class Inquiry:
         for progress in asked.values():
             progress.due = math.inf
         work = partial(self._interview, line, server, remembered, _clamp(0.7, failing / 8, 3))
-        self._jobs.start(line, work, partial(self._record, asked, now))
+        self._jobs.start(line, work, partial(self._record, server, asked, now))
 
     def _interview(
         self,
@@ -190,8 +208,9 @@ class Inquiry:
         findings, silence = {}, None
         try:
             for question, identity in remembered.items():
+                cached = partial(self._cached, question.mount) if question.mount else None
                 findings[question] = finding = silence or server.answer(
-                    question, identity, partial(evidence_for, question), patience
+                    question, identity, partial(evidence_for, question), patience, cached
                 )
                 if finding.verdict is Verdict.SILENT and not server.has_answered:
                     silence = finding
@@ -200,8 +219,21 @@ class Inquiry:
                 server.close()
         return findings
 
+    def _cached(self, mount: Mount, name: str) -> Optional[Witness]:
+        with self._lock:
+            if not mount.mountpoint or (mount, name) in self._uncached:
+                return None
+        try:
+            task = f"describing {mount.mountpoint}/{name}"
+            return child.call(partial(self._brand.describe, mount, name), _CACHE_TIMEOUT, task)
+        except HungError:
+            with self._lock:
+                self._uncached[mount, name] = True
+            return None
+
     def _record(
         self,
+        server: Server,
         asked: Mapping[Question, _Progress],
         started: float,
         outcome: "Future[dict[Question, Finding]]",
@@ -217,8 +249,13 @@ class Inquiry:
             if self._progress.get(question) is not progress:
                 continue
             finding = findings[question]
-            if question.is_current and question.name and finding.identity:
+            if question.mount and question.name and finding.identity:
                 self._memory.learn(question.name, question.export, finding.identity, question.mount)
+            is_new = question.is_current and progress.connection != server.connections
+            if is_new and finding.verdict is Verdict.SAME:
+                progress.connection = server.connections
+                if notes := finding.identity or self._memory.identity(question):
+                    self._reconnected(question, notes)
             self._changed |= self.findings.get(question) != finding
             self.findings[question] = finding
             well = finding.verdict.is_acceptable

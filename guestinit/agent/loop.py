@@ -8,6 +8,7 @@ import math
 import select
 import time
 from collections.abc import Iterable
+from functools import partial
 from typing import Optional
 
 from guestinit import child, threads
@@ -24,8 +25,9 @@ from guestinit.agent.waker import Waker
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.events import Events
-from guestinit.model import MountTable, Wanted
+from guestinit.model import Check, Identity, MountTable, Question, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
+from guestinit.plan.scene import where
 from guestinit.sources import Caller, Sources
 
 
@@ -40,7 +42,7 @@ class Agent:
         self.sources = self._open_sources()
         self.claims, self.memory = Claims(config, machine), Memory(config, machine)
         self.history = History(events, brand.has_locks)
-        self.inquiry = Inquiry(brand, self.memory, wake)
+        self.inquiry = Inquiry(brand, self.memory, wake, self._reconnected)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), wake, self._action_ended)
         self.upkeep = Upkeep(brand, self.memory, wake)
         self.floating = Floating(config, brand.address_backend, events, wake)
@@ -51,9 +53,12 @@ class Agent:
         self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
         self._look_due = 0.0
         self._tick_due = 0.0
+        self._acts = False
+        self._looked_up: frozenset[str] = frozenset()
 
     def step(self, act: bool = True) -> bool:
         """Takes in what has arrived, and starts what is due. True if it planned afresh."""
+        self._acts = act
         arrivals = (self.dispatcher, self.inquiry, self.upkeep.jobs, self.floating.jobs)
         changed = any([each.collect() for each in arrivals])  # noqa: C419 - all must be called
         changed |= self._poll_sources()
@@ -155,6 +160,16 @@ class Agent:
             ]
         return shown
 
+    def cannot_follow(self, decision: Decision) -> Optional[Check]:
+        """A warning, for a volume that is well and whose move no source would tell of."""
+        volume, mount = decision.volume, decision.mount
+        if not (volume and mount) or decision.trouble or decision.action:
+            return None
+        if (lack := self.sources.cannot_follow(volume, mount.address)) is None:
+            return None
+        detail = f"no source that is kept up to date gives {mount.address}: {lack[0]}"
+        return Check(f"following {volume.name}", True, detail, lack[1], warning=True)
+
     def preview_addresses(self) -> Outcome:
         return self.floating.addresses.preview(*floating.inputs(self.sources, self._table))
 
@@ -174,12 +189,16 @@ class Agent:
             if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
         }
         trouble = self.history.trouble
-        return self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
+        changed = self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
+        before = self._looked_up
+        self._looked_up = frozenset(trouble.keys() & before if self.sources.busy() else trouble)
+        return changed or self._looked_up != before
 
     def _replan(self, act: bool) -> None:
         listed = self.sources.wanted()
         if listed is not self._listed:
-            self._listed, self.wanted = listed, mountpoints.resolve(listed, self._table)
+            self._listed = listed
+            self.wanted = mountpoints.resolve(listed, self._table, self.brand.displaced())
         candidates = {
             volume.name: self.memory.freshen(volume, self.sources.candidates(volume))
             for volume in self.wanted.volumes
@@ -194,6 +213,7 @@ class Agent:
             self.floating.outcome.leaving,
             self.claims.stopped,
             self.remounts,
+            self._looked_up,
         )
         self.plan = plan(self.wanted, self.observed)
         self.inquiry.pursue(self.plan.questions)
@@ -228,6 +248,12 @@ class Agent:
             self.inquiry.hurry_the_stalled(stalled)
         return bool(stalled)
 
+    def _reconnected(self, question: Question, notes: Identity) -> None:
+        if self._acts and question.mount and notes.root:
+            name = question.name or where(question.mount)
+            told = partial(self.history.reclaiming, name, question.address)
+            self.upkeep.reclaim_locks(question.mount, notes.root.handle, told)
+
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self._look_due = 0
         if action.asked:
@@ -239,4 +265,4 @@ class Agent:
             self.memory.learn(decision.name, decision.volume.export, done.identity, None)
         if done.made_directory:
             self.memory.directories[decision.mountpoint] = True
-        return self.history.acted(decision, action, done.remark, self.wanted.volumes)
+        return self.history.acted(decision, action, self.wanted.volumes)

@@ -1,7 +1,7 @@
 """The directories that volumes are mounted on."""
 
 import os
-from collections.abc import Container
+from collections.abc import Collection, Container
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
@@ -22,10 +22,9 @@ class Prepared(NamedTuple):
     files: tuple[str, ...]  # some of what was there already
 
 
-def resolve(wanted: Wanted, table: MountTable) -> Wanted:
+def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) -> Wanted:
     """Follows symlinks in mountpoints, and judges each by where it really is."""
-    remote = {mount.mountpoint for mount in table.nfs}
-    remote |= {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
+    remote = _remote(table)
     volumes: dict[str, Volume] = {}
     invalid = []
     for volume in wanted.volumes:
@@ -40,11 +39,35 @@ def resolve(wanted: Wanted, table: MountTable) -> Wanted:
             volumes[path] = (
                 volume if path == volume.mountpoint else volume._replace(mountpoint=path)
             )
-    return wanted._replace(
+    wanted = wanted._replace(
         volumes=tuple(volumes.values()),
         invalid=(*wanted.invalid, *invalid),
         problems=(*wanted.problems, *(Problem(entry.name, entry.reason) for entry in invalid)),
     )
+    return wanted._replace(problems=(*wanted.problems, *_abandoned(displaced, wanted, table)))
+
+
+def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) -> list[Problem]:
+    """The mountpoints that we took from the platform, and on which nothing is or will be."""
+    if not wanted.complete:
+        return []  # which the status already says
+    covered = {
+        each.mountpoint for some in (wanted.volumes, wanted.invalid, table.nfs) for each in some
+    }
+    return [
+        Problem(
+            f"vfstab {path}",
+            "guestinit turned the platform's line off, and no volume is listed there now; list it "
+            "again, or in /etc/vfstab turn the line back on or delete the note above it",
+        )
+        for path in sorted(displaced)
+        if real_path(path, _remote(table)) not in covered
+    ]
+
+
+def _remote(table: MountTable) -> set[str]:
+    others = {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
+    return others | {mount.mountpoint for mount in table.nfs}
 
 
 def real_path(path: str, remote: Container[str]) -> str:

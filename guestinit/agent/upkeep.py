@@ -66,6 +66,17 @@ class Upkeep:
         work = partial(self._brand.reconnect, mount)
         self.jobs.start(("reconnect", mount.address), work, lambda _: None)
 
+    def reclaim_locks(self, mount: Mount, root: bytes, reclaiming: Callable[[], None]) -> None:
+        def note(outcome: "Future[bool]") -> None:
+            if error := outcome.exception():
+                message = "%s: version 3 locks are lost if %s has restarted: %s"
+                log.warning(message, mount.mountpoint, mount.address, cause(error))
+            elif outcome.result():
+                reclaiming()
+
+        work = partial(self._brand.reclaim_locks, mount, root)
+        self.jobs.start(("reclaim", mount.device, mount.address), work, note)
+
     def _chore(self, key: str, work: Callable[[], object]) -> None:
         def note(outcome: "Future[Any]") -> None:
             self.errors.pop(key, None)

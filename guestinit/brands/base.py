@@ -2,13 +2,23 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import ClassVar, Optional, Protocol
 
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.model import Check, Holder, Identity, Machine, Mount, MountTable, Offer, Volume
+from guestinit.model import (
+    Check,
+    Holder,
+    Identity,
+    Machine,
+    Mount,
+    MountTable,
+    Offer,
+    Volume,
+    Witness,
+)
 
 
 class Doorbell(Protocol):
@@ -70,6 +80,10 @@ class Brand(ABC):
         """What is missing without which nothing can be mounted, and how to get it."""
         return None
 
+    def displaced(self) -> Collection[str]:
+        """The mountpoints on which the platform no longer mounts, because `tidy` took them over."""
+        return ()
+
     # For workers
 
     @abstractmethod
@@ -95,9 +109,16 @@ class Brand(ABC):
         """What the kernel itself knows of these mounts, by device, without asking a server."""
         return {}
 
-    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> Optional[str]:
-        """Moves one `Mount.group` with its files open, and returns once I/O gets through, with
-        any remark for the record."""
+    def describe(self, mount: Mount, name: str) -> Optional[Witness]:
+        """The mount's root, or a name in it. For a child, since it may wait for the server."""
+        return None
+
+    def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
+        """True if the mount's server has restarted, and the kernel has been told to reclaim."""
+        return False
+
+    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> None:
+        """Moves one `Mount.group` with its files open, and returns once I/O gets through."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
 
     def recover_replies(self, address: str) -> None:

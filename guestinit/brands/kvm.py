@@ -36,12 +36,14 @@ from guestinit.model import (
     MountTable,
     Offer,
     Volume,
+    Witness,
 )
 from guestinit.nfs import locks
 from guestinit.store import Store
 
 _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
+_HOLDERS_TIMEOUT = 10
 
 
 def _redirected_from(mount: Mount) -> str:
@@ -124,7 +126,7 @@ class Kvm(Brand):
         mounting.unmount(mount.mountpoint, force)
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
-        return holders.holders(self.root / "proc", mount.mountpoint)
+        return holders.find(self.root / "proc", mount.mountpoint, _HOLDERS_TIMEOUT)
 
     def seal(self, directory: str, sealed: bool) -> None:
         child.call(partial(libc.set_immutable, directory, sealed), 5, f"sealing {directory}")
@@ -132,7 +134,10 @@ class Kvm(Brand):
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
         return self._evidence.gather(mounts)
 
-    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> Optional[str]:
+    def describe(self, mount: Mount, name: str) -> Optional[Witness]:
+        return evidence.describe(mount, name)
+
+    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> None:
         move = Move(mounts, address, planned)
         if original := _redirected_from(mounts[0]):
             self._redirects.point(original, address, {mount.port for mount in mounts})
@@ -140,8 +145,13 @@ class Kvm(Brand):
             self._redirects.confirm(original)
         else:
             self._repoints.do(move)
-        watched = {m.first_address for m in mounts if m.version == 3 and self.has_locks(m)}
-        return locks.reclaim_if_restarted(watched, address) if watched else None
+
+    def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
+        # Version 4's kernel client finds out for itself.
+        if mount.version != 3 or not self.has_locks(mount):
+            return False
+        watched = locks.statd_name(self.root, mount.first_address)
+        return locks.reclaim_if_restarted(watched, mount.address, root)
 
     def recover_replies(self, address: str) -> None:
         mounts = [mount for mount in self.observe().nfs if mount.address == address]

@@ -5,14 +5,17 @@ import os
 import re
 import stat
 import time
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from concurrent import futures
+from contextlib import suppress
+from pathlib import Path
 from typing import Callable
 
 from guestinit import child, threads
-from guestinit.brands.zone import Zone, complaint
-from guestinit.errors import BusyError, GuestinitError
-from guestinit.illumos import mnttab, vfstab
+from guestinit.brands.zone import Line, Zone, complaint
+from guestinit.config import Config
+from guestinit.errors import BusyError, GuestinitError, HungError
+from guestinit.illumos import mnttab, nfsstat, run_folder, vfstab
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
 from guestinit.store import write_atomically
 
@@ -28,8 +31,14 @@ _SERVICES = {
 class SmartOS(Zone):
     name = "smartos"
     address_backend = "ipadm"
+    versions = (4, 3)  # the platform names none, and so gets the highest
     native = ""
     mount_command = ("usr/sbin/mount", "-F", "nfs")
+
+    def __init__(self, config: Config, root: Path = Path("/")) -> None:
+        super().__init__(config, root)
+        run_folder.migrate(root, config.run_dir)
+        self._negotiated: tuple[object, dict[str, int]] = (None, {})
 
     def machine(self) -> Machine:
         # illumos has no boot id, but each boot of a zone mounts /proc afresh.
@@ -42,12 +51,12 @@ class SmartOS(Zone):
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
         try:
-            users = self._ask("usr/sbin/fuser", "-c", mount.mountpoint)
+            asker, users = self._fuser(mount.mountpoint)
         except GuestinitError:
             return []
         # "/data:     812o     907cm [nfssrv]": each process id, then letters for its kind of use.
         listed = users.partition(f"{mount.mountpoint}: ")[2].split("\n")[0]
-        pids = sorted({int(pid) for pid in re.findall(r"(?<!\S)([0-9]+)[a-z]*(?!\S)", listed)})
+        pids = sorted(map(int, {*re.findall(r"(?<!\S)([0-9]+)[a-z]*(?!\S)", listed)} - {asker}))
         names = self._commands(pids) if pids else {}
         return [Holder(pid, names.get(pid, "unknown")) for pid in pids]
 
@@ -65,6 +74,11 @@ class SmartOS(Zone):
                 "vfstab: turned off the platform's lines for the volumes that guestinit mounts"
             )
 
+    def displaced(self) -> Collection[str]:
+        with suppress(GuestinitError):
+            return vfstab.disabled_mountpoints(self._read("etc/vfstab"))
+        return ()
+
     def uninstall(self) -> None:
         if self._edit_vfstab(vfstab.restore):
             log.info("vfstab: turned the platform's lines back on")
@@ -74,6 +88,29 @@ class SmartOS(Zone):
 
     def _lines(self) -> Sequence[mnttab.Line]:
         return mnttab.parse(self._read("etc/mnttab"))
+
+    def _version(self, line: Line) -> int:
+        if "vers" in line.options:
+            return super()._version(line)
+        # It reads only the kernel's counters, and is asked again only when the table changes.
+        if self._negotiated[0] != (lines := self._lines()):
+            with suppress(GuestinitError):
+                self._negotiated = lines, nfsstat.versions(self._ask("usr/bin/nfsstat", "-m"))
+        return self._negotiated[1].get(f"{line.mountpoint} from {line.source}", 3)
+
+    def _fuser(self, path: str) -> tuple[str, str]:
+        """The asking process's id, and the answer.
+
+        The kernel names nobody unless the mount's root is held, as it may not be once a failed
+        unmount has purged the name cache. Getting hold of it can wait for a dead server.
+        """
+        script = 'echo $$; cd "$1" 2>/dev/null; exec "$0" -c "$1"'
+        argv = ["/bin/sh", "-c", script, str(self._native("usr/sbin/fuser")), path]
+        try:
+            asker, _, users = child.run(argv, self.lookup_timeout).output.partition("\n")
+        except HungError:
+            return "", self._ask("usr/sbin/fuser", "-c", path)
+        return asker, users
 
     def _detach(self, mount: Mount, force: bool) -> None:
         argv = [str(self._native("usr/sbin/umount")), *(["-f"] if force else []), mount.mountpoint]

@@ -13,15 +13,12 @@ from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.illumos import mnttab, options
 from guestinit.linux import mountinfo
-from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, nfs_source
+from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, Witness, nfs_source
 
 Line = Union[mnttab.Line, mountinfo.Line]
 
 
 class Zone(Brand):
-    # Version 3 first, as the platform mounts them.
-    versions = (3, 4)
-
     native: ClassVar[str]  # where the host's programs appear, relative to the root
     mount_command: ClassVar[tuple[str, ...]]  # a native program, and its first arguments
 
@@ -45,7 +42,7 @@ class Zone(Brand):
     def observe(self) -> MountTable:
         lines = self._lines()
         return MountTable(
-            nfs=tuple(_mount(line) for line in lines if line.fstype in mountinfo.NFS_TYPES),
+            nfs=tuple(self._mount(line) for line in lines if line.fstype in mountinfo.NFS_TYPES),
             others={
                 line.mountpoint: line.fstype
                 for line in lines
@@ -101,6 +98,14 @@ class Zone(Brand):
         if self._is_mounted(mount):
             raise GuestinitError(f"{mount.mountpoint} is still mounted after unmounting it")
 
+    def describe(self, mount: Mount, name: str) -> Optional[Witness]:
+        with contextlib.suppress(OSError):
+            found = os.lstat(os.path.join(mount.mountpoint, name))
+            path, owner = os.path.join(mount.export, name), (found.st_uid, found.st_gid)
+            times = found.st_ctime_ns, found.st_atime_ns
+            return Witness(b"", found.st_ino, False, path, owner, *times)
+        return None
+
     def seal(self, directory: str, sealed: bool) -> None:
         """Does nothing: clearing ZFS's immutable flag takes privileges that no zone has."""
 
@@ -112,6 +117,22 @@ class Zone(Brand):
             present("mount program", program, not self.lack(), fix),
             present("zone control directory", folder, folder.is_dir(), fix),
         ]
+
+    def _mount(self, line: Line) -> Mount:
+        host, export = mountinfo.split_source(line.source)
+        return Mount(
+            mountpoint=line.mountpoint,
+            export=export,
+            address=_canonical(host),
+            device=line.device,
+            mode=line.mode,
+            version=self._version(line),
+            port=_port(line.options.get("port", "")) or NFS_PORT,
+        )
+
+    def _version(self, line: Line) -> int:
+        """The table shows only the options that were given, and every Triton server speaks 3."""
+        return 4 if line.options.get("vers", "").startswith("4") else 3
 
     def _native(self, path: str) -> Path:
         return self.root / self.native / path
@@ -141,20 +162,6 @@ def complaint(result: child.Result) -> str:
 
 def present(name: str, path: Path, found: bool, fix: str) -> Check:
     return Check(name, True, str(path)) if found else Check(name, False, f"no {path}", fix)
-
-
-def _mount(line: Line) -> Mount:
-    host, export = mountinfo.split_source(line.source)
-    return Mount(
-        mountpoint=line.mountpoint,
-        export=export,
-        address=_canonical(host),
-        device=line.device,
-        mode=line.mode,
-        # The table shows only the options that were given, and every Triton server speaks 3.
-        version=4 if line.options.get("vers", "").startswith("4") else 3,
-        port=_port(line.options.get("port", "")) or NFS_PORT,
-    )
 
 
 def _port(text: str) -> Optional[int]:

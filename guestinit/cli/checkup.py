@@ -13,7 +13,7 @@ def doctor(load: Load, as_json: bool) -> None:
     """Check everything that mounting and moving depend on.
 
     Checks tools, kernel support, init wiring, metadata, DNS and each volume's server, and names the
-    fix for each failure. Changes nothing.
+    fix for each failure. A warning has a fix too, and leaves the exit code alone. Changes nothing.
 
     \b
     Example:
@@ -30,8 +30,9 @@ def doctor(load: Load, as_json: bool) -> None:
         listed = [check._asdict() for check in checks]
         output.emit_json({"format": 1, "health": health, "checks": listed})
     else:
-        output.table([("ok" if c.ok else "FAIL", c.name, c.detail) for c in checks], coloured=0)
-        if failures:
-            output.say("", "To fix:", *(f"  {c.name}: {c.fix or c.detail}" for c in failures))
+        marks = ["warn" if c.warning else "ok" if c.ok else "FAIL" for c in checks]
+        output.table([(mark, c.name, c.detail) for mark, c in zip(marks, checks)], coloured=0)
+        if to_fix := [*failures, *(check for check in checks if check.warning)]:
+            output.say("", "To fix:", *(f"  {c.name}: {c.fix or c.detail}" for c in to_fix))
     if failures:
         click.get_current_context().exit(output.ATTENTION)

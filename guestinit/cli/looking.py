@@ -123,7 +123,11 @@ def _show_explanation(result: Report) -> None:
     output.say("", "Candidates:" if candidates else "No address is known for it.")
     if candidates:
         output.table([("  ADDRESS", "SOURCE", "VERDICT", "OUTCOME"), *candidates])
-    output.say(*(f"  {note}" for note in result["notes"]), "", f"Next: {result['next']}")
+    output.say(*(f"  {note}" for note in result["notes"]))
+    for warning in result["warnings"]:
+        output.say("", f"Warning: a move would not be followed, since {warning['detail']}")
+        output.say(f"  To fix: {warning['fix']}")
+    output.say("", f"Next: {result['next']}")
 
 
 def _outcome(candidate: Report) -> str:

@@ -22,7 +22,7 @@ _WIDEST_COLUMN = 48  # one very long name must not push every row off the screen
 _COLOURS = {
     **dict.fromkeys(("ok", "mounted", "attached"), "green"),
     **dict.fromkeys(("waiting", "moving", "unmounting", "paused", "degraded"), "yellow"),
-    **dict.fromkeys(("attaching", "detaching"), "yellow"),
+    **dict.fromkeys(("attaching", "detaching", "warn"), "yellow"),
     **dict.fromkeys(("unreachable", "stale", "blocked", "invalid", "FAIL"), "red"),
 }
 

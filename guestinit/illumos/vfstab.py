@@ -19,6 +19,13 @@ def platform_mountpoints(text: str) -> set[str]:
     return {_normal(line[2]) for line in map(_PLATFORM_LINE.fullmatch, text.split("\n")) if line}
 
 
+def disabled_mountpoints(text: str) -> set[str]:
+    """Of the lines that we turned off, and that are still as we left them."""
+    rows = text.split("\n")
+    noted = (row[len(_NOTE) :] for row in rows if row.startswith(_NOTE))
+    return platform_mountpoints("\n".join(row for row in noted if _turned_off(row) in rows))
+
+
 def disable(text: str, mountpoints: Collection[str]) -> str:
     """Turns off the platform's lines for these mountpoints, each below a note of what it was.
 

@@ -29,6 +29,7 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "state_dir": _path,
     "run_dir": _path,
     "strategy": lambda value: values.choice(value, ("auto", "repoint", "redirect", "remount")),
+    "on_stale": volumes.on_stale,
     "metadata.transport": endpoints.transport,
     "metadata.interval": values.period,
     "metadata.burst": values.count,

@@ -8,12 +8,19 @@ from guestinit.inputs import options, paths, values
 from guestinit.inputs.text import MOST_ENTRIES, InputError, fold
 from guestinit.model import LOCAL, PIN, Hooks, InvalidVolume, Problem, Volume, Wanted
 
-_HOOK_PARSERS: dict[str, Callable[[object], Any]] = {
+
+def on_stale(value: object) -> str:
+    return values.choice(value, ("report", "remount"))
+
+
+# Metadata is only data, so these are read from local files alone.
+_LOCAL_PARSERS: dict[str, Callable[[object], Any]] = {
     "stop": values.command,
     "start": values.command,
     "hook_timeout": values.period,
+    "on_stale": on_stale,
 }
-FIELDS = ("name", "nfsvolume", "mountpoint", "mode", "readonly", "options", "type", *_HOOK_PARSERS)
+FIELDS = ("name", "nfsvolume", "mountpoint", "mode", "readonly", "options", "type", *_LOCAL_PARSERS)
 _SPELLINGS = {name.replace("_", ""): name for name in FIELDS}
 
 
@@ -71,14 +78,14 @@ def _read(entry: Entry, origin: str) -> Iterator[tuple[str, _Field]]:
         "mode": lambda value: values.choice(value, ("rw", "ro")),
         "readonly": lambda value: "ro" if values.boolean(value) else "rw",
         "options": lambda value: options.parse(value, trusted),
-        **(_HOOK_PARSERS if trusted else {}),
+        **(_LOCAL_PARSERS if trusted else {}),
     }
     modes = set()
     for name, value in fold((field_name(k), v) for k, v in entry.fields.items()).items():
         is_blank = isinstance(value, str) and not value.strip()
         if name not in parsers or value is None:
             continue
-        if is_blank and name in ("type", "mode", "readonly"):
+        if is_blank and name in ("type", "mode", "readonly", "on_stale"):
             continue
         try:
             parsed = parsers[name](value)
@@ -154,6 +161,7 @@ def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[V
         hooks=Hooks(stop, start, given.get("hook_timeout", Hooks().timeout))
         if stop or start
         else None,
+        on_stale=given.get("on_stale"),
     )
 
 

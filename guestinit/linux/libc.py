@@ -12,8 +12,9 @@ MNT_FORCE, MNT_DETACH = 0x1, 0x2
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
-_AT_SYMLINK_FOLLOW, _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x400, 0x800, 0x4000
-_STATX_CTIME = 0x80
+_AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
+_AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
+_STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
 _UMOUNT_NOFOLLOW = 0x8
 _PR_SET_PDEATHSIG = 1
 _M_ARENA_MAX = -8
@@ -27,28 +28,33 @@ _STATX_NUMBERS = {"x86_64": 332, "i686": 383, "aarch64": 291}
 
 class CachedStat(NamedTuple):
     device: str
-    changed: int
+    inode: int
+    owner: tuple[int, int]
+    changed: int  # nanoseconds
+    accessed: int
 
 
-def cached_stat(path: str) -> CachedStat:
+def cached_stat(path: str, follow: bool = True) -> CachedStat:
     """What the kernel last knew of a file, without asking its server."""
     buffer = ctypes.create_string_buffer(256)
-    flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT
-    arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_CTIME, buffer)
+    flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | (0 if follow else _AT_SYMLINK_NOFOLLOW)
+    arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_WANTED, buffer)
     if hasattr(_libc, "statx"):
         _check(_libc.statx(*arguments), path)
     else:
         _check(_libc.syscall(_STATX_NUMBERS.get(os.uname().machine, -1), *arguments), path)
-    seconds, nanoseconds = struct.unpack_from("=qI", buffer, 96)
+    uid, gid, inode = struct.unpack_from("=II4xQ", buffer, 20)
+    stamps = (struct.unpack_from("=qI", buffer, offset) for offset in (96, 64))
+    changed, accessed = (seconds * 10**9 + nanoseconds for seconds, nanoseconds in stamps)
     major, minor = struct.unpack_from("=II", buffer, 136)
-    return CachedStat(f"{major}:{minor}", seconds * 10**9 + nanoseconds)
+    return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed)
 
 
-def file_handle(path: str) -> bytes:
+def file_handle(path: str, follow: bool = True) -> bytes:
     buffer = ctypes.create_string_buffer(struct.pack("=I", _MOST_HANDLE_BYTES), 136)
     mount_id = ctypes.byref(ctypes.c_int())
-    name = os.fsencode(path)
-    _check(_libc.name_to_handle_at(_AT_FDCWD, name, buffer, mount_id, _AT_SYMLINK_FOLLOW), path)
+    name, flags = os.fsencode(path), _AT_SYMLINK_FOLLOW if follow else 0
+    _check(_libc.name_to_handle_at(_AT_FDCWD, name, buffer, mount_id, flags), path)
     return buffer.raw[8 : 8 + struct.unpack_from("=I", buffer)[0]]
 
 

@@ -1,11 +1,11 @@
 """The few things that we ask of a server, whatever its NFS version."""
 
 from abc import ABC, abstractmethod
-from typing import ClassVar, Optional
+from typing import ClassVar, NamedTuple
 
-from guestinit.identity import Attributes
-from guestinit.model import Offer
-from guestinit.nfs.rpc import Connection, KerberosError, RefusedError, SilentError
+from guestinit.errors import GuestinitError
+from guestinit.model import ROOT_USER, Offer, User
+from guestinit.nfs.rpc import Connection, KerberosError, RefusedError
 
 NFS_PROGRAM, NULL = 100003, 0
 
@@ -16,17 +16,33 @@ _DENIED = (1, 13)
 _WRONGSEC = 10016
 
 
+class Attributes(NamedTuple):
+    fsid: tuple[int, int]
+    fileid: int
+    # In nanoseconds, and only if they were asked for.
+    changed: int = 0
+    accessed: int = 0
+
+
 class GoneError(RefusedError):
     """The server knows no such handle or path."""
+
+
+class DeniedError(RefusedError):
+    """This user may not."""
+
+
+class NotReadyError(GuestinitError):
+    """The server is alive, and asks us to wait."""
 
 
 def require_success(status: int) -> None:
     if status in _GONE:
         raise GoneError("it does not export that path")
     if status in _BUSY:
-        raise SilentError("it is not ready yet")
+        raise NotReadyError("it is not ready yet")
     if status in _DENIED:
-        raise RefusedError("it denies this guest access")
+        raise DeniedError("it denies this guest access")
     if status == _WRONGSEC:
         raise KerberosError("it wants stronger credentials than AUTH_SYS")
     if status:
@@ -42,25 +58,23 @@ class Dialect(ABC):
     def ping(self) -> None:
         self.connection.call(NFS_PROGRAM, self.version, NULL)
 
-    def recognise(self, handle: bytes) -> Optional[Attributes]:
-        try:
-            return self.attributes(handle)
-        except GoneError:
-            return None
+    @abstractmethod
+    def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
+        """Asking a file's `times` recalls a write delegation, from a guest that may be cut off."""
 
     @abstractmethod
-    def attributes(self, handle: bytes) -> Attributes: ...
+    def owner(self, handle: bytes) -> User: ...
 
     @abstractmethod
     def open_export(self, export: str) -> tuple[bytes, Offer]:
         """The handle of the export's root, and how it can be mounted."""
 
     @abstractmethod
-    def names(self, directory: bytes) -> list[bytes]:
+    def names(self, directory: bytes, user: User = ROOT_USER) -> list[bytes]:
         """The first few names in a directory."""
 
     @abstractmethod
-    def lookup(self, directory: bytes, name: bytes) -> bytes: ...
+    def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes: ...
 
     def finish(self) -> None:  # noqa: B027
         """Gives back whatever the server keeps for us."""

@@ -1,41 +1,48 @@
-"""Gets version 3 locks back from a server that restarted as it moved.
+"""Gets version 3 locks back from a server that has restarted at another address than its first.
 
-Such a server tells its clients' statd, which is watching the old address and ignores it. So the
+Such a server tells its clients' statd, which is watching the first address and ignores it. So the
 locks would be lost in silence, unless somebody passes the news on during the grace period.
 """
 
 import time
-from collections.abc import Collection
-from contextlib import closing
-from typing import Optional
+from contextlib import closing, suppress
+from pathlib import Path
 
-from guestinit.errors import GuestinitError
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs.rpc import Connection, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _STATD = 100024
+_STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _CANCEL, _NOTIFY = 3, 6
 _GRACE_PERIOD = 4
 _PATIENCE = 2
 
 
-def reclaim_if_restarted(watched: Collection[str], address: str) -> Optional[str]:
-    """`watched` are the addresses that statd knows the server by. Returns any remark."""
-    try:
-        if not _is_in_grace(address):
-            return None
-        for server in watched:
-            _announce_restart(server)
-    except GuestinitError as error:
-        return f"version 3 locks are lost if the server restarted, or else never released: {error}"
-    return "the server has restarted, so its version 3 locks are being reclaimed"
+def statd_name(system: Path, address: str) -> str:
+    """statd files a server under the name that its address had then, and now knows no other."""
+    for folder in _STATD_FOLDERS:
+        for record in (system / folder).glob("*"):
+            with suppress(OSError):
+                if address.encode() in record.read_bytes().split():
+                    return record.name
+    return address
 
 
-def _is_in_grace(address: str) -> bool:
-    """Cancels a request that was never made: harmless, and refused during the grace period."""
-    lock = opaque(b"guestinit") + opaque(bytes(8)) + opaque(b"guestinit") + u32(0) + u64(0) * 2
+def reclaim_if_restarted(watched: str, address: str, root: bytes) -> bool:
+    """`watched` is the name that statd knows the server by. True if the server is in grace."""
+    if is_restarted := _is_in_grace(address, root):
+        _announce_restart(watched)
+    return is_restarted
+
+
+def _is_in_grace(address: str, root: bytes) -> bool:
+    """Cancels a request that was never made: harmless, and refused during the grace period.
+
+    Ganesha looks at the handle first, so it must be a real one.
+    """
+    lock = opaque(b"guestinit") + opaque(root) + opaque(b"guestinit") + u32(0) + u64(0) * 2
     reply = _call(address, LOCK_MANAGER, 4, _CANCEL, opaque(b"ask") + u32(0, 0) + lock)
     reply.opaque()
     return reply.u32() == _GRACE_PERIOD

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import PROBE_PORTS
+from guestinit.model import PROBE_PORTS, ROOT_USER, User
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32
 
 REPLY_TIMEOUT = 5.0  # for a host that has acknowledged the request, and so is slow but there
@@ -19,7 +19,6 @@ _MOST_BYTES = 1 << 18
 _LAST_FRAGMENT = 1 << 31
 _AUTH_TOOWEAK = 5
 _NO_AUTH = u32(0, 0)
-_ROOT_AUTH = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(0, 0, 0))
 
 
 class SilentError(GuestinitError):
@@ -38,8 +37,11 @@ class KerberosError(RefusedError):
     """The export wants stronger credentials than AUTH_SYS."""
 
 
-def encode_call(xid: int, program: int, version: int, procedure: int, arguments: bytes) -> bytes:
-    credentials = _ROOT_AUTH if procedure else _NO_AUTH
+def encode_call(
+    xid: int, program: int, version: int, procedure: int, arguments: bytes, user: User
+) -> bytes:
+    auth_sys = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
+    credentials = auth_sys if procedure else _NO_AUTH
     call = u32(xid, 0, 2, program, version, procedure) + credentials + _NO_AUTH + arguments
     return u32(_LAST_FRAGMENT | len(call)) + call
 
@@ -78,13 +80,20 @@ class Connection:
         except OSError as error:
             raise _silence(error) from error
 
-    def call(self, program: int, version: int, procedure: int, arguments: bytes = b"") -> Reader:
+    def call(
+        self,
+        program: int,
+        version: int,
+        procedure: int,
+        arguments: bytes = b"",
+        user: User = ROOT_USER,
+    ) -> Reader:
         self.calls += 1
         xid = (self._first_xid + self.calls) & 0xFFFFFFFF
         deadline = min(time.monotonic() + REPLY_TIMEOUT, self._deadline)
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
-            self._socket.sendall(encode_call(xid, program, version, procedure, arguments))
+            self._socket.sendall(encode_call(xid, program, version, procedure, arguments, user))
             while (record := self._receive_record(deadline))[:4] == self._abandoned:
                 self._abandoned = None
         except OSError as error:

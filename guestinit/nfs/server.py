@@ -6,9 +6,9 @@ from contextlib import contextmanager, suppress
 from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.identity import judge
 from guestinit.model import Finding, Identity, Offer, Question, Verdict, Witness
-from guestinit.nfs.dialect import Dialect
+from guestinit.nfs.dialect import Dialect, GoneError, NotReadyError
+from guestinit.nfs.proof import Cached, Export, is_of_another_mount, judge
 from guestinit.nfs.rpc import (
     Connection,
     KerberosError,
@@ -23,36 +23,15 @@ from guestinit.nfs.xdr import MalformedError
 Evidence = Callable[[], Optional[Identity]]
 
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
-_WITNESSES = 4
 _PROMPT = 0.01  # seconds
-# Every ext4 file system has a lost+found with the same handle.
-_NO_PROOF = (b".", b"..", b"lost+found", b".zfs")
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
 
 
-def survey(dialect: Dialect, root: bytes) -> Identity:
-    """Notes the root and a few of the files in it."""
-    attributes = dialect.attributes(root)
-    witnesses: list[Witness] = []
-    with suppress(RefusedError):  # root may be squashed, and the directory private
-        for name in [name for name in dialect.names(root) if name not in _NO_PROOF][:_WITNESSES]:
-            with suppress(RefusedError):
-                handle = dialect.lookup(root, name)
-                found = dialect.attributes(handle)
-                if found.fsid == attributes.fsid:
-                    witnesses.append(Witness(handle, found.fileid))
-    return Identity(
-        dialect.version,
-        attributes.fsid,
-        Witness(root, attributes.fileid),
-        attributes.changed,
-        tuple(witnesses),
-    )
-
-
 def _is_unchanged(dialect: Dialect, remembered: Identity) -> bool:
-    root = dialect.recognise(remembered.root.handle) if remembered.root else None
-    return root is not None and (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
+    with suppress(GoneError):
+        root = Export(dialect, "", remembered.root).top
+        return (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
+    return False
 
 
 class Server:
@@ -62,6 +41,7 @@ class Server:
         self.address = address
         self.port = port
         self.has_answered = False  # whether silence on the last question was about its export alone
+        self.connections = 0  # made so far
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
@@ -73,6 +53,7 @@ class Server:
         remembered: Optional[Identity],
         evidence: Evidence,
         patience: float,
+        cached: Optional[Cached] = None,
     ) -> Finding:
         reused = self._connection is not None
         started, self.has_answered = time.monotonic(), False
@@ -83,7 +64,11 @@ class Server:
                 if question.is_current:
                     return self._watch(dialect, question, remembered, evidence)
                 dialect.ping()  # before the kernel's evidence, which costs a child process
-                return judge(evidence(), remembered, dialect.recognise)
+                return judge(dialect, question.export, evidence(), remembered, cached=cached)
+        except NotReadyError as error:
+            # A server in its grace period is alive, and no reason to look for another.
+            self.has_answered = True
+            return Finding(Verdict.UNPROVEN if question.is_current else Verdict.SILENT, str(error))
         except KerberosError as error:
             # The kernel may have credentials that we lack, so it can still be mounted.
             return Finding(Verdict.UNPROVEN, str(error), Offer(question.versions[0]))
@@ -92,7 +77,7 @@ class Server:
         except (SilentError, MalformedError) as error:
             # A reset comes at once, and says only that the server dropped an old connection.
             if reused and time.monotonic() - started < patience / 2:
-                return self.answer(question, remembered, evidence, patience)
+                return self.answer(question, remembered, evidence, patience, cached)
             return Finding(Verdict.SILENT, str(error))
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
@@ -120,12 +105,17 @@ class Server:
         self._trusted_from.clear()
         self._prompt.clear()
 
+    def _connect(self, patience: float) -> Connection:
+        if self._connection is None:
+            self._connection = Connection(self.address, self.port, patience)
+            self.connections += 1
+        return self._connection
+
     @contextmanager
     def _speaking(self, version: int, patience: float) -> Iterator[Dialect]:
         if version not in _DIALECTS:
             raise UnavailableError(f"NFS version {version} is not supported")
-        self._connection = self._connection or Connection(self.address, self.port, patience)
-        dialect = _DIALECTS[version](self._connection)
+        dialect = _DIALECTS[version](self._connect(patience))
         try:
             yield dialect
         except (SilentError, MalformedError):
@@ -151,12 +141,15 @@ class Server:
                 if dialect.connection.calls == calls + 1 and time.monotonic() - now < _PROMPT:
                     self._prompt.add(question)
                 return Finding(Verdict.SAME)
-            if judge(None, remembered, dialect.recognise).verdict is Verdict.SAME:
-                return Finding(Verdict.SAME, identity=survey(dialect, remembered.root.handle))
+            if judge(dialect, question.export, None, remembered).verdict is Verdict.SAME:
+                notes = Export(dialect, question.export, remembered.root).survey()
+                return Finding(Verdict.SAME, identity=notes)
 
         dialect.ping()
         kernel = evidence()
-        finding = judge(kernel, remembered, dialect.recognise, moving=False)
+        if kernel and remembered and is_of_another_mount(remembered, kernel, moving=False):
+            remembered = None
+        finding = judge(dialect, question.export, kernel, remembered, moving=False)
         if finding.verdict is Verdict.DIFFERENT:
             self._trusted_from[question] = now + _TRUST_AFTER
             return finding
@@ -169,9 +162,8 @@ class Server:
         ):
             return finding
         self._trusted_from[question] = now
-        roots = [known.root.handle for known in (kernel, remembered) if known and known.root]
-        handle = roots[0] if roots else dialect.open_export(question.export)[0]
-        return Finding(Verdict.SAME, identity=survey(dialect, handle))
+        root = next((known.root for known in (kernel, remembered) if known and known.root), None)
+        return Finding(Verdict.SAME, identity=Export(dialect, question.export, root).survey())
 
     def _examine_export(
         self, question: Question, remembered: Optional[Identity], patience: float
@@ -179,29 +171,37 @@ class Server:
         failures: list[GuestinitError] = []
         for version in question.versions:
             # Where no connection can be made, another version will do no better.
-            self._connection = self._connection or Connection(self.address, self.port, patience)
+            self._connect(patience)
             try:
                 with self._speaking(version, patience) as dialect:
                     dialect.ping()
                     self.has_answered = True
                     root, offer = dialect.open_export(question.export)
-                    found = survey(dialect, root)
-                finding = self._compare(found, remembered, patience)
+                    found = Export(dialect, question.export, Witness(root, 0)).survey()
+                finding = self._compare(question.export, found, remembered, patience)
                 return finding._replace(offer=offer, identity=found)
             except GuestinitError as error:
                 failures.append(error)
         # That a version is missing says less than what went wrong with the other one.
         raise min(failures, key=lambda error: isinstance(error, UnavailableError))
 
-    def _compare(self, found: Identity, remembered: Optional[Identity], patience: float) -> Finding:
+    def _compare(
+        self, path: str, found: Identity, remembered: Optional[Identity], patience: float
+    ) -> Finding:
         if remembered is None:
             return Finding(Verdict.UNPROVEN)
         another = Finding(Verdict.DIFFERENT, "that path is another volume")
-        is_comparable = found.version == remembered.version
-        if is_comparable and (found.fsid, found.root) != (remembered.fsid, remembered.root):
-            return another
         try:
             with self._speaking(remembered.version, patience) as dialect:
-                return judge(None, remembered, dialect.recognise)
+                finding = judge(dialect, path, None, remembered)
+                # The server may still have our volume, and export another at its path.
+                if finding.verdict.is_acceptable and found.version == remembered.version:
+                    ours, its = (
+                        Export(dialect, path, each.root).top for each in (remembered, found)
+                    )
+                    return (
+                        finding if (ours.fsid, ours.fileid) == (its.fsid, its.fileid) else another
+                    )
+                return finding
         except UnavailableError:
             return another

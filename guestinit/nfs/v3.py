@@ -6,9 +6,8 @@ from contextlib import closing, suppress
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.identity import Attributes
-from guestinit.model import PORTMAPPER_PORT, Offer
-from guestinit.nfs.dialect import NFS_PROGRAM, Dialect, require_success
+from guestinit.model import PORTMAPPER_PORT, ROOT_USER, Offer, User
+from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_success
 from guestinit.nfs.rpc import Connection, SilentError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
@@ -35,12 +34,17 @@ def find_port(portmapper: Connection, program: int, version: int) -> int:
 class Version3(Dialect):
     version = 3
 
-    def attributes(self, handle: bytes) -> Attributes:
-        reply = self._call(_GETATTR, opaque(handle))
+    def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
+        reply = self._call(_GETATTR, opaque(handle), user)
         reply.take(44)  # type to rdev
         fsid, fileid = reply.u64(), reply.u64()
-        reply.take(16)  # atime and mtime
-        return Attributes((fsid, 0), fileid, reply.u32() * 10**9 + reply.u32())
+        accessed, _, changed = (reply.u32() * 10**9 + reply.u32() for _ in range(3))
+        return Attributes((fsid, 0), fileid, changed, accessed)
+
+    def owner(self, handle: bytes) -> User:
+        reply = self._call(_GETATTR, opaque(handle))
+        reply.take(12)  # type, mode and links
+        return reply.u32(), reply.u32()
 
     def open_export(self, export: str) -> tuple[bytes, Offer]:
         mountd, lockd = self._ports()
@@ -54,8 +58,8 @@ class Version3(Dialect):
         offer = Offer(3, locks=bool(lockd), mountd_port=None if mountd else _TRITON_V1_MOUNTD)
         return handle, offer
 
-    def names(self, directory: bytes) -> list[bytes]:
-        reply = self._call(_READDIR, opaque(directory) + u64(0) + bytes(8) + u32(1024))
+    def names(self, directory: bytes, user: User = ROOT_USER) -> list[bytes]:
+        reply = self._call(_READDIR, opaque(directory) + u64(0) + bytes(8) + u32(1024), user)
         reply.take((_ATTRIBUTES_SIZE if reply.u32() else 0) + 8)
         names = []
         while reply.u32():
@@ -64,11 +68,11 @@ class Version3(Dialect):
             reply.u64()
         return names
 
-    def lookup(self, directory: bytes, name: bytes) -> bytes:
-        return self._call(_LOOKUP, opaque(directory) + opaque(name)).opaque()
+    def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes:
+        return self._call(_LOOKUP, opaque(directory) + opaque(name), user).opaque()
 
-    def _call(self, procedure: int, arguments: bytes) -> Reader:
-        reply = self.connection.call(NFS_PROGRAM, 3, procedure, arguments)
+    def _call(self, procedure: int, arguments: bytes, user: User = ROOT_USER) -> Reader:
+        reply = self.connection.call(NFS_PROGRAM, 3, procedure, arguments, user)
         require_success(reply.u32())
         return reply
 

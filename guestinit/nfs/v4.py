@@ -1,22 +1,31 @@
 """NFS version 4. Minor version 0 (RFC 7530) needs no state, so a session (RFC 8881) is opened
 only on a server that has turned it off."""
 
+import grp
 import os
+import pwd
 from contextlib import suppress
-from typing import Optional
+from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.identity import Attributes
-from guestinit.model import Offer
-from guestinit.nfs.dialect import NFS_PROGRAM, Dialect, require_success
-from guestinit.nfs.rpc import Connection, UnavailableError
-from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32, u64
+from guestinit.model import ROOT_USER, Offer, User
+from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_success
+from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
+from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH, _READDIR = 9, 10, 15, 22, 24, 26
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
 _MINOR_VERS_MISMATCH = 10021
-_WANTED = u32(2, 1 << 8 | 1 << 20, 1 << 52 - 32)  # fsid, fileid and time_metadata
+_FSID, _FILEID, _OWNER, _GROUP, _TIME_ACCESS, _TIME_METADATA = 8, 20, 36, 37, 47, 52
 _CHANNEL = u32(0, 8192, 8192, 1024, 8, 1, 0)
+
+
+def _id_of(principal: bytes, look_up: Callable[[str], int]) -> int:
+    """A server gives a number, or NAME@DOMAIN for the guest to map as idmapd would."""
+    name = principal.decode(errors="replace").partition("@")[0]
+    with suppress(KeyError, ValueError):
+        return (int(name) if name.isdecimal() else look_up(name)) & 0xFFFFFFFF
+    return 0
 
 
 class Version4(Dialect):
@@ -28,13 +37,17 @@ class Version4(Dialect):
         self._session: Optional[bytes] = None
         self._sequence = 0
 
-    def attributes(self, handle: bytes) -> Attributes:
-        reply = self._on(handle, u32(_GETATTR) + _WANTED)
-        if reply.take(len(_WANTED)) != _WANTED:
-            raise MalformedError("it does not report file ids and change times")
-        values = Reader(reply.opaque())
-        fsid = (values.u64(), values.u64())
-        return Attributes(fsid, values.u64(), values.u64() * 10**9 + values.u32())
+    def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
+        stamps = (_TIME_ACCESS, _TIME_METADATA) if times else ()
+        values = self._getattr(handle, user, _FSID, _FILEID, *stamps)
+        fsid, fileid = (values.u64(), values.u64()), values.u64()
+        accessed, changed = [values.u64() * 10**9 + values.u32() for _ in stamps] or (0, 0)
+        return Attributes(fsid, fileid, changed, accessed)
+
+    def owner(self, handle: bytes) -> User:
+        values = self._getattr(handle, ROOT_USER, _OWNER, _GROUP)
+        uid = _id_of(values.opaque(), lambda name: pwd.getpwnam(name).pw_uid)
+        return uid, _id_of(values.opaque(), lambda name: grp.getgrnam(name).gr_gid)
 
     def open_export(self, export: str) -> tuple[bytes, Offer]:
         handle = self._compound(u32(_PUTROOTFH), u32(_GETFH)).opaque()
@@ -42,8 +55,8 @@ class Version4(Dialect):
             handle = self.lookup(handle, name)
         return handle, Offer(4)
 
-    def names(self, directory: bytes) -> list[bytes]:
-        reply = self._on(directory, u32(_READDIR) + u64(0) + bytes(8) + u32(1024, 2048, 0))
+    def names(self, directory: bytes, user: User = ROOT_USER) -> list[bytes]:
+        reply = self._on(directory, user, u32(_READDIR) + u64(0) + bytes(8) + u32(1024, 2048, 0))
         reply.take(8)
         names = []
         while reply.u32():
@@ -52,8 +65,8 @@ class Version4(Dialect):
             reply.take(4 * reply.u32()), reply.opaque()  # no attributes were asked for
         return names
 
-    def lookup(self, directory: bytes, name: bytes) -> bytes:
-        return self._on(directory, u32(_LOOKUP) + opaque(name), u32(_GETFH)).opaque()
+    def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes:
+        return self._on(directory, user, u32(_LOOKUP) + opaque(name), u32(_GETFH)).opaque()
 
     def finish(self) -> None:
         session, self._session = self._session, None
@@ -62,18 +75,26 @@ class Version4(Dialect):
                 self._send(1, u32(_DESTROY_SESSION) + session)
                 self._send(1, u32(_DESTROY_CLIENTID) + self._client)
 
-    def _on(self, handle: bytes, *operations: bytes) -> Reader:
-        return self._compound(u32(_PUTFH) + opaque(handle), *operations)
+    def _getattr(self, handle: bytes, user: User, *attributes: int) -> Reader:
+        wanted = sum(1 << attribute for attribute in attributes)
+        reply = self._on(handle, user, u32(_GETATTR, 2, wanted & 0xFFFFFFFF, wanted >> 32))
+        words = Reader(reply.take(4 * (count := reply.u32())))
+        if sum(words.u32() << 32 * index for index in range(count)) != wanted:
+            raise RefusedError("it does not report a file's id, owner or times")
+        return Reader(reply.opaque())
 
-    def _compound(self, *operations: bytes) -> Reader:
+    def _on(self, handle: bytes, user: User, *operations: bytes) -> Reader:
+        return self._compound(u32(_PUTFH) + opaque(handle), *operations, user=user)
+
+    def _compound(self, *operations: bytes, user: User = ROOT_USER) -> Reader:
         if self._session is None:
             try:
-                return self._send(0, *operations)
+                return self._send(0, *operations, user=user)
             except UnavailableError:
                 self._session = self._open_session()
         self._sequence += 1
         sequence = u32(_SEQUENCE) + self._session + u32(self._sequence, 0, 0, 0)
-        return self._send(1, sequence, *operations)
+        return self._send(1, sequence, *operations, user=user)
 
     def _open_session(self) -> bytes:
         # An owner of our own, or the server would take us for the kernel's client rebooting.
@@ -84,10 +105,10 @@ class Version4(Dialect):
         self._sequence = 0
         return self._send(1, u32(_CREATE_SESSION) + request).take(16)
 
-    def _send(self, minor: int, *operations: bytes) -> Reader:
+    def _send(self, minor: int, *operations: bytes, user: User = ROOT_USER) -> Reader:
         """Returns a reader that stands at the last operation's result."""
         request = opaque(b"") + u32(minor, len(operations)) + b"".join(operations)
-        reply = self.connection.call(NFS_PROGRAM, 4, 1, request)
+        reply = self.connection.call(NFS_PROGRAM, 4, 1, request, user)
         status = reply.u32()
         if status == _MINOR_VERS_MISMATCH:
             raise UnavailableError("it offers neither NFS 4.0 nor 4.1")

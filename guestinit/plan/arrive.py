@@ -7,6 +7,7 @@ from guestinit.plan.data import Action, Decision
 from guestinit.plan.scene import Scene, where
 
 CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
+NEW_HANDLES = "it is back with new file handles, as after a migration"
 
 
 def arrive(scene: Scene, waiting: Decision, volume: Volume) -> Decision:
@@ -36,9 +37,15 @@ def choose(
         else:
             answers[candidate] = scene.ask_about_export(volume, candidate.address)
 
+    def is_renewed(candidate: Candidate, finding: Finding) -> bool:
+        is_refused = finding.verdict is Verdict.DIFFERENT
+        return is_refused and scene.accepts_new_handles(volume, candidate.address)
+
     def use(candidate: Candidate, finding: Finding) -> Decision:
         why = f"{candidate.source} lists {candidate.address}"
-        action = Action("mount", candidate.address, why, finding=finding)
+        if renews := is_renewed(candidate, finding):
+            why = f"{why}; {NEW_HANDLES}"
+        action = Action("mount", candidate.address, why, finding=finding, renews=renews)
         if replacing:
             action = Action("remount", candidate.address, "asked for", (replacing,))
         return waiting._replace(action=action._replace(asked=force is not None, force=bool(force)))
@@ -51,9 +58,9 @@ def choose(
     awaited = candidates.pending or None in answers.values()
     for candidate, finding in offers.items():
         is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail
+        is_believed = candidate.live or force is not None or is_renewed(candidate, finding)
         if (candidate.live and is_new) or (
-            not awaited
-            and (candidate.live or finding.verdict is Verdict.UNPROVEN or force is not None)
+            not awaited and (is_believed or finding.verdict is Verdict.UNPROVEN)
         ):
             return use(candidate, finding)
     if awaited:

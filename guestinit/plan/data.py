@@ -42,6 +42,7 @@ class Observed(NamedTuple):
     leaving: frozenset[str] = frozenset()  # servers reached only from an address that is going
     stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
     remounts: Mapping[str, bool] = {}  # asked for; True if by force
+    looked_up: frozenset[str] = frozenset()  # in trouble, and the sources have been asked since
 
 
 class Action(NamedTuple):
@@ -53,6 +54,7 @@ class Action(NamedTuple):
     asked: bool = False  # by an operator
     force: bool = False
     planned: bool = False  # a move from an address that still answers
+    renews: bool = False  # the volume is taken to be the same, although its handles are new
 
 
 class Decision(NamedTuple):

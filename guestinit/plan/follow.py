@@ -1,10 +1,11 @@
 """Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
 
+from collections.abc import Mapping
 from typing import NamedTuple, Optional
 
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
-from guestinit.plan.arrive import CHECK_SERVER
-from guestinit.plan.data import Action, Decision
+from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES
+from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.scene import Scene, where
 
 
@@ -67,7 +68,31 @@ class Follower:
         if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
             action = Action("move", mount.address, "finishing a move", self._members(mount))
             return standing._replace(state="moving", reason=action.why, action=action)
+        findings = {mount.address: here, **{c.address: found for c, found in answers.items()}}
+        if address := self._renewed_at(volume, mount, findings):
+            action = Action("remount", address, NEW_HANDLES, (mount,), renews=True)
+            state: State = "stale" if address == mount.address else "moving"
+            reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
+            return standing._replace(state=state, reason=reason, next=None, action=action)
         return standing
+
+    def _renewed_at(
+        self, volume: Volume, mount: Mount, findings: Mapping[str, Optional[Finding]]
+    ) -> Optional[str]:
+        """Where the volume is, with new handles, once it is clear that nobody honours the old."""
+        scene, here = self._scene, findings[mount.address]
+        if here is None or None in findings.values() or scene.candidates(volume).pending:
+            return None
+        if not here.verdict.is_acceptable and volume.name not in scene.observed.looked_up:
+            return None
+        for address, finding in findings.items():
+            is_refused = finding and finding.verdict is Verdict.DIFFERENT
+            if is_refused and scene.accepts_new_handles(volume, address):
+                export = scene.ask_about_export(volume, address)
+                # A server that is starting refuses every handle, until it has its exports.
+                if export and export.offer and export.verdict is not Verdict.SAME:
+                    return address
+        return None
 
     def _alternatives(self, volume: Volume, mount: Mount, answering: bool) -> list[Candidate]:
         scene = self._scene

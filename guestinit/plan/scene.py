@@ -5,7 +5,17 @@ from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.config import EVERY_VOLUME
-from guestinit.model import Candidates, Finding, Mount, Question, Volume, Wanted, ancestors
+from guestinit.model import (
+    PLATFORM_KEYS,
+    Candidates,
+    Finding,
+    Mount,
+    Question,
+    Volume,
+    Wanted,
+    ancestors,
+    storage_vm,
+)
 from guestinit.plan.data import Claim, Observed
 
 
@@ -64,6 +74,15 @@ class Scene:
     def lists(self, volume: Volume, address: str) -> bool:
         """Whether a source that is kept up to date names this address."""
         return any(c.live and c.address == address for c in self.candidates(volume).found)
+
+    def accepts_new_handles(self, volume: Volume, address: str) -> bool:
+        """Whether an export that refuses our handles there is our volume all the same."""
+        if storage_vm(volume.export):
+            return volume.on_stale != "report"
+        found = self.candidates(volume).found
+        # An answer that was only kept through an outage names nothing.
+        named = [c for c in found if c.live] or [c for c in found if c.source in PLATFORM_KEYS]
+        return volume.on_stale == "remount" and any(c.address == address for c in named)
 
     def is_paused(self, name: str) -> bool:
         return not self.observed.paused.isdisjoint((name, EVERY_VOLUME))

@@ -10,6 +10,7 @@ from guestinit.config import Config
 from guestinit.jobs import Jobs
 from guestinit.model import (
     LOCAL,
+    OWNER_KEY,
     PIN,
     PLATFORM_KEYS,
     Candidate,
@@ -18,6 +19,7 @@ from guestinit.model import (
     Volume,
     Wanted,
     is_address,
+    storage_vm,
 )
 from guestinit.sources import cns
 from guestinit.sources.cloudapi import CloudApiFeed
@@ -137,11 +139,49 @@ class Sources:
             parts = [Candidates((Candidate(volume.host, volume.origin, live),))]
         if name := self._cns_name(volume):
             parts.append(self._names.candidates(name, "cns"))
-        elif volume.origin != PIN and cns.storage_vm(volume.export):
+        elif volume.origin != PIN and storage_vm(volume.export):
             parts.append(Candidates(notes=("its CNS zone is unknown; set cns_zone under [dns]",)))
         if self._cloudapi and volume.origin != PIN:
             parts.append(self._cloudapi.candidates(volume, volume.name in self._trouble))
         return _joined(parts)
+
+    def cannot_follow(self, volume: Volume, address: str) -> Optional[tuple[str, str]]:
+        """Why no source that is kept up to date gives this address, and what to set."""
+        name, derived = _own_name(volume), self._cns_name(volume)
+        found = self.candidates(volume).found
+        for each in (*found, *(self._names.candidates(derived).found if derived else ())):
+            # An address that somebody typed counts, unless CNS was meant to take over from it.
+            is_typed = each.source == volume.origin and derived
+            # A zone's mount table may hold only the name that the mount was made with.
+            if each.live and not is_typed and (each.address == address or not is_address(address)):
+                return None
+        if self._cloudapi:
+            listed = self._cloudapi.candidates(volume, in_trouble=False)
+            is_fresh = self._cloudapi.record.attempt and not listed.notes
+            if is_fresh and address in (c.address for c in listed.found):
+                return None
+        lookup = self._names.candidates(name or derived or "")
+        gives = ", ".join(c.address for c in lookup.found if c.live) or "no address"
+        said = "; ".join(lookup.notes) or f"{(name or derived or '').rstrip('.')} gives {gives}"
+        if volume.origin == PIN:
+            return "it is pinned to another", f"guestinit unpin {volume.name}"
+        if name:
+            return said, f"correct {name}, or its record"
+        if volume.origin not in PLATFORM_KEYS and not derived:
+            return f"{volume.origin} lists {volume.host}", f"correct the entry in {volume.origin}"
+        frozen = f"Triton never updates {volume.origin}"
+        if not storage_vm(volume.export):
+            return frozen, f"list the volume by a name in {OWNER_KEY}, or set up [cloudapi]"
+        return (
+            said if derived else f"{frozen}, and its CNS zone is unknown",
+            "enable CNS, and set cns_zone under [dns] to the suffix that begins with inst in "
+            "`triton network get` of the volume's network",
+        )
+
+    def ask_cloudapi(self) -> None:
+        """It is otherwise asked only in trouble."""
+        if self._cloudapi:
+            self._cloudapi.schedule.ask(Purpose.COMMAND, time.monotonic())
 
     def value(self, key: str) -> Optional[str]:
         """The last good value: None if it was never read, and "" if there is no such key."""
@@ -228,12 +268,12 @@ class Sources:
         return feed.record.answer
 
     def _cns_name(self, volume: Volume) -> Optional[str]:
-        storage_vm = cns.storage_vm(volume.export)
-        if storage_vm is None or volume.origin == PIN:
+        uuid = storage_vm(volume.export)
+        if uuid is None or volume.origin == PIN:
             return None
         answer = self._answer()
         domain = cns.domain(self._config.dns, answer.values if answer else {})
-        return f"{storage_vm}.{domain}." if domain else None
+        return f"{uuid}.{domain}." if domain else None
 
 
 def _own_name(volume: Volume) -> Optional[str]:

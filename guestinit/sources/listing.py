@@ -18,6 +18,8 @@ from guestinit.sources.record import Answer
 def list_wanted(config: Config, answer: Optional[Answer]) -> Wanted:
     layers = _layers(config, answer)
     wanted = merge(layers, config.pins)
+    volumes = (each._replace(on_stale=each.on_stale or config.on_stale) for each in wanted.volumes)
+    wanted = wanted._replace(volumes=tuple(volumes))
     if answer is None:
         return wanted
     faults = (Problem(key, fault.removeprefix(f"{key}: ")) for key, fault in answer.faults.items())

@@ -14,7 +14,7 @@ command -v sm-prepare-image >/dev/null || { echo "there is no sm-prepare-image" 
 svcadm disable -st site/guestinit 2>/dev/null || true
 # With --root it starts nothing, so the prototype's volumes leave no trace.
 install_bundle --root /
-svcadm enable -r svc:/network/nfs/nlockmgr:default
+/opt/guestinit/brands/smartos/install.sh --image
 
 step="cleaning"
 guestinit shutdown

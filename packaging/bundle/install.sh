@@ -209,7 +209,8 @@ install() {
         echo "$0: mount.nfs is missing; install nfs-common or nfs-utils" >&2
     fi
     if [ "$init" = smf ] && ! $live; then
-        echo "For NFS locks, run in the zone: svcadm enable -r nfs/nlockmgr"
+        echo "For NFS locks, and on joyent-minimal for the services themselves, run in the zone:"
+        echo "    $HOME_DIR/brands/smartos/install.sh"
     fi
 }
 

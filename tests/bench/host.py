@@ -56,7 +56,7 @@ def write_tables(root, mountpoints):
         lines = (
             f"{number} 1 0:{number} / {path} rw - nfs {source} rw,vers=3,addr={address}\n",
             f"device {source} mounted on {path} with fstype nfs statvers=1.1\n{STATISTICS}",
-            f"v3 {packed}  801 0:{number} {nfs.FSID}:0 no\n",
+            f"v3 {packed}  801 0:{number} 7:0 no\n",
         )
         tables = {name: text + line for (name, text), line in zip(tables.items(), lines)}
     tables["proc/net/rpc/nfs"] = "net 0 0 0 0\nrpc 50 0 50\n"
@@ -110,9 +110,11 @@ def inside(seconds, runs):
     subprocess.run(["ip", "link", "set", "lo", "up"], check=True)
     names = [f"data{number}.example.test" for number in range(len(SERVERS))]
     records = [f"--host-record={name},{address},30" for name, address in zip(names, SERVERS)]
-    for address in SERVERS:
-        nfs.serve(address)
     with ExitStack() as stack:
+        files = nfs.Files(folder := stack.enter_context(tempfile.TemporaryDirectory()))
+        os.mkdir(f"{folder}/data")
+        for address in SERVERS:
+            stack.enter_context(nfs.serving(files, address, pause=1))
         stack.enter_context(running(*DNSMASQ.split(), *records))
         daemons = {"address": daemon(SERVERS), "name": daemon(names)}
         daemons = {by: stack.enter_context(each) for by, each in daemons.items()}

@@ -180,3 +180,38 @@ def test_sysvinit_supervises_one_daemon(tmp_path):
         assert service("stop") == 0
     assert log.read_text().split()[3:] == ["ended"]
     assert [service("status"), service("stop")] == [3, 0]
+
+
+SMF = """#!/bin/sh
+# svcs, svccfg and svcadm, over a file that lists the services that the zone has.
+echo "${0##*/} $*" >>calls
+for fmri; do :; done
+name=$(echo "$fmri" | sed 's,^svc:/,,; s,:default$,,; s,.*/manifest/,,; s,.xml$,,')
+case ${0##*/} in
+svccfg) echo "$name" >>services ;;
+svcs) grep -qx "$name" services && echo online ;;
+svcadm) [ "$1" = disable ] || grep -qx "$name" services ;;
+esac
+"""
+
+
+@pytest.mark.parametrize("is_minimal", [False, True])
+def test_an_image_gets_its_services_and_a_lock_manager_on_either_native_brand(tmp_path, is_minimal):
+    locks = ["network/rpc/bind", "network/nfs/status", "network/nfs/nlockmgr"]
+    present = [] if is_minimal else ["system/manifest-import", *locks]
+    (tmp_path / "services").write_text("".join(f"{name}\n" for name in present))
+    programs = {"uname": "#!/bin/sh\necho SunOS", "zonename": "#!/bin/sh", "guestinit": ""}
+    for name, text in {**programs, **dict.fromkeys(["svcs", "svccfg", "svcadm"], SMF)}.items():
+        (tmp_path / name).write_text(text)
+        (tmp_path / name).chmod(0o755)
+
+    path = {"PATH": f"{tmp_path}:/usr/bin:/bin"}
+    command = [BRANDS / "smartos/install.sh", "--image"]
+    done = subprocess.run(command, cwd=tmp_path, env=path, capture_output=True)
+
+    assert (done.returncode, done.stderr) == (0, b"")
+    imported = (tmp_path / "services").read_text().split()[len(present) :]
+    assert imported == (["site/guestinit", *locks] if is_minimal else [])
+    assert (
+        (tmp_path / "calls").read_text().endswith("enable -r svc:/network/nfs/nlockmgr:default\n")
+    )

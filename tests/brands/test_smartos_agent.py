@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 
 import guestinit
+from guestinit.illumos import vfstab
 from tests.standins import zone
 from tests.standins.metadata import MetadataHost
 
@@ -98,3 +99,16 @@ def test_shared_code_names_nothing_that_only_linux_has():
         if isinstance(node, ast.Attribute) and node.attr in names
     ]
     assert found == []
+
+
+def test_a_line_that_is_off_with_no_volume_to_take_its_place_needs_attention(smartos, run):
+    original = zone.mdata_fetch("", [{"nfsvolume": "127.0.0.1:/data", "mountpoint": "/data"}])
+    smartos.write("etc/vfstab", vfstab.disable(original, {"/data"}))
+    with MetadataHost() as host:
+        host.serve_unix(smartos.root / "sock")
+        for command in ("refresh", "status"):
+            status = json.loads(run(command, "--json"))
+            subjects = [problem["subject"] for problem in status["problems"]]
+            assert (status["health"], subjects) == ("degraded", ["vfstab /data"])
+    smartos.write("etc/vfstab", smartos.read("etc/vfstab").replace(" no ", " yes "))
+    assert json.loads(run("status", "--json"))["health"] == "ok"

@@ -223,3 +223,89 @@ print(*sorted(m for m in sys.modules if m.startswith(("guestinit.linux.", "ctype
     loaded = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
     # That one only parses text.
     assert loaded.stdout.split() == ["guestinit.linux.mountinfo"], loaded.stderr
+
+
+@pytest.mark.parametrize("version", [3, 4])
+def test_the_platforms_mount_has_the_version_that_nfsstat_shows(smartos, version):
+    smartos.faults(version=version)
+    line = "192.0.2.10:/a from /b\t/c from /d\tnfs\trw,dev=8b00009\t1700000020\n"
+    smartos.write("etc/mnttab", zone.SYSTEM_MOUNTS + line)
+    assert [smartos.brand.observe().nfs[0].version for _ in range(2)] == [version] * 2
+    assert smartos.calls() == ["nfsstat -m"]
+
+
+def test_users_are_still_named_after_a_failed_unmount(smartos):
+    place = smartos.root.resolve() / "data"
+    place.mkdir()
+    smartos.brand.mount(DATA._replace(mountpoint=str(place)), "192.0.2.10", V3)
+    (mount,) = smartos.brand.observe().nfs
+    smartos.faults(held=[str(place)])
+    with pytest.raises(BusyError):
+        smartos.brand.unmount(mount)
+    assert smartos.brand.holders(mount) == []
+    with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as user:
+        smartos.faults(users={str(place): [user.pid]})
+        assert smartos.brand.holders(mount) == [Holder(user.pid, "cat")]
+
+
+def test_a_native_zone_keeps_its_run_folder_in_memory():
+    program = """
+import os
+os.uname = lambda: os.uname_result(["SunOS", "zone", "5.11", "joyent", "i86pc"])
+from guestinit.inputs import settings
+print(settings.load("/dev/null").run_dir)
+"""
+    shown = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert (shown.stdout, shown.stderr) == ("/var/run/guestinit\n", "")
+
+
+def test_the_first_releases_run_folder_is_taken_over(smartos):
+    config = Config(brand="smartos", run_dir=smartos.root / "var/run/guestinit")
+    smartos.write("run/guestinit/mounts.json", "claims")
+    smartos.write("run/guestinit/lock", "")
+    ours = smartos.write("var/run/guestinit/lock", "").stat()
+    for _ in range(2):
+        brands.load(config, smartos.root)
+        assert smartos.read("var/run/guestinit/mounts.json") == "claims"
+        assert os.path.samestat((smartos.root / "run/guestinit/lock").stat(), ours)
+
+
+@pytest.fixture
+def lx_unmounts(lx, monkeypatch):
+    class Libc:
+        def umount2(self, path, _):
+            rows = lx.read("etc/mnttab").splitlines(keepends=True)
+            lx.write("etc/mnttab", "".join(r for r in rows if os.fsdecode(path) not in r))
+            return 0
+
+    monkeypatch.setattr(lx_module, "_libc", Libc())
+
+
+def lock_manager(lx):
+    return next(check for check in lx.brand.checks() if check.name == "lock manager")
+
+
+def test_lx_gets_its_lock_manager_started_once_and_leaves_no_mount(lx, lx_unmounts):
+    mounted(lx)
+    table = lx.read("etc/mnttab")
+    assert lock_manager(lx).warning
+    for _ in range(2):
+        lx.brand.tidy([DATA], lx.brand.observe())
+    assert [call.split()[0] for call in lx.calls()] == ["mount_nfs", "linux_mount_nfs"]
+    assert (lock_manager(lx).warning, lx.read("etc/mnttab")) == (False, table)
+
+
+def test_lx_needs_no_lock_manager_for_local_locks(lx):
+    lx.brand.mount(DATA, "192.0.2.10", Offer(3, locks=False))
+    lx.brand.tidy([DATA], lx.brand.observe())
+    assert (len(lx.calls()), lock_manager(lx).warning) == (1, False)
+
+
+def test_lx_says_what_its_locks_lack(lx, lx_unmounts):
+    mounted(lx)
+    lx.faults(**{"no rpcbind": True})
+    with pytest.raises(GuestinitError, match=r"locks will fail.*statd"):
+        lx.brand.tidy([DATA], lx.brand.observe())
+    (lx.root / "usr/local/sbin/mount.nfs").unlink()
+    lx.brand.tidy([DATA], lx.brand.observe())
+    assert "install nfs-common" in lock_manager(lx).fix

@@ -1,11 +1,15 @@
-"""When one search of /proc serves several askers."""
+"""The search of /proc: what it finds, and when one serves several askers."""
 
+import ctypes
+import mmap
 import os
+import threading
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 
-from guestinit.linux import evidence
+from guestinit.linux import evidence, holders, mountinfo
 from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Mount
 
@@ -53,9 +57,46 @@ def test_no_descriptor_is_left_out_though_two_have_one_name(tmp_path):
         "fd/1": "pipe:[1]",
         "fd/2": "/data",
     }
-    for pid, links in {"2": {"cwd": "/kernel"}, "70": files, "71": files}.items():
+    for pid, links in {"70": files, "71": files}.items():
         (tmp_path / pid / "fd").mkdir(parents=True)
         for name, target in links.items():
             (tmp_path / pid / name).symlink_to(target)
-    found = sorted(map(os.readlink, evidence._links(tmp_path)))
+    found = sorted(target for _, _, target in evidence._links(map(str, tmp_path.iterdir())))
     assert found == ["/", "/bin/app", "/data", "/data"]
+
+
+def test_a_process_that_only_maps_a_file_holds_its_mount(tmp_path):
+    (tmp_path / "mapped").write_bytes(b"x")
+    libc = ctypes.CDLL(None)
+    libc.mmap.restype = ctypes.c_void_p
+    with open(tmp_path / "mapped", "r+b") as file:  # Python's own mmap keeps a descriptor
+        place = libc.mmap(None, 1, mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
+    assert os.getpid() in [holder.pid for holder in holders.find(Path("/proc"), str(tmp_path), 60)]
+    (found,) = [m for m in holders.mappings("/proc/self", [b""]) if m.path == file.name]
+    assert found.writing
+    libc.munmap(ctypes.c_void_p(place), 1)
+    assert holders.find(Path("/proc"), str(tmp_path), 60) == []
+
+
+def test_a_process_whose_map_cannot_be_read_hides_no_other():
+    never = threading.Event()
+
+    def look(process):
+        return [never.wait()] if process == "stuck" else [process]
+
+    try:
+        assert sorted(holders.unless_stuck(look, ["a", "stuck", "b", "stuck"])) == ["a", "b"]
+    finally:
+        never.set()
+
+
+@pytest.mark.parametrize(
+    ("target", "path"),
+    [("/mnt/data/a", "/data/a"), ("/mnt/data", "/data"), ("/view/b", "/data/in/b"), ("/x", "")],
+)
+def test_a_files_path_on_the_server_allows_for_bind_mounts(target, path):
+    table = mountinfo.parse(
+        "30 1 0:50 / /mnt/data rw - nfs4 192.0.2.1:/data rw\n"
+        "31 1 0:50 / /view rw - nfs4 192.0.2.1:/data/in rw\n"
+    )
+    assert evidence._on_server(target, "0:50", table) == path

@@ -22,7 +22,7 @@ class Watch:
         monkeypatch.setattr(inquiry_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Inquiry, "_interview", self._interview)
         memory = SimpleNamespace(identity=lambda _: None)
-        self.inquiry = Inquiry(None, memory, self._answered.release)
+        self.inquiry = Inquiry(None, memory, self._answered.release, None)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.inquiry.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 

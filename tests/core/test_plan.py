@@ -169,3 +169,52 @@ def test_a_mount_never_covers_another(path):
 def test_the_sources_rest_only_while_a_new_address_may_be_the_one(answers, other, has_lead):
     (decision,) = decide(answers, other, mounts=[AT_A])
     assert (decision.trouble, decision.has_lead) == (True, has_lead)
+
+
+ZONE_PATH = "/zones/a27c64e1-0d93-4c5f-b8a6-3e9f1720d4cb/data"
+HEARD = frozenset({"data"})
+
+
+def renewing(export, on_stale):
+    volume = DATA._replace(export=export, on_stale=on_stale)
+    return {"wanted": Wanted((volume,)), "mounts": [AT_A._replace(export=export)]}
+
+
+@pytest.mark.parametrize(
+    ("export", "on_stale", "answers", "found", "expected"),
+    [
+        (ZONE_PATH, None, {A: OTHER}, [frozen(A)], ("stale", ("remount", A))),
+        (ZONE_PATH, "report", {A: OTHER}, [live(A)], ("stale", None)),
+        (ZONE_PATH, None, {A: OTHER, B: SAME}, [live(B)], ("moving", ("move", B))),
+        (ZONE_PATH, None, {A: OTHER}, [live(B)], ("stale", None)),
+        (ZONE_PATH, None, {A: SILENT, B: OTHER}, [live(B)], ("moving", ("remount", B))),
+        (ZONE_PATH, None, {A: OTHER._replace(offer=None)}, [live(A)], ("stale", None)),
+        ("/data", None, {A: OTHER}, [live(A)], ("stale", None)),
+        ("/data", "remount", {A: OTHER}, [live(A)], ("stale", ("remount", A))),
+        ("/data", "remount", {A: OTHER}, [frozen(A)], ("stale", ("remount", A))),
+        ("/data", "remount", {A: OTHER, B: SILENT}, [frozen(A), live(B)], ("stale", None)),
+        ("/data", "remount", {A: OTHER}, [live(A)._replace(live=False)], ("stale", None)),
+    ],
+)
+def test_new_handles_are_accepted_by_path_or_by_setting(export, on_stale, answers, found, expected):
+    decisions = decide(answers, *found, looked_up=HEARD, **renewing(export, on_stale))
+    assert outcome(decisions) == [expected]
+
+
+def test_new_handles_wait_for_the_sources_which_may_know_where_the_old_ones_went():
+    assert outcome(decide({A: OTHER}, live(A), **renewing("/data", "remount"))) == [("stale", None)]
+
+
+@pytest.mark.parametrize(
+    ("export", "on_stale", "expected"),
+    [
+        (ZONE_PATH, None, ("waiting", ("mount", A))),
+        (ZONE_PATH, "report", ("blocked", None)),
+        ("/data", "remount", ("waiting", ("mount", A))),
+    ],
+)
+def test_a_boot_after_a_migration(export, on_stale, expected):
+    wanted = renewing(export, on_stale)["wanted"]
+    assert outcome(decide({A: OTHER}, frozen(A), wanted=wanted)) == [expected]
+    with_old_handles = decide({A: OTHER, B: SAME}, frozen(A), frozen(B), wanted=wanted)
+    assert outcome(with_old_handles) == [("waiting", ("mount", B))]

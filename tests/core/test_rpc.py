@@ -9,9 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guestinit.errors import GuestinitError
-from guestinit.model import Question, Verdict
+from guestinit.model import Question, Verdict, Witness
 from guestinit.nfs import rpc
-from guestinit.nfs.server import Server, survey
+from guestinit.nfs.proof import Export
+from guestinit.nfs.server import Server
 from guestinit.nfs.v3 import Version3
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import Reader, opaque, u32
@@ -39,7 +40,12 @@ def test_any_reply_header_is_read_or_refused(record):
 
 @given(st.sampled_from([Version3, Version4]), st.lists(replies, max_size=8))
 def test_any_results_are_read_or_refused(dialect, script):
-    for ask in (lambda d: survey(d, b"root"), lambda d: d.names(b""), lambda d: d.lookup(b"", b"")):
+    for ask in (
+        lambda d: Export(d, "/data", Witness(b"root", 2)).survey(),
+        lambda d: d.names(b""),
+        lambda d: d.lookup(b"", b""),
+        lambda d: d.owner(b""),
+    ):
         with suppress(GuestinitError):
             assert ask(dialect(Scripted(script))) is not None
 

@@ -61,7 +61,9 @@ def test_cloud_init_accepts_and_runs_the_snippet(tmp_path):
 @pytest.fixture
 def zone(debian):
     debian.inside("mkdir /etc/svc")
-    debian.stand_in("mdata-put", "svcadm", "sm-prepare-image")
+    debian.stand_in("mdata-put", "svcadm", "sm-prepare-image", "zonename")
+    debian.stand_in("svcs", script="echo online")
+    debian.stand_in("uname", script="echo SunOS")
     return debian
 
 
@@ -69,7 +71,7 @@ def test_the_prepare_script_keeps_imgadms_contract(zone):
     write_scripts(zone)
     zone.write("/etc/guestinit/overrides.json", "{}")
     zone.inside("/tmp/prepare-image || { cat /tmp/*.log; exit 1; }")
-    assert [call for call in zone.calls() if not call.startswith("svcadm")] == [
+    assert [call for call in zone.calls() if not call.startswith(("svc", "uname", "zonename"))] == [
         "mdata-put prepare-image:state running",
         "mdata-put prepare-image:state success",
         "sm-prepare-image -y",

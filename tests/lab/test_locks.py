@@ -1,5 +1,7 @@
 """What becomes of a lock when its server restarts. The long outage is in test_moves.py."""
 
+import pytest
+
 from tests.lab.servers import GRACE
 
 
@@ -25,5 +27,31 @@ def test_a_server_that_restarts_as_it_moves_gives_its_locks_back(lab, scenario):
         lab.wait_until(lambda v=volume: v.export.locks("records"))
 
     assert "version 3 locks are being reclaimed" in lab.daemon.log()
+    scenario.verify()
+    lab.wait_until(lambda: all(volume.export.rival_can_lock("records") for volume in volumes))
+
+
+@pytest.mark.parametrize("flavour", ["default", "ganesha"])
+def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
+    lab, scenario, flavour
+):
+    """The second time, the server's notice comes from an address that statd does not know."""
+    server = lab.server(flavour)
+    volumes = [
+        scenario.add(f"v{version}", f"vers={version}", server.export(f"/exports/{version}"), True)
+        for version in ("3", "4.0", "4.2")
+    ]
+    server.restart()  # Ganesha notes no client while it runs without a grace period
+    scenario.start()
+
+    for move in (True, False):
+        server.restart(move=move, new_fsid=flavour == "ganesha")
+        for volume in volumes:
+            scenario.announce(volume, server.address)
+        for volume in volumes:
+            scenario.arrived(volume, timeout=GRACE + 60)
+            lab.wait_until(lambda v=volume: v.export.locks("records"), f"{volume.name}'s lock")
+
+    assert "stale" not in lab.daemon.log() and "blocked" not in lab.daemon.log()
     scenario.verify()
     lab.wait_until(lambda: all(volume.export.rival_can_lock("records") for volume in volumes))

@@ -1,70 +1,14 @@
 """The zone brands on Linux's NFS client, behind stand-ins for the native programs."""
 
-import json
-import shlex
 from pathlib import Path
 
 import pytest
 
 from guestinit.brands import BRANDS
+from tests.lab.zone import entry
 from tests.standins import zone as standin
 
-STANDIN = "/opt/lab/tests/standins/zone.py"
 SELFCHECK = Path(__file__).parents[2] / "tools/selfcheck.py"
-KEYS = "/tmp/metadata"
-
-
-class Zone:
-    """Dresses the lab's guest as a zone of this brand. As "kvm" it stays as it is."""
-
-    def __init__(self, lab, brand):
-        self.lab, self.brand = lab, brand
-        lab.write(f"/{standin.CALLS}", "")
-        lab.configure(f'brand = "{brand}"\n[metadata]\ninterval = 2\nburst = 100\nrefill = 1\n')
-        if brand == "kvm":
-            return
-        self.socket = Path("/", standin.SOCKETS[brand])
-        lab.run(["mkdir", "-p", self.socket.parent])
-        for path, script in standin.scripts(brand, "/", "python3", STANDIN).items():
-            lab.write(f"/{path}", script, 0o755)
-        if brand == "smartos":
-            lab.write("/etc/mnttab", standin.SYSTEM_MOUNTS)
-            lab.write("/etc/vfstab", "")
-            # The lab itself must go on finding Linux's.
-            for name in ("mount", "umount"):
-                lab.write(f"/usr/local/sbin/{name}", f'#!/bin/sh\nexec /bin/{name} "$@"\n', 0o755)
-
-    def provision(self, *volumes):
-        """Serves sdc:volumes, and does with it what the platform does before init."""
-        self.publish(*volumes, key="sdc:volumes")
-        self.lab.spawn(["exec", "python3", "-SI", STANDIN, "/", "metadata", self.socket, KEYS])
-        if self.brand == "smartos":
-            self.lab.write("/etc/vfstab", standin.mdata_fetch("", volumes))
-        self.lab.wait_until(lambda: self.lab.exists(self.socket), "the metadata socket")
-
-    def mount_natively(self, source, mountpoint):
-        program = {"lx": "/native/usr/lib/fs/nfs/mount", "smartos": "/usr/sbin/mount -F nfs"}
-        words = shlex.join([source, mountpoint])
-        self.lab.run(f"mkdir {mountpoint}; {program[self.brand]} -o vers=3,sec=sys,rw {words}")
-
-    def publish(self, *volumes, key="guestinit:volumes"):
-        self.lab.write(f"{KEYS}/{key}", json.dumps(volumes))
-
-    def calls(self):
-        return self.lab.read(f"/{standin.CALLS}").splitlines()
-
-
-@pytest.fixture
-def zone(lab, brand):
-    zone = Zone(lab, brand)
-    yield zone
-    lab.run("rm -rf /native /.zonecontrol")
-    assert not [call for call in zone.calls() if call.startswith(("MISUSE", "umount -f"))]
-
-
-def entry(name, export, address=None):
-    source = export.at(address or export.server.address)
-    return {"name": name, "nfsvolume": source, "mountpoint": f"/mnt/{name}", "type": "tritonnfs"}
 
 
 @pytest.mark.parametrize("brand", BRANDS)
@@ -97,9 +41,13 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
     busy = lab.writer("/mnt/busy")
     lab.guestinit("boot", "--timeout", "100", check=True)
     assert [address_of(name) for name in exports] == [first] * 3
-    assert len(zone.calls()) == 4  # the metadata service, and one mount each
+    assert sum(call.startswith("mount") for call in zone.calls()) == 3
     if brand == "smartos":
         assert standin.nfs_client_mounts(lab.read("/etc/vfstab")) == []
+    else:
+        lab.run("pgrep -x lx_lockd")
+    versions = {options["vers"] for options in lab.mounts().values()}
+    assert versions == {"smartos": {"4.0"}, "lx": {"3"}}[brand]
 
     hooked = lab.writer("/mnt/hooked")
     stop = f"kill {hooked.pid}; while [ -e /proc/{hooked.pid} ]; do sleep 0.1; done"
@@ -132,6 +80,8 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
         assert address_of(name) == third
     assert lab.read("/mnt/idle/kept") == "before the move"
     assert len(lab.read("/tmp/started").splitlines()) == 1  # nothing had to be stopped
+
+    assert {options["vers"] for options in lab.mounts().values()} == versions
 
     calls = zone.calls()
     lab.guestinit("refresh", check=True)

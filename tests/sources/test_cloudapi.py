@@ -67,3 +67,12 @@ def test_retry_after_binds_other_processes(rig, api):
     for _ in range(3):
         rig.look(Caller.BOOT, trouble())
     assert len(api.requests) == 1
+
+
+def test_it_can_follow_a_volume_that_it_has_been_seen_to_list(rig, api):
+    sources = rig.look()
+    (volume,) = sources.wanted().volumes
+    assert sources.cannot_follow(volume, "192.0.2.11")
+    sources.ask_cloudapi()
+    assert settle(sources).cannot_follow(volume, "192.0.2.11") is None
+    assert sources.cannot_follow(volume, "192.0.2.12")

@@ -1,6 +1,7 @@
 """The native programs of a zone, strict about their arguments.
 
-They follow illumos's usr/src/cmd/fs.d/nfs/{mount,umount}, cmd/fuser and svc/milestone/mdata-fetch.
+They follow illumos's usr/src/cmd/fs.d/nfs/{mount,umount,nfsstat}, cmd/fuser, syscall/utssys.c and
+svc/milestone/mdata-fetch, and for LX brand/lx/lx_brand/common/mount_nfs.c.
 Where the real program only warns, these refuse. Beneath the root "/" they drive Linux's NFS
 client, which is for the lab's guest alone. Beneath any other root nothing is mounted: etc/mnttab
 is the whole kernel, and faults.json says what goes wrong.
@@ -15,11 +16,16 @@ import time
 
 ZONE = "c3a91e07-58b2-4f6d-9a10-2d7e6b4c8f15"
 CALLS = "var/log/native-calls"
+PURGED = "var/log/name-cache-purged"
 PROGRAMS = {
-    "lx": {"native/usr/lib/fs/nfs/mount": "mount_nfs", "native/usr/bin/zonename": "zonename"},
+    "lx": {
+        "native/usr/lib/fs/nfs/mount": "mount_nfs",
+        "native/usr/bin/zonename": "zonename",
+        "usr/local/sbin/mount.nfs": "linux_mount_nfs",
+    },
     "smartos": {
         **{f"usr/sbin/{name}": name for name in ("mount", "umount", "fuser")},
-        **{f"usr/bin/{name}": name for name in ("zonename", "svcs")},
+        **{f"usr/bin/{name}": name for name in ("zonename", "svcs", "nfsstat")},
     },
 }
 SOCKETS = {"lx": "native/.zonecontrol/metadata.sock", "smartos": ".zonecontrol/metadata.sock"}
@@ -97,6 +103,15 @@ class Kernel:
             time.sleep(PATIENCE)
         return self.faults.get("refusal")
 
+    def version(self, path):
+        """The highest that the server has, unless the mount named one."""
+        return self.faults.get("version", 4)
+
+    def start_lockd(self):
+        os.makedirs(f"{self.root}/proc/77", exist_ok=True)
+        with open(f"{self.root}/proc/77/comm", "w") as file:
+            file.write("lx_lockd\n")
+
     def unmount(self, path, force):
         """False if it is busy."""
         if not force and path in self.faults.get("unwritten", ()):
@@ -134,9 +149,21 @@ class Linux(Kernel):
 
     def mount(self, source, path, options):
         spelling = {"llock": "nolock", "nodevices": "nodev", "vers=4": "vers=4.0"}
-        listed = ",".join(spelling.get(option, option) for option in options)
-        failed = os.spawnl(os.P_WAIT, "/sbin/mount.nfs", "mount.nfs", source, path, "-no", listed)
-        return f"mount: {path}: failed" if failed else None
+        # Without noatime, Linux's stat would ask the server after every read. illumos's does not.
+        listed = ",".join(spelling.get(option, option) for option in [*options, "noatime"])
+        for highest in [""] if "vers=" in listed else [",vers=4.0", ",vers=3"]:
+            arguments = source, path, "-no", listed + highest
+            if not os.spawnl(os.P_WAIT, "/sbin/mount.nfs", "mount.nfs", *arguments):
+                return None
+        return f"mount: {path}: failed"
+
+    def version(self, path):
+        with open("/proc/mounts") as table:
+            return 4 if f" {path} nfs4 " in table.read() else 3
+
+    def start_lockd(self):
+        """It only has the name: the locks are Linux's."""
+        os.system("cp /bin/sleep /tmp/lx_lockd; systemd-run -qu lx_lockd /tmp/lx_lockd infinity")
 
     def unmount(self, path, force):
         import ctypes
@@ -186,6 +213,32 @@ def mount_nfs(kernel, *arguments):
     return 0
 
 
+def linux_mount_nfs(kernel, *arguments):
+    """Linux's own helper, whose mount(2) an LX zone emulates. Only that starts lx_lockd."""
+    if len(arguments) != 5 or arguments[2:4] != ("-n", "-o"):
+        raise Misuse("expected SOURCE MOUNTPOINT -n -o OPTIONS")
+    source, path, *_, listed = arguments
+    if kernel.faults.get("no rpcbind") and "vers=3" in listed:
+        return fail(32, "mount.nfs: rpc.statd is not running but is required for remote locking.")
+    status = mount_nfs(kernel, "-o", listed.replace("nodev", "nodevices"), source, path)
+    if not status:
+        kernel.start_lockd()
+    return status
+
+
+def nfsstat(kernel, *arguments):
+    if arguments != ("-m",):
+        raise Misuse("expected -m")
+    for source, path, kind, options, _ in kernel.rows():
+        if kind == "nfs":
+            given = re.search("vers=(.)", options)
+            flags = (
+                f"vers={given[1] if given else kernel.version(path)},proto=tcp,sec=sys,hard,intr"
+            )
+            print(f"{path} from {source}\n Flags:\t\t{flags}\n Attr cache:\tacregmin=3\n")
+    return 0
+
+
 def umount(kernel, *arguments):
     if not arguments or arguments[:-1] not in [(), ("-f",)] or not arguments[-1].startswith("/"):
         raise Misuse("expected [-f] MOUNTPOINT")
@@ -194,6 +247,7 @@ def umount(kernel, *arguments):
     if not found:
         return fail(1, f"umount: warning: {path} not in mnttab")
     if not kernel.unmount(path, force):
+        open(f"{kernel.root}/{PURGED}", "w").close()
         return fail(32, f"nfs umount: {path}: is busy")
     with table(kernel) as rows:
         rows.remove(found[-1])
@@ -208,7 +262,11 @@ def fuser(kernel, *arguments):
     if len(arguments) != 2 or arguments[0] != "-c":
         raise Misuse("expected -c MOUNTPOINT")
     os.write(2, os.fsencode(f"{arguments[1]}: "))
-    for pid in kernel.users(arguments[1]):
+    # With the name cache purged, only a process that is in the root directory holds it.
+    is_inside = os.getcwd() == arguments[1]
+    is_held = is_inside or not os.path.exists(f"{kernel.root}/{PURGED}")
+    users = {*kernel.users(arguments[1]), *([os.getpid()] if is_inside else [])}
+    for pid in sorted(users) if is_held else ():
         os.write(1, b" %7d" % pid)
         os.write(2, b"co")
     os.write(2, b"\n")
@@ -252,7 +310,8 @@ def main(root, name, *arguments):
             print(*words, file=calls)
 
     record(name, *arguments)
-    programs = {p.__name__: p for p in (mount, mount_nfs, umount, fuser, svcs, metadata)}
+    every = mount, mount_nfs, linux_mount_nfs, umount, nfsstat, fuser, svcs, metadata
+    programs = {program.__name__: program for program in every}
     try:
         return programs[name]((Linux if root == "/" else Kernel)(root), *arguments)
     except Misuse as error:

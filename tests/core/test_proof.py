@@ -1,0 +1,319 @@
+"""Telling the same volume from one that only looks like it: each kind of evidence, both ways."""
+
+import copy
+import os
+from contextlib import closing
+from dataclasses import dataclass
+
+import pytest
+
+from guestinit.model import ROOT_USER, Identity, Mount, Offer, Question, Witness
+from guestinit.nfs.dialect import Attributes, DeniedError, Dialect, GoneError, NotReadyError
+from guestinit.nfs.proof import Export, has_random_id, judge
+from guestinit.nfs.server import Server
+from tests.standins import nfs
+
+PATH, ALICE = "/exports/data", (1000, 1000)
+BY_NUMBER = bytes.fromhex("0100010007000000")
+BY_UUID = bytes.fromhex("01000600a27c64e10d934c5fb8a63e9f1720d4cb")
+ON_ZFS = bytes.fromhex("9d3e6b1f088c2e47" + "0a002200000000004b1c0000" * 2)
+
+
+@dataclass
+class File:
+    handle: bytes
+    fileid: int
+    changed: int
+    accessed: int
+    owner: tuple = ROOT_USER  # another's folder has mode 700
+
+
+class Disk(Dialect):
+    """A server in memory. Two that are filled alike differ only in times and file handles."""
+
+    version = 4
+    clock = 0
+
+    def __init__(self, root=BY_NUMBER, owner=ROOT_USER):
+        self.files = {"": File(root, 2, self.now(), 0, owner)}
+        self.fsid, self.squashes, self.checks_subtrees = (7, 0), False, False
+        self.delegated = set()
+
+    @classmethod
+    def now(cls):
+        cls.clock += 1
+        return cls.clock
+
+    def make(self, *paths, owner=ROOT_USER):
+        for path in paths:
+            fileid, now = max(file.fileid for file in self.files.values()) + 1, self.now()
+            self.files[path] = File(os.urandom(8), fileid, now, now, owner)
+            self.touch(os.path.dirname(path))
+        return self
+
+    def touch(self, path):
+        self.files[path].changed = self.now()
+
+    def remove(self, path):
+        del self.files[path]
+        self.touch(os.path.dirname(path))
+
+    def witness(self, path, handles=True, writing=False):
+        file = self.files[path]
+        handle, where = file.handle if handles else b"", f"{PATH}/{path}"
+        return Witness(handle, file.fileid, writing, where, file.owner, file.changed, file.accessed)
+
+    def kernel(self, *writing, handles=True):
+        """What a client knows that has these files open."""
+        files = tuple(self.witness(path, handles, writing=True) for path in writing)
+        root = self.witness("")
+        return Identity(4, self.fsid, root if handles else None, root.changed, files)
+
+    def notes(self):
+        return Export(self, PATH).survey()
+
+    def attributes(self, handle, user=ROOT_USER, times=False):
+        path = self._find(handle, user)
+        if times and path in self.delegated:
+            raise AssertionError("that recalls a delegation")
+        file = self.files[path]
+        return Attributes(self.fsid, file.fileid, *([file.changed, file.accessed] if times else []))
+
+    def owner(self, handle):
+        return self.files[self._find(handle, ROOT_USER)].owner
+
+    def open_export(self, export):
+        return self.files[""].handle, Offer(4)
+
+    def names(self, directory, user=ROOT_USER):
+        folder = self._enter(directory, user)
+        return [os.fsencode(p) for p in self.files if p and os.path.dirname(p) == folder]
+
+    def lookup(self, directory, name, user=ROOT_USER):
+        path = os.path.join(self._enter(directory, user), os.fsdecode(name))
+        if path not in self.files:
+            raise GoneError
+        return self.files[path].handle
+
+    def _may_enter(self, folder, user):
+        return not self.squashes or self.files[folder].owner in (user, ROOT_USER)
+
+    def _enter(self, handle, user):
+        if not self._may_enter(folder := self._find(handle, user), user):
+            raise DeniedError
+        return folder
+
+    def _find(self, handle, user):
+        for path, file in self.files.items():
+            is_hidden = path and not self._may_enter(os.path.dirname(path), user)
+            if file.handle == handle and not (is_hidden and self.checks_subtrees):
+                return path
+        raise GoneError
+
+
+def verdict(disk, kernel=None, notes=None, **options):
+    return judge(disk, PATH, kernel, notes, **options).verdict.value
+
+
+def test_an_open_file_proves_it_whatever_the_fsid():
+    ours, twin = Disk().make("open"), Disk().make("open")
+    kernel = ours.kernel("open")
+    ours.fsid = (8, 0)
+    ours.touch("")
+    assert (verdict(ours, kernel), verdict(twin, kernel)) == ("same", "different")
+
+
+def test_a_noted_file_proves_it_whatever_the_fsid():
+    older, ours, newer = (Disk().make("noted") for _ in range(3))
+    notes = ours.notes()
+    ours.fsid = (8, 0)
+    ours.touch("")
+    found = [verdict(disk, notes=notes) for disk in (ours, older, newer)]
+    assert found == ["same", "different", "unproven"]
+
+
+def test_notes_still_count_when_the_kernel_has_another_fsid_than_they():
+    ours = Disk().make("noted")
+    for handles in (True, False):
+        kernel, notes = ours.kernel(handles=handles)._replace(fsid=(8, 0)), ours.notes()
+        ours.touch("")
+        assert verdict(ours, kernel, notes) == "same"
+
+
+def test_notes_of_another_mount_do_not():
+    ours, earlier = Disk(), Disk(BY_UUID).make("noted")
+    assert verdict(ours, ours.kernel(), earlier.notes()) == "same"
+    assert verdict(earlier, ours.kernel(), earlier.notes()) == "different"
+
+
+@pytest.mark.parametrize(
+    ("root", "expected"), [(BY_UUID, "same"), (ON_ZFS, "same"), (BY_NUMBER, "unproven")]
+)
+def test_a_root_handle_is_proof_only_with_a_random_id(root, expected):
+    ours, other = Disk(root), Disk(root[:5] + b"\x55" + root[6:])
+    notes = ours.notes()
+    ours.make("since")
+    assert (verdict(ours, notes=notes), verdict(other, notes=notes)) == (expected, "different")
+
+
+@pytest.mark.parametrize(
+    ("handle", "is_random"),
+    [
+        (b"5f0c6f0e-8d3a-4c55-9d0b-0c2f6a1e7b44", True),
+        (ON_ZFS + bytes(4), True),  # on version 4
+        (bytes.fromhex("0100070002000000000000001ee2a4c6f0a14d7c9b3355e0c7d81f42"), True),
+        (bytes.fromhex("010000000008000102000000"), False),  # Linux's, by device number
+        (bytes.fromhex("0100c00102000000") + ON_ZFS[8:], False),  # illumos's, on UFS
+        (bytes.fromhex("4300 03e8 0e 04 0700000001000000 0200000000".replace(" ", "")), False),
+    ],
+)
+def test_which_handles_have_a_random_id(handle, is_random):
+    assert has_random_id(handle) is is_random
+
+
+def test_an_untouched_root_proves_an_empty_volume():
+    ours, twin = Disk(), Disk()
+    assert [verdict(disk, ours.kernel()) for disk in (ours, twin)] == ["same", "unproven"]
+    assert verdict(ours) == "unproven"
+
+
+def test_a_volume_that_we_emptied_is_the_same():
+    ours = Disk().make("noted")
+    notes = ours.notes()
+    ours.remove("noted")
+    assert verdict(ours, ours.kernel(), notes) == "same"
+
+
+@pytest.mark.parametrize("use", ["changed", "accessed"])
+@pytest.mark.parametrize("has_notes", [True, False])
+def test_without_handles_an_open_file_is_known_by_path_number_and_time(use, has_notes):
+    ours, twin = Disk(), Disk()
+    notes = ours.notes() if has_notes else None
+    for disk in (ours, twin):
+        disk.make("in", "in/open")
+    kernel = ours.kernel("in/open", handles=False)
+    ours.touch("")
+    setattr(ours.files["in/open"], use, ours.now())
+    assert (verdict(ours, kernel, notes), verdict(twin, kernel, notes)) == ("same", "unproven")
+
+
+def test_a_cached_file_proves_an_idle_volume_and_gets_it_noted():
+    ours, twin = Disk(), Disk()
+    notes = ours.notes()
+    ours.make("closed"), twin.make("closed")
+    cached = {"closed": ours.witness("closed", handles=False)}.get
+    assert verdict(twin, notes=notes, cached=cached) == "unproven"
+    finding = judge(ours, PATH, None, notes, cached=cached)
+    assert (finding.verdict.value, finding.identity) == ("same", ours.notes())
+
+
+def test_a_root_handle_is_no_better_for_being_cached_or_open():
+    ours, twin = Disk(), Disk()
+    root = ours.witness("")
+    for disk, expected in ((ours, "same"), (twin, "unproven")):
+        assert verdict(disk, cached={"": root}.get) == expected
+        assert verdict(disk, Identity(4, ours.fsid, None, None, (root,))) == expected
+
+
+@pytest.mark.parametrize("checks_subtrees", [False, True])
+@pytest.mark.parametrize("evidence", ["notes", "handle", "path"])
+def test_where_root_is_squashed_the_owner_asks(evidence, checks_subtrees):
+    ours, twin = disks = [Disk(owner=ALICE).make("hers", owner=ALICE) for _ in range(2)]
+    for disk in disks:
+        disk.squashes, disk.checks_subtrees = True, checks_subtrees
+    kernel = None if evidence == "notes" else ours.kernel("hers", handles=evidence == "handle")
+    notes = ours.notes() if evidence == "notes" else None
+    ours.touch("")
+    assert verdict(ours, kernel, notes) == "same"
+    assert verdict(twin, kernel, notes) != "same"
+
+
+def test_a_file_that_nobody_of_ours_may_reach_is_no_evidence_against():
+    ours = Disk(BY_UUID).make("private", owner=ALICE).make("private/roots")
+    ours.squashes = ours.checks_subtrees = True
+    ours.files["private"].changed = ours.files["private/roots"].changed
+    assert verdict(ours, ours.kernel("private/roots")) == "same"
+
+
+@pytest.mark.parametrize("handles", [True, False])
+@pytest.mark.parametrize("root", [BY_NUMBER, BY_UUID])
+def test_an_open_file_that_was_renamed_over_is_told_from_one_that_a_copy_lacks(root, handles):
+    ours = Disk(root).make("noted", "in")
+    lagging, notes = copy.deepcopy(ours), ours.notes()
+    kernel = ours.make("in/open").kernel("in/open", handles=handles)
+    ours.make("in/open")
+    assert (verdict(ours, kernel, notes), verdict(lagging, kernel, notes)) == ("same", "different")
+    assert verdict(lagging, kernel, notes, moving=False) == "same"
+
+
+def test_a_file_that_has_a_handle_is_never_asked_for_its_times():
+    ours = Disk().make("open", "other")
+    ours.delegated = {"open", "other"}
+    assert verdict(ours, ours.kernel("open", "other"), ours.notes()) == "same"
+
+
+def test_a_file_that_the_server_is_busy_with_does_not_hold_up_the_proof(monkeypatch):
+    ours = Disk().make("busy", "open")
+    kernel, attributes = ours.kernel("busy", "open"), ours.attributes
+
+    def delay(handle, *arguments, **options):
+        if handle == ours.files["busy"].handle:
+            raise NotReadyError
+        return attributes(handle, *arguments, **options)
+
+    monkeypatch.setattr(ours, "attributes", delay)
+    assert verdict(ours, kernel) == "same"
+
+
+# Over the wire, with sdc-nfs's habits
+
+
+class Triton1:
+    def __init__(self, folder, port):
+        self.folder, self.port = folder, port
+
+    def ask(self, notes, current=False):
+        mount = Mount("/mnt", "/", "127.0.0.1" if current else "192.0.2.1", "0:50")
+        with closing(Server("127.0.0.1", self.port)) as server:
+            question = Question("127.0.0.1", self.port, "data", "/", (3,), mount)
+            return server.answer(question, notes, lambda: None, 5)
+
+
+@pytest.fixture
+def triton1(tmp_path):
+    for name in "abcd":
+        (tmp_path / name).touch()
+    files = nfs.Files(tmp_path)
+    with nfs.serving(files, "127.0.0.1", [0]) as (listener,):
+        server = Triton1(tmp_path, listener.server_address[1])
+        server.listener, server.files = listener, files
+        root = Witness(files.handle_of(str(tmp_path))[4:], tmp_path.stat().st_ino)
+        server.notes = server.ask(Identity(3, (0, 0), root), current=True).identity
+        assert len(server.notes.witnesses) == 4
+        yield server
+
+
+@pytest.mark.parametrize("current", [False, True])
+def test_sdc_nfs_is_the_same_after_a_reboot_and_a_rename_over_every_noted_file(triton1, current):
+    triton1.files.reboot()
+    for name in "abcd":
+        (triton1.folder / "new").touch()
+        triton1.files.move(triton1.folder / "new", triton1.folder / name)
+    assert triton1.ask(triton1.notes, current).verdict.value == "same"
+
+
+def test_another_sdc_nfs_on_the_very_same_files_is_not(triton1):
+    triton1.listener.files = nfs.Files(triton1.folder)
+    triton1.listener.files.fsid = triton1.files.fsid
+    assert triton1.ask(triton1.notes).verdict.value == "different"
+
+
+@pytest.mark.parametrize("status", [10008, 10013])
+def test_a_server_that_asks_us_to_wait_is_alive_and_not_yet_proven(triton1, monkeypatch, status):
+    def refuse(*_):
+        raise OSError(status, "not now")
+
+    monkeypatch.setitem(nfs.PROCEDURES, (nfs.NFS, 1), refuse)
+    here, elsewhere = (triton1.ask(triton1.notes, current) for current in (True, False))
+    assert here.verdict.is_acceptable and not elsewhere.verdict.is_acceptable
+    assert here.detail == elsewhere.detail == "it is not ready yet"
