@@ -1,4 +1,4 @@
-"""`make demo`: two mounts, one stock and one guestinit's, as both their servers move."""
+"""`make demo`: two mounts, one stock and one guestinit's, as their servers restart and move."""
 
 import sys
 import time
@@ -7,10 +7,11 @@ from tests.lab.image import ensure_image
 from tests.lab.inside.writer import UNSYNCED, record
 from tests.lab.lab import Lab
 from tests.lab.machine import host_lock
+from tests.lab.servers import GRACE
 from tests.lab.waiting import LabError
 
 NAMES = ("stock", "guestinit")
-WATCH = 12  # seconds after the move
+WATCH = GRACE + 6  # seconds after the move
 
 
 def step(text):
@@ -33,8 +34,8 @@ def watch(lab, writers, seconds):
 
 
 def show(lab):
-    step("Starting two NFS servers, each with a name in DNS")
-    exports = [lab.server().export() for _ in NAMES]
+    step("Starting two NFS servers (Ganesha), each with a name in DNS")
+    exports = [lab.server("ganesha").export() for _ in NAMES]
     hosts = [f"{name}.example.test" for name in NAMES]
     for host, export in zip(hosts, exports):
         lab.dns.set(host, export.server.address)
@@ -51,9 +52,11 @@ def show(lab):
     row("", NAMES)
     watch(lab, writers, 3)
 
-    step("Both servers move to another subnet, and DNS is updated")
+    step("Both servers restart at new addresses, as Triton's do, and DNS is updated")
+    print(f"   They forget every lock, get a new fsid, and allow {GRACE} s for reclaims.")
     for host, export in zip(hosts, exports):
-        lab.dns.set(host, export.server.move(subnet="other"))
+        export.server.restart(move=True, new_fsid=True)
+        lab.dns.set(host, export.server.address)
         print(f"   {host} is now {export.server.address}")
     moved = lab.now()
     watch(lab, writers, WATCH)
