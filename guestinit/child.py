@@ -27,7 +27,8 @@ _MOST_OUTPUT = 1 << 24
 # Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
 _stuck: dict[str, Callable[[], bool]] = {}
 _stuck_lock = threading.Lock()
-_running: set[int] = set()
+_running: dict[int, float] = {}  # each with the time that it gets to finish, when we exit
+_exiting = threading.Event()
 
 
 class Result(NamedTuple):
@@ -45,6 +46,7 @@ def run(
     timeout: float,
     task: Optional[str] = None,
     before: Optional[Callable[[], None]] = None,
+    grace: float = 0,
 ) -> Result:
     """Runs a program without a shell. `task` names it in errors and keeps it from piling up."""
     task = task or " ".join(argv)
@@ -64,7 +66,7 @@ def run(
     assert process.stdout is not None
     with process.stdout as pipe:
         output = _await(
-            task, process.pid, pipe.fileno(), lambda: process.poll() is not None, timeout
+            task, process.pid, pipe.fileno(), lambda: process.poll() is not None, timeout, grace
         )
     return Result(process.returncode, output.decode(errors="replace").strip())
 
@@ -97,9 +99,15 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
 
 def kill_all() -> None:
     """Before an exit, so that no mount arrives after we have reported it missing."""
-    for pid in list(_running):
-        with contextlib.suppress(ProcessLookupError):
-            os.killpg(pid, signal.SIGKILL)
+    _exiting.set()
+    began = time.monotonic()
+    for pid, grace in sorted(_running.copy().items(), key=lambda child: child[1]):
+        while pid in _running and time.monotonic() < began + grace:
+            time.sleep(0.02)
+        if pid in _running:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(pid, signal.SIGKILL)
+    _exiting.clear()
 
 
 def reap() -> None:
@@ -111,6 +119,8 @@ def reap() -> None:
 
 def _refuse_if_stuck(task: str) -> None:
     reap()
+    if _exiting.is_set():
+        raise GuestinitError(f"{task} was not begun, since guestinit is stopping")
     if task in _stuck:
         raise HungError(f"{task} is still stuck from an earlier attempt")
 
@@ -140,7 +150,9 @@ def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoRet
         os._exit(0)
 
 
-def _await(task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float) -> bytes:
+def _await(
+    task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float, grace: float = 0
+) -> bytes:
     deadline = time.monotonic() + timeout
     output = bytearray()
     poller = select.poll()
@@ -152,7 +164,7 @@ def _await(task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: fl
             output.extend(chunk)
         return chunk
 
-    _running.add(pid)
+    _running[pid] = grace
     try:
         # Its exit ends the wait, not the pipe's: a service that it started may keep that open.
         while not gone():
@@ -162,7 +174,7 @@ def _await(task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: fl
             if read(0.05) == b"":
                 time.sleep(0.002)
     finally:
-        _running.discard(pid)
+        del _running[pid]
     while read(0) and time.monotonic() < deadline + _GRACE:
         pass
     return bytes(output)

@@ -20,6 +20,7 @@ from guestinit.sources import Caller
 log = logging.getLogger(__name__)
 
 _WATCHDOG_EVERY = 5
+_MOST_FAILED_PASSES = 30  # in a row, a second apart, after which a new process may do better
 _FIXED_AT_START = ("brand", "state_dir", "run_dir")
 
 
@@ -56,25 +57,43 @@ class Daemon:
 
     def serve(self) -> None:
         signal.set_wakeup_fd(self._agent.waker.writer.fileno(), warn_on_full_buffer=False)
-        errors = self._publisher.errors
-        while not self._signals - {signal.SIGHUP}:
+        failures = 0
+        while not self._signals - {signal.SIGHUP} and failures < _MOST_FAILED_PASSES:
             try:
                 self._turn()
-                errors.pop("guestinit", None)
+                self._report_success()
+                failures = 0
+                self._rest()
             except Exception as error:  # the mounts need a daemon more than it needs to be right
-                if errors.get("guestinit") != cause(error):
-                    log.error("a pass failed", exc_info=True)
-                errors["guestinit"] = cause(error)
+                failures += 1
+                self._report_failure(error)
                 time.sleep(1)
-                self._agent.look_again()
         child.kill_all()
         self._publisher.publish(last=True)
+        if failures >= _MOST_FAILED_PASSES:
+            raise GuestinitError(f"{failures} passes in a row have failed, so the daemon ends")
 
-    def _turn(self) -> None:
-        agent = self._agent
+    def _report_success(self) -> None:
+        if self._publisher.errors.pop("guestinit", None):
+            self._publisher.publish()
         if time.monotonic() >= self._watchdog_due:
             self._watchdog_due = time.monotonic() + _WATCHDOG_EVERY
             _notify("WATCHDOG=1")
+
+    def _report_failure(self, error: Exception) -> None:
+        if self._publisher.errors.get("guestinit") != cause(error):
+            log.error("a pass failed", exc_info=error)
+        self._publisher.errors["guestinit"] = cause(error)
+        while self._errands:
+            control.reply(
+                self._errands.popitem()[0], GuestinitError(f"a pass failed: {cause(error)}")
+            )
+        with suppress(Exception):  # which may be what failed
+            self._publisher.publish()
+        self._agent.look_again()
+
+    def _turn(self) -> None:
+        agent = self._agent
         if signal.SIGHUP in self._signals:
             self._signals.discard(signal.SIGHUP)
             self._reload()
@@ -94,9 +113,11 @@ class Daemon:
             except GuestinitError as error:
                 control.reply(client, error)
             del self._errands[client]
-        if not self._signals:
+
+    def _rest(self) -> None:
+        if not self._signals and self._lock.hold():
             deadlines = (errand.deadline for errand in self._errands.values())
-            agent.wait(min(deadlines, default=float("inf")), self._listener.descriptors())
+            self._agent.wait(min(deadlines, default=float("inf")), self._listener.descriptors())
 
     def _listen(self) -> None:
         try:
@@ -133,6 +154,8 @@ class Daemon:
             errors["configuration"] = f"{error}; the old configuration stays in force"
             return
         errors.pop("configuration", None)
+        if config.overrides_error:  # what we last read of them stands
+            config = config._replace(pins=old.pins, paused=old.paused)
         if config != old:
             self._agent.reconfigure(config)
         if announce:

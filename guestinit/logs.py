@@ -102,7 +102,7 @@ class Complaints:
             known.since, known.summary_due = now, now + _FIRST_SUMMARY
         # "Silent for 9 s" and "silent for 10 s" are the same error.
         gist = re.sub(r"[\d.]+ ?(s|min|h|days)\b", "", message[:_LONGEST_LINE])
-        line = message if message.startswith(subject) else f"{subject}: {message}"
+        line = message if re.match(rf"{re.escape(subject)}\b", message) else f"{subject}: {message}"
         if gist != known.told and known.lines < _LINES_AN_HOUR:
             known.lines += 1
             log.warning("%s", line)

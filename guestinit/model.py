@@ -149,6 +149,7 @@ class Mount(NamedTuple):
     first_address: str = ""  # where the kernel files its client, if it does
     group: str = ""  # mounts of one group share transports; "" if it can only be remounted
     torn: bool = False  # a move stopped half way
+    covered_by: str = ""  # the type of a file system that was mounted on top of it
 
 
 class MountTable(NamedTuple):

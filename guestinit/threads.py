@@ -29,7 +29,10 @@ def submit(work: Callable[[], T]) -> "Future[T]":
     outcome: Future[T] = Future()
     with _lock:
         worker = _idle.pop() if _idle else None
-    (worker or _Worker()).inbox.put((work, outcome))
+    try:
+        (worker or _Worker()).inbox.put((work, outcome))
+    except RuntimeError as error:  # at the limit of tasks, or of memory
+        outcome.set_exception(error)
     return outcome
 
 

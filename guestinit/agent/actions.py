@@ -10,7 +10,7 @@ from guestinit.agent import mountpoints
 from guestinit.agent.memory import Claims
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Volume
+from guestinit.model import Finding, Identity, Mount, Verdict, Volume
 from guestinit.nfs.server import Server
 from guestinit.plan import Action, Claim
 from guestinit.plan.scene import export_question, squatters, where
@@ -19,6 +19,7 @@ log = logging.getLogger(__name__)
 
 _PATIENCE = 3
 _MOST_HOLDERS = 8
+_HOOK_GRACE = 10  # seconds, of the 15 that init gives the daemon to stop
 
 
 class DisruptedError(GuestinitError):
@@ -28,6 +29,14 @@ class DisruptedError(GuestinitError):
 class Done(NamedTuple):
     identity: Optional[Identity] = None  # of a volume that has just been mounted
     made_directory: bool = False
+
+
+def require_uncovered(mount: Mount) -> None:
+    """An unmount names a path, so it would take whatever is on top."""
+    if mount.covered_by:
+        raise GuestinitError(
+            f"another file system ({mount.covered_by}) is mounted on top of {mount.mountpoint}"
+        )
 
 
 class Performer:
@@ -56,7 +65,7 @@ class Performer:
         assert finding.offer
         path = volume.mountpoint
         table = self._brand.observe()
-        if any(mount.mountpoint == path for mount in table.nfs):
+        if path in table.others or any(mount.mountpoint == path for mount in table.nfs):
             raise GuestinitError(f"something else has been mounted on {path}")
         if rivals := squatters(table.nfs).get(address):
             raise GuestinitError(f"the kernel still files {where(rivals[0])} under {address}")
@@ -81,6 +90,7 @@ class Performer:
             return
         if (now.device, now.export) != (mount.device, mount.export):
             raise GuestinitError(f"something else has been mounted on {mount.mountpoint}")
+        require_uncovered(now)
         try:
             self._brand.unmount(mount, force)
         except BusyError as error:
@@ -104,12 +114,15 @@ class Performer:
         ours = action.asked or bool(claim and claim.covers(old))
         self._vacate(volume, old, action.force)
         try:
+            if volume.name in self._claims.stopped:  # that may have taken minutes
+                finding = self._examine(volume, action.address, versions, finding.identity)
             done = self._mount(volume, action.address, finding, ours)
         except GuestinitError as error:
             # Back to the old address, and to the old options in case the new ones are the fault.
             former = volume._replace(mode=claim.mode, options=claim.options) if claim else volume
             try:
-                self._mount(former, old.address, self._examine(former, old.address, versions), ours)
+                there = self._examine(former, old.address, versions, finding.identity)
+                self._mount(former, old.address, there, ours)
             except GuestinitError:
                 stopped = volume.name in self._claims.stopped
                 services = ", and its services stay stopped until it mounts" if stopped else ""
@@ -142,15 +155,21 @@ class Performer:
     def _hook(self, volume: Volume, which: str) -> None:
         if volume.hooks and (argv := getattr(volume.hooks, which)):
             task = f"the {which} hook of {volume.name}"
-            result = child.run(argv, volume.hooks.timeout, task)
+            result = child.run(argv, volume.hooks.timeout, task, grace=_HOOK_GRACE)
             if result.status:
                 raise GuestinitError(f"{task} exited with {result.status}: {result.output[-200:]}")
 
-    def _examine(self, volume: Volume, address: str, versions: tuple[int, ...]) -> Finding:
+    def _examine(
+        self,
+        volume: Volume,
+        address: str,
+        versions: tuple[int, ...],
+        expected: Optional[Identity] = None,
+    ) -> Finding:
         question = export_question(volume, address, versions)
         with closing(Server(address, volume.port)) as server:
-            finding = server.answer(question, None, lambda: None, _PATIENCE)
-        if finding.offer is None:
+            finding = server.answer(question, expected, lambda: None, _PATIENCE)
+        if finding.offer is None or (expected and finding.verdict is not Verdict.SAME):
             raise GuestinitError(f"{address}: {finding.detail}")
         return finding
 

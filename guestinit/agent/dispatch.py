@@ -59,7 +59,9 @@ class Dispatcher:
     def collect(self) -> bool:
         return self._jobs.collect()
 
-    def start(self, decisions: Sequence[Decision], occupied: Container[str]) -> None:
+    def start(self, decisions: Sequence[Decision], occupied: Container[str]) -> list[Decision]:
+        """Returns those that it has started."""
+        started = []
         now, self._next_due = time.monotonic(), math.inf
         self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _FORGET}
         for decision in decisions:
@@ -75,6 +77,8 @@ class Dispatcher:
                 self.running[path] = decision
                 work = partial(self._performer.perform, action, decision.volume)
                 self._jobs.start(path, work, partial(self._finish, decision, action))
+                started.append(decision)
+        return started
 
     def next_due(self) -> float:
         return self._next_due

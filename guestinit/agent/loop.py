@@ -74,17 +74,24 @@ class Agent:
             if self._poll_sources():  # new trouble is acted on at once
                 self._replan(act)
         if act:
-            self.dispatcher.start(self.plan.decisions, self.upkeep.jobs)
+            for decision in self.dispatcher.start(self.plan.decisions, self.upkeep.jobs):
+                if decision.volume and decision.action:
+                    self.memory.expect(decision.volume, decision.action)
+                    changed = True
         self.floating.start(floating.inputs(self.sources, self._table), act)
         self.inquiry.ask()
         if act and changed:
             self._keep_house()
         return changed
 
+    def next_due(self) -> float:
+        """When `step` will have something to start, if nothing arrives before."""
+        parts = (self.sources, self.inquiry, self.dispatcher, self.floating)
+        return min(self._look_due, *(part.next_due() for part in parts))
+
     def wait(self, until: float, readers: Iterable[int] = ()) -> None:
         """Sleeps until there is something for `step` to do, or one of `readers` is readable."""
-        parts = (self.sources, self.inquiry, self.dispatcher, self.floating)
-        until = min(until, self._look_due, *(part.next_due() for part in parts))
+        until = min(until, self.next_due())
         kernel, connections = self.brand.wakeups(), self.inquiry.idle_connections()
         bells = [self._doorbell.fileno()] if self._doorbell else []
         poller = select.poll()

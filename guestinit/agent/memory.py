@@ -15,7 +15,7 @@ from guestinit.model import (
     Volume,
     Witness,
 )
-from guestinit.plan import Claim
+from guestinit.plan import Action, Claim
 from guestinit.store import Store
 
 _CLAIMS, _VOLUMES = "mounts.json", "volumes.json"
@@ -95,6 +95,14 @@ class Memory:
 
     def learn(self, name: str, export: str, identity: Identity, mount: Optional[Mount]) -> None:
         self._known[name] = _Known(export, identity, self._boot, mount.device if mount else None)
+
+    def expect(self, volume: Volume, action: Action) -> None:
+        """Lets the notes count for the mount that is being made, should we be killed as it is."""
+        known = self._known.get(volume.name)
+        if action.finding and action.finding.identity:
+            self.learn(volume.name, volume.export, action.finding.identity, None)
+        elif known and action.kind == "remount" and not (action.asked or action.renews):
+            self._known[volume.name] = known._replace(device=None)
 
     def freshen(self, volume: Volume, candidates: Candidates) -> Candidates:
         """A platform address that has changed was put there on purpose, so it is live."""

@@ -1,16 +1,17 @@
 """The directories that volumes are mounted on."""
 
 import os
+import stat
 from collections.abc import Collection, Container
 from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
-from guestinit import child
+from guestinit import child, folders
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
 from guestinit.inputs.paths import mountpoint_fault
-from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted
+from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted, ancestors
 
 _TIMEOUT = 5
 _MOST_LINKS = 40
@@ -28,13 +29,16 @@ def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) 
     volumes: dict[str, Volume] = {}
     invalid = []
     for volume in wanted.volumes:
-        path = real_path(volume.mountpoint, remote)
+        path, links = follow(volume.mountpoint, remote)
         fault = None if path == volume.mountpoint else mountpoint_fault(path)
+        if doubtful := next((link for link in links if not _is_roots(link)), None):
+            fault = f"a user other than root could have made {doubtful}"
         if path in volumes:
             fault = f"{volumes[path].name} is already mounted on {path}"
         if fault:
             reason = f"{volume.mountpoint} leads to {path} by a symlink: {fault}"
-            invalid.append(InvalidVolume(volume.name, path, volume.origin, reason))
+            place = volume.mountpoint if doubtful else path
+            invalid.append(InvalidVolume(volume.name, place, volume.origin, reason))
         else:
             volumes[path] = (
                 volume if path == volume.mountpoint else volume._replace(mountpoint=path)
@@ -61,7 +65,7 @@ def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) ->
             "again, or in /etc/vfstab turn the line back on or delete the note above it",
         )
         for path in sorted(displaced)
-        if real_path(path, _remote(table)) not in covered
+        if follow(path, _remote(table))[0] not in covered
     ]
 
 
@@ -70,11 +74,21 @@ def _remote(table: MountTable) -> set[str]:
     return others | {mount.mountpoint for mount in table.nfs}
 
 
-def real_path(path: str, remote: Container[str]) -> str:
-    """Like realpath, but it reads nothing on or beneath a remote mount, which could block."""
+def _is_roots(link: str) -> bool:
+    """Whoever can write to a folder on the way could have moved one of root's links there."""
+    try:
+        own, *above = map(os.lstat, (link, *ancestors(link)))
+    except OSError:
+        return False
+    is_closed = all(not each.st_mode & 0o022 or each.st_mode & stat.S_ISVTX for each in above)
+    return is_closed and all(each.st_uid == 0 for each in (own, *above))
+
+
+def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
+    """The real path, and the links on the way. Reads nothing remote, since that could block."""
     resolved: list[str] = []
     ahead = path.split("/")[::-1]
-    links = 0
+    links: list[str] = []
     while ahead:
         part = ahead.pop()
         if part == "..":
@@ -82,13 +96,13 @@ def real_path(path: str, remote: Container[str]) -> str:
         elif part not in ("", "."):
             resolved.append(part)
             prefixes = ["/" + "/".join(resolved[: n + 1]) for n in range(len(resolved))]
-            if links < _MOST_LINKS and not any(prefix in remote for prefix in prefixes):
+            if len(links) < _MOST_LINKS and not any(prefix in remote for prefix in prefixes):
                 with suppress(OSError):
                     target = os.readlink(prefixes[-1])
-                    links += 1
+                    links.append(prefixes[-1])
                     resolved = [] if target.startswith("/") else resolved[:-1]
                     ahead += target.split("/")[::-1]
-    return "/" + "/".join(resolved)
+    return "/" + "/".join(resolved), links
 
 
 def prepare(brand: Brand, path: str) -> Prepared:
@@ -111,7 +125,7 @@ def release(brand: Brand, path: str, made: bool) -> None:
     with suppress(OSError):
         brand.seal(path, False)
         if made:
-            child.call(partial(os.rmdir, path), _TIMEOUT, f"removing {path}")
+            child.call(partial(_remove, path), _TIMEOUT, f"removing {path}")
 
 
 def _make(path: str) -> Prepared:
@@ -120,6 +134,11 @@ def _make(path: str) -> Prepared:
         raise GuestinitError(f"{path} leads to {real} by a symlink that cannot be trusted")
     made = not os.path.isdir(path)
     os.umask(0o022)
-    os.makedirs(path, exist_ok=True)
-    with os.scandir(path) as entries:
+    with folders.opened(path, make=True) as folder, os.scandir(folder) as entries:
         return Prepared(made, tuple(entry.name for _, entry in zip(range(3), entries)))
+
+
+def _remove(path: str) -> None:
+    parent, name = os.path.split(path)
+    with folders.opened(parent, to_read=False) as folder:
+        os.rmdir(name, dir_fd=folder)

@@ -2,12 +2,18 @@
 
 import math
 import time
+from concurrent import futures
+from functools import partial
+from pathlib import Path
+from typing import Optional
 
-from guestinit import metrics, published, report
+from guestinit import metrics, published, report, threads
 from guestinit.agent.loop import Agent
 from guestinit.logs import Complaints
 from guestinit.report import Document
 from guestinit.store import write_atomically
+
+_PROMPT_WRITE, _LAST_WRITE = 0.02, 2  # seconds that we wait for the metrics file
 
 
 class Publisher:
@@ -19,6 +25,7 @@ class Publisher:
         self._complained: dict[str, str] = {}
         self._gist: object = None
         self._written = -math.inf
+        self._writing: Optional[tuple[float, futures.Future[None]]] = None  # and since when
 
     def document(self) -> Document:
         agent, history = self._agent, self._agent.history
@@ -48,15 +55,31 @@ class Publisher:
             self._agent.config, self._agent.machine, document, self._daemon and not last
         )
         if path := self._agent.config.metrics_file:
-            self.errors.pop("metrics", None)
-            try:
-                write_atomically(path, metrics.render(document).encode(), durable=False)
-            except OSError as error:
-                self.errors["metrics"] = f"cannot write {path}: {error.strerror}"
+            self._write_metrics(path, document, _LAST_WRITE if last else _PROMPT_WRITE)
         if self._daemon:
             self._complained = _complaints(document, self._complained)
             self._complaints.update(self._complained)
         return document
+
+    def _write_metrics(self, path: Path, document: Document, timeout: float) -> None:
+        """On a thread, since the file may be on a volume. One that is stuck gets no successor."""
+        now, earlier = time.monotonic(), self._writing
+        if earlier is None or futures.wait([earlier[1]], timeout * (now < earlier[0] + 1)).done:
+            content = metrics.render(document).encode()
+            self._writing = (
+                now,
+                threads.submit(partial(write_atomically, path, content, durable=False)),
+            )
+            futures.wait([self._writing[1]], timeout)
+        assert self._writing
+        began, write = self._writing
+        if write.done():
+            self.errors.pop("metrics", None)
+            if error := write.exception():
+                why = error.strerror if isinstance(error, OSError) else error
+                self.errors["metrics"] = f"cannot write {path}: {why}"
+        elif now > began + _LAST_WRITE:
+            self.errors["metrics"] = f"cannot write {path}: its file system does not answer"
 
 
 def _complaints(document: Document, before: dict[str, str]) -> dict[str, str]:
@@ -65,7 +88,7 @@ def _complaints(document: Document, before: dict[str, str]) -> dict[str, str]:
     for volume in document["volumes"]:
         # What has no next step is under way, and will be an event of its own.
         if volume["next"] and volume["state"] not in ("invalid", "paused"):
-            found[volume["name"]] = f"{volume['state']}: {volume['reason']}"
+            found[volume["name"]] = f"{volume['name']}: {volume['state']}: {volume['reason']}"
         elif (
             volume["name"] in before
             and volume["state"] in ("moving", "waiting", "paused")

@@ -6,6 +6,7 @@ import time
 from contextlib import suppress
 
 from guestinit import child
+from guestinit.agent.actions import require_uncovered
 from guestinit.agent.memory import Claims
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
@@ -37,13 +38,14 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
             if is_beneath(inner, mount.mountpoint):
                 worker.join()
         try:
+            require_uncovered(mount)
             brand.unmount(mount)
         except GuestinitError as error:
             reasons[mount.mountpoint] = str(error)
             # A flush to a dead server cannot be killed, and would hold the shutdown up itself.
             with suppress(GuestinitError, OSError):
                 Connection(mount.address, mount.port, _PATIENCE).close()
-                if brand.flush(mount, max(deadline - time.monotonic(), 0)):
+                if not mount.covered_by and brand.flush(mount, max(deadline - time.monotonic(), 0)):
                     flushed.add(mount.mountpoint)
 
     # Deepest first, so that each has started before its parent waits for it.

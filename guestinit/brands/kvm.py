@@ -1,9 +1,9 @@
 """A guest with a Linux kernel of its own: KVM, bhyve, or any other Linux host."""
 
+import errno
 import os
 import select
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Optional
@@ -13,6 +13,7 @@ from guestinit.batches import Batches
 from guestinit.brands import wiring
 from guestinit.brands.base import Brand
 from guestinit.config import Config
+from guestinit.errors import GuestinitError
 from guestinit.linux import (
     events,
     evidence,
@@ -43,6 +44,8 @@ from guestinit.store import Store
 
 _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
+# The server refuses squashed root, or the mountpoint is hidden: neither says that I/O fails.
+_ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
 _HOLDERS_TIMEOUT = 10
 
 
@@ -56,8 +59,11 @@ def _await_io(moves: Sequence[Move]) -> None:
 
     def touch() -> None:
         for path in paths:
-            with suppress(OSError):  # any answer will do
+            try:
                 os.statvfs(path)  # never comes from a cache
+            except OSError as error:
+                if error.errno not in _ANSWERS:
+                    raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None
 
     child.call(touch, _CONFIRM_TIMEOUT, f"I/O on {paths[0]}")
 

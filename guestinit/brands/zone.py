@@ -41,8 +41,10 @@ class Zone(Brand):
 
     def observe(self) -> MountTable:
         lines = self._lines()
+        top = {line.mountpoint: line for line in lines}
+        remote = (line for line in lines if line.fstype in mountinfo.NFS_TYPES)
         return MountTable(
-            nfs=tuple(self._mount(line) for line in lines if line.fstype in mountinfo.NFS_TYPES),
+            nfs=tuple(self._mount(line, top[line.mountpoint]) for line in remote),
             others={
                 line.mountpoint: line.fstype
                 for line in lines
@@ -118,7 +120,7 @@ class Zone(Brand):
             present("zone control directory", folder, folder.is_dir(), fix),
         ]
 
-    def _mount(self, line: Line) -> Mount:
+    def _mount(self, line: Line, top: Line) -> Mount:
         host, export = mountinfo.split_source(line.source)
         return Mount(
             mountpoint=line.mountpoint,
@@ -128,6 +130,7 @@ class Zone(Brand):
             mode=line.mode,
             version=self._version(line),
             port=_port(line.options.get("port", "")) or NFS_PORT,
+            covered_by="" if top is line else top.fstype,
         )
 
     def _version(self, line: Line) -> int:

@@ -30,6 +30,10 @@ class Overrides(NamedTuple):
     addresses: tuple[Mapping[str, object], ...] = ()
 
 
+# What a damaged file stands for: any volume may have been paused.
+UNKNOWN = Overrides(paused=frozenset({EVERY_VOLUME}))
+
+
 def location(config_path: Path) -> Path:
     return config_path.with_name("overrides.json")
 
@@ -123,7 +127,7 @@ def _rewrite(config_path: Path, change: Callable[[Overrides], Overrides]) -> boo
     try:
         old, damage = read(config_path), None
     except InputError as error:
-        old, damage = Overrides(), error
+        old, damage = UNKNOWN, error
     new = change(old)
     if damage:
         kept = path.with_name(f"{path.name}.damaged.{time.time_ns()}")

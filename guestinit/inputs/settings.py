@@ -180,8 +180,13 @@ def _with_overrides(config: Config) -> Config:
         asked = overrides.read(config.path)
     except (InputError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        message = f"the pins, pauses and addresses in {file} are not in force: {cause}"
-        return config._replace(overrides_error=printable(f"{message}. Mend or delete it"))
+        message = f"the pins, pauses and addresses in {file} are unknown: {cause}"
+        return config._replace(
+            paused=overrides.UNKNOWN.paused,
+            overrides_error=printable(
+                f"{message}. Mend it, or start afresh with `guestinit resume`"
+            ),
+        )
     attached = (Entry(f"{file}:addresses[{i}]", fields) for i, fields in enumerate(asked.addresses))
     return config._replace(
         pins=asked.pins, paused=asked.paused, addresses=(*config.addresses, *attached)

@@ -8,6 +8,8 @@ import signal
 import struct
 from typing import NamedTuple
 
+from guestinit import folders
+
 MNT_FORCE, MNT_DETACH = 0x1, 0x2
 
 _libc = ctypes.CDLL(None, use_errno=True)
@@ -84,17 +86,15 @@ def use_one_heap() -> None:
 
 def set_immutable(directory: str, immutable: bool) -> None:
     """Does nothing on a file system that has no such flag."""
-    descriptor = os.open(directory, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        (flags,) = struct.unpack_from("=I", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))
-        wanted = flags | _IMMUTABLE if immutable else flags & ~_IMMUTABLE
-        if wanted != flags:
-            fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("=I4x", wanted))
-    except OSError as error:
-        if error.errno not in (errno.ENOTTY, errno.EOPNOTSUPP, errno.EROFS, errno.EPERM):
-            raise
-    finally:
-        os.close(descriptor)
+    with folders.opened(directory) as descriptor:
+        try:
+            (flags,) = struct.unpack_from("=I", fcntl.ioctl(descriptor, _GET_FLAGS, bytes(8)))
+            wanted = flags | _IMMUTABLE if immutable else flags & ~_IMMUTABLE
+            if wanted != flags:
+                fcntl.ioctl(descriptor, _SET_FLAGS, struct.pack("=I4x", wanted))
+        except OSError as error:
+            if error.errno not in (errno.ENOTTY, errno.EOPNOTSUPP, errno.EROFS, errno.EPERM):
+                raise
 
 
 def _check(status: int, path: str) -> None:

@@ -53,7 +53,7 @@ def parse_volumes(text: str) -> dict[str, Superblock]:
 
 def mounts(lines: Sequence[mountinfo.Line], superblocks: Mapping[str, Superblock]) -> list[Mount]:
     """The NFS mounts that we can see, then the superblocks that we cannot."""
-    seen = []
+    seen, top = [], {line.mountpoint: line for line in lines}
     for line in lines:
         if line.fstype in mountinfo.NFS_TYPES:
             host, export = mountinfo.split_source(line.source)
@@ -61,7 +61,9 @@ def mounts(lines: Sequence[mountinfo.Line], superblocks: Mapping[str, Superblock
             address = line.options.get("addr", host)
             fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
             block = superblocks.get(line.device, fallback)
-            seen.append(_mount(line.device, block, address, line.mountpoint, export, line.mode))
+            mount = _mount(line.device, block, address, line.mountpoint, export, line.mode)
+            cover = top[line.mountpoint]
+            seen.append(mount if cover is line else mount._replace(covered_by=cover.fstype))
     devices = {mount.device for mount in seen}
     now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
     return seen + [

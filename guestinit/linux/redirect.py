@@ -80,12 +80,18 @@ class Redirects:
     def __init__(self) -> None:
         self._lock = threading.Lock()
         self._rules: Optional[dict[str, Rule]] = None
+        self._is_outdated = True
         self.doorbell: Optional[events.Doorbell] = None
 
     def rules(self) -> dict[str, Rule]:
         """By original address. Read from the kernel only when the firewall has changed."""
         with self._lock:
-            return self._read()
+            try:
+                return self._read()
+            except GuestinitError:
+                if self._rules is None:
+                    raise
+                return self._rules  # good enough to look at, though not to write back
 
     def point(self, original: str, target: str, ports: Collection[int]) -> None:
         """Redirects new connections, and ends the old ones."""
@@ -122,13 +128,12 @@ class Redirects:
                 self.doorbell = events.firewall()
             except OSError:  # not root, or no netfilter
                 return {}
-        if self.doorbell.rang() or self._rules is None:
-            self._rules = None
-            listings = [
-                child.run(["nft", "list", "table", family, _TABLE], _TIMEOUT).output
-                for family in _FAMILIES
-            ]
-            self._rules = parse("\n".join(listings))
+        self._is_outdated |= self.doorbell.rang()
+        if self._is_outdated or self._rules is None:
+            tables = _list("tables").splitlines()
+            ours = [family for family in _FAMILIES if f"table {family} {_TABLE}" in tables]
+            self._rules = parse("\n".join(_list("table", family, _TABLE) for family in ours))
+            self._is_outdated = False
         return self._rules
 
     def _write(self, family: str, rules: Mapping[str, Rule]) -> None:
@@ -138,6 +143,14 @@ class Redirects:
         if self.doorbell:
             self.doorbell.rang()
         self._rules = dict(rules)
+
+
+def _list(*what: str) -> str:
+    result = child.run(["nft", "list", *what], _TIMEOUT)
+    if result.status:
+        cause = result.output.partition("\n")[0] or f"exit status {result.status}"
+        raise GuestinitError(f"the redirects are unknown, since `nft list` failed: {cause}")
+    return result.output
 
 
 def _family(address: str) -> str:

@@ -141,7 +141,9 @@ class Follower:
         for member, finding in findings.items():
             volume = scene.volume_of(member)
             shared = f"it shares its connection with {where(member)}"
-            if finding and not finding.verdict.is_acceptable:
+            # Of a mount that we cannot see, there is no evidence but its open files.
+            enough = (Verdict.SAME,) if member.mountpoint else (Verdict.SAME, Verdict.UNPROVEN)
+            if finding and finding.verdict not in enough:
                 return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
             if volume and scene.is_paused(volume.name):
                 return _Passage(obstacle=f"{shared}, which is paused")

@@ -18,6 +18,7 @@ from guestinit.sources.record import Answer, Archive, Record
 
 SHARE_PATIENCE = 12.0  # for another process's fetch; a stopped one must not stop ours
 MAX_RETRY_AFTER = 3600.0
+RETRY_AFTER_FAULT = 2.0  # of our own, such as a thread that could not be started
 
 Outcome = Union[Record, float]  # or the seconds for which the fetch is put off
 
@@ -77,7 +78,10 @@ class Feed(ABC):
         return self.record is not known
 
     def _finish(self, future: "Future[Outcome]", purpose: Purpose, asked: float) -> None:
-        outcome, now = future.result(), time.monotonic()
+        outcome, now = (
+            RETRY_AFTER_FAULT if future.exception() else future.result(),
+            time.monotonic(),
+        )
         if not isinstance(outcome, Record):
             self.put_off = True
             self.schedule.refused(purpose, now, outcome)

@@ -68,6 +68,8 @@ class Sources:
             self._metadata = MetadataFeed(config, machine, transport, jobs)
         if config.cloudapi:
             self._cloudapi = CloudApiFeed(config.cloudapi, config, machine, jobs)
+        for feed in self._feeds():
+            feed.ledger.is_commands = caller is Caller.COMMAND
         self._polled = False
         self._trouble: Mapping[str, float] = {}
         self._since: dict[Feed, Optional[float]] = {}  # the trouble that each feed could cure

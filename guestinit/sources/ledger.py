@@ -39,6 +39,8 @@ class Ledger:
         self._state = Store(config.state_dir, "budget", durable)
         self._run = Store(config.run_dir, f"{machine.identity} {machine.boot}", durable=False)
         self._memory: Optional[Bucket] = None
+        # To each run of a command an old trouble is new, so a loop would spend a move's share.
+        self.is_commands = False
 
     def balance(self) -> int:
         return int(self._read(self._clock())[0].tokens + budget.ROUNDING)
@@ -48,6 +50,7 @@ class Ledger:
 
     def draw(self, purpose: Purpose, cost: float = 1, patience: float = 2) -> float:
         """0 if the fetch is paid for, else the seconds until it is worth asking again."""
+        purpose = Purpose.COMMAND if self.is_commands else purpose
         folders = (self._state.folder, self._run.folder)
         with locked(folders, f"{self._name}.lock", patience) as won:
             if not won:

@@ -3,6 +3,7 @@
 import os
 from typing import Optional
 
+from guestinit.addresses import listing
 from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.inputs import text
@@ -96,6 +97,8 @@ def _checked(key: str, reply: bytes, accepted: Optional[str]) -> str:
         value = text.decode(reply)
     except text.InputError as error:
         raise text.InputError(f"{key}: {error}") from None
-    if value != accepted and key in (*LIST_KEYS, ADDRESSES_KEY, NICS_KEY):
+    if value != accepted and key in (*LIST_KEYS, NICS_KEY):
         text.load_objects(key, value)
+    elif value != accepted and key == ADDRESSES_KEY:
+        listing.read(value, ())  # which has limits of its own
     return value

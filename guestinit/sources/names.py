@@ -49,6 +49,7 @@ class Names:
         self._jobs = Jobs(wake)
         self._resolver = Resolver(config.dns)
         self._ledger = Ledger("dns", DNS_LIMIT, config, machine, durable=False)
+        self._ledger.is_commands = first is Purpose.COMMAND
         self._lookups = Lookups(config, machine)
         self._random = Random()
         self._names: dict[str, _Name] = {}
@@ -182,7 +183,9 @@ class Names:
 
     def _finish(self, batch: list[str], round_: _Round, job: "Future[dict[str, Outcome]]") -> None:
         self._running.difference_update(batch)
-        for name, outcome in job.result().items():
+        error = job.exception()
+        outcomes = dict.fromkeys(batch, error) if isinstance(error, Exception) else job.result()
+        for name, outcome in outcomes.items():
             self.fetches += 1
             if name in self._names:
                 before = self.candidates(name)

@@ -158,7 +158,9 @@ def test_sysvinit_supervises_one_daemon(tmp_path):
         program.chmod(0o755)
 
     def service(action):
-        return subprocess.run([init, action], capture_output=True).returncode
+        # Under nohup it would inherit an ignored SIGHUP, which no shell can trap.
+        command = ["env", "--default-signal=HUP", init, action]
+        return subprocess.run(command, capture_output=True).returncode
 
     def line(number):
         wait_until(lambda: log.exists() and log.read_text().count("\n") >= number, "the daemon")

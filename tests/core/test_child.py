@@ -6,7 +6,7 @@ import time
 import pytest
 
 from guestinit import child
-from guestinit.agent.mountpoints import real_path
+from guestinit.agent.mountpoints import follow
 from guestinit.errors import GuestinitError, HungError
 
 
@@ -56,8 +56,8 @@ def test_symlinks_are_followed_but_never_on_a_remote_mount(tmp_path):
     (tmp_path / "remote/link").symlink_to("/etc")
     (tmp_path / "short").symlink_to("remote/../remote")
     (tmp_path / "loop").symlink_to("loop")
-    assert real_path(f"{tmp_path}/short/link/x", set()) == "/etc/x"
+    assert follow(f"{tmp_path}/short/link/x", set())[0] == "/etc/x"
     assert (
-        real_path(f"{tmp_path}/short/link/x", {f"{tmp_path}/remote"}) == f"{tmp_path}/remote/link/x"
+        follow(f"{tmp_path}/short/link/x", {f"{tmp_path}/remote"})[0] == f"{tmp_path}/remote/link/x"
     )
-    assert real_path(f"{tmp_path}/loop/x", set()) == f"{tmp_path}/loop/x"
+    assert follow(f"{tmp_path}/loop/x", set())[0] == f"{tmp_path}/loop/x"

@@ -202,9 +202,10 @@ EMPTY = {"format": 1, "pins": {}, "paused": [], "addresses": []}
 )
 def test_damaged_overrides_are_reported_and_kept(path, damage, caplog):
     overrides.location(path).write_text(damage)
-    assert "overrides.json are not in force" in settings.load(path).overrides_error
+    assert "overrides.json are unknown" in settings.load(path).overrides_error
+    assert settings.load(path).paused == {"*"}  # since any volume may have been
 
-    overrides.pause(path, ["data"])
+    overrides.resume(path, ["logs"], known=["data", "logs"])
     (kept,) = path.parent.glob("overrides.json.damaged.*")
     assert kept.read_text() == damage and kept.name in caplog.text
     assert settings.load(path) == Config(path=path, paused=frozenset({"data"}))

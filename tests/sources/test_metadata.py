@@ -225,3 +225,24 @@ def test_another_user_works_from_roots_answer():
             assert "run this as root" in subprocess.check_output(command, text=True)
             rig.look()
             assert subprocess.check_output(command, text=True) == "1 19 None\n"
+
+
+def test_too_many_addresses_leave_the_last_good_value(rig):
+    good = '[{"address": "198.51.100.1"}]'
+    rig.configure(addresses_enabled=True)
+    rig.host.values["guestinit:addresses"] = good
+    rig.refresh()
+    many = ", ".join(f'{{"address": "198.51.100.{host}"}}' for host in range(1, 34))
+    rig.host.values["guestinit:addresses"] = f"[{many}]"
+    sources = rig.refresh()
+    assert sources.value("guestinit:addresses") == good
+    assert "limit" in sources.report().error
+
+
+def test_a_loop_of_commands_leaves_half_the_budget_though_a_volume_is_down(rig):
+    rig.configure("metadata", interval=0.01)  # so that trouble is looked into at once
+    for _ in range(25):
+        sources = rig.refresh()
+        time.sleep(0.02)
+        settle(sources, {"data": time.monotonic()})
+    assert (rig.fetches, sources.report().budget) == (10, 10)

@@ -1,0 +1,130 @@
+"""The daemon when things go wrong around it."""
+
+import json
+import os
+import signal
+import socket
+import stat
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import pytest
+
+from guestinit import child, control, daemon, threads
+from guestinit.agent import publish
+from guestinit.errors import GuestinitError
+from guestinit.jobs import Jobs
+from tests.lab.waiting import wait_until
+
+A = "192.0.2.1"
+
+
+@pytest.fixture
+def serve(guest, monkeypatch):
+    """Runs the daemon's own loop until `each_rest` puts a signal in the set that it is given."""
+    notes, signals = [], set()
+    monkeypatch.setattr(daemon, "_notify", notes.append)
+    monkeypatch.setattr(daemon.signal, "set_wakeup_fd", lambda *_, **__: None)
+    monkeypatch.setattr(daemon.brands, "load", guest.brand)
+
+    def serve(load, each_rest):
+        lock = control.Lock(guest.config.run_dir)
+        running = daemon.Daemon(load, guest.config, lock, signals)
+
+        def rest(*_):
+            guest.now += 1
+            each_rest(running, signals)
+
+        monkeypatch.setattr(daemon.time, "sleep", rest)
+        monkeypatch.setattr(running._agent, "wait", rest)
+        running.serve()
+
+    serve.notes = notes
+    with tempfile.TemporaryDirectory() as short:  # enough for a socket
+        guest.config = guest.config._replace(run_dir=Path(short))
+        yield serve
+
+
+def published(guest):
+    return json.loads((guest.config.run_dir / "status.json").read_text())
+
+
+def test_when_every_pass_fails_it_says_so_answers_commands_and_ends(guest, serve, monkeypatch):
+    monkeypatch.setattr(daemon.Agent, "step", lambda _: 1 / 0)
+    health, clients = [], []
+
+    def each_rest(*_):
+        health.append(published(guest)["health"])
+        clients.append(client := socket.socket(socket.AF_UNIX))
+        client.connect(str(guest.config.run_dir / "control.sock"))
+        client.sendall(b'{"command": "refresh", "timeout": 600}\n')
+
+    with pytest.raises(GuestinitError, match="passes in a row"):
+        serve(lambda: guest.config, each_rest)
+    assert (set(health), serve.notes) == ({"degraded"}, [])
+    assert all(b"ZeroDivisionError" in client.recv(4096) for client in clients[:-1])
+    for client in clients:
+        client.close()
+
+
+def test_a_pause_outlasts_damage_to_its_file_and_the_socket_is_in_a_private_folder(guest, serve):
+    guest.config = guest.config._replace(paused=frozenset({"data"}), pins={"data": A})
+    damaged = guest.config._replace(paused=frozenset("*"), pins={}, overrides_error="damaged")
+    seen = []
+
+    def each_rest(running, signals):
+        seen.append(running._agent.config)
+        signals.add(signal.SIGTERM if seen[1:] else signal.SIGHUP)
+
+    serve(lambda: damaged, each_rest)
+    assert seen[-1] == guest.config._replace(overrides_error="damaged")
+    assert (published(guest)["health"], serve.notes) == ("degraded", ["WATCHDOG=1"])
+    folder = (guest.config.run_dir / "control.sock").resolve().parent
+    assert (folder != guest.config.run_dir, stat.S_IMODE(folder.stat().st_mode)) == (True, 0o700)
+
+
+def test_a_metrics_file_on_a_dead_volume_holds_nothing_up(guest, monkeypatch):
+    guest.config = guest.config._replace(metrics_file=guest.folder / "guestinit.prom")
+    submit, writes = threads.submit, []
+
+    def never_write(work):
+        if getattr(work, "func", None) is not publish.write_atomically:
+            return submit(work)
+        writes.append(work)
+        return threads.Future()
+
+    monkeypatch.setattr(threads, "submit", never_write)
+    guest.serve("data", A)
+    guest.want("data", A)
+    assert (guest.run(60), len(writes)) == (["mount"], 1)
+    assert "does not answer" in guest.status()["problems"][0]["message"]
+
+
+def test_a_thread_that_cannot_start_is_a_failed_job(monkeypatch):
+    def refuse(_):
+        raise RuntimeError("can't start new thread")
+
+    monkeypatch.setattr(threads, "_idle", [])
+    monkeypatch.setattr(threading.Thread, "start", refuse)
+    jobs, outcomes = Jobs(lambda: None), []
+    jobs.start("key", lambda: None, outcomes.append)
+    assert (jobs.collect(), "key" in jobs, type(outcomes[0].exception())) == (
+        True,
+        False,
+        RuntimeError,
+    )
+
+
+def test_at_exit_a_hook_may_finish_within_its_limit_and_nothing_else_may(tmp_path):
+    def start(name, seconds, grace):
+        script = f"touch {tmp_path}/{name}; sleep {seconds}"
+        outcome = threads.submit(lambda: child.run(["sh", "-c", script], 600, grace=grace))
+        wait_until(lambda: os.path.exists(tmp_path / name))
+        return outcome
+
+    outcomes = [start("mount", 600, 0), start("endless", 600, 0.1), start("hook", 0.5, 60)]
+    time.sleep(0.1)
+    child.kill_all()
+    assert [outcome.result(60).status for outcome in outcomes] == [-9, -9, 0]

@@ -1,0 +1,255 @@
+"""A guest's kernel, its sources and its NFS servers, in memory.
+
+The kernel keeps the traps of Linux's: mounts of one address share a client, a move takes them all
+along, and an unmount by path takes whatever is on top. Whatever guestinit must never do to it is
+written down in `World.harm`.
+"""
+
+import itertools
+from dataclasses import dataclass
+
+from guestinit.brands.base import Brand
+from guestinit.errors import BusyError, GuestinitError
+from guestinit.model import (
+    ROOT_USER,
+    Candidate,
+    Candidates,
+    Holder,
+    Machine,
+    Mount,
+    MountTable,
+    Wanted,
+)
+from guestinit.nfs.dialect import Dialect, GoneError
+from guestinit.nfs.rpc import SilentError
+from guestinit.sources import MetadataReport
+
+
+class Killed(BaseException):
+    """SIGKILL. Whatever the dying agent tries afterwards does not happen."""
+
+
+@dataclass
+class Client:
+    first: str
+    address: str
+
+
+@dataclass
+class Mounted:
+    path: str
+    device: str
+    export: str = ""
+    client: object = None  # None for a local file system
+    disk: object = None
+    ours: bool = False
+    cached: object = None  # what the kernel knew of it when it was mounted
+    busy: bool = False
+
+
+class World:
+    def __init__(self):
+        self.now = 1000.0
+        self.boot = 1
+        self.servers = {}  # address: {export: Disk}
+        self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
+        self.sources_fail = False
+        self.mounts = []  # oldest first
+        self.steps, self.harm = [], []
+        self.fault = lambda step: None  # may raise, before and after each step
+        self.is_killed = False
+        self.devices = map("0:{}".format, itertools.count(50))
+
+    def step(self, name):
+        if self.is_killed:
+            raise Killed
+        self.steps.append(name)
+        try:
+            self.fault(name)
+        except Killed:
+            self.is_killed = True
+            raise
+
+    def serves(self, address, export):
+        return self.servers.get(address, {}).get(export)
+
+    def top(self, path):
+        return next((mounted for mounted in reversed(self.mounts) if mounted.path == path), None)
+
+    def attach(self, path, address=None, export="", ours=False):
+        """With no address, a tmpfs."""
+        clients = (m.client for m in self.mounts if m.client and m.client.first == address)
+        client = next(clients, Client(address, address)) if address else None
+        disk = client and self.serves(client.address, export)
+        if client and not disk:
+            raise GuestinitError(f"{address} does not export {export}")
+        cached = disk and disk.kernel()
+        self.mounts.append(Mounted(path, next(self.devices), export, client, disk, ours, cached))
+        return self.mounts[-1]
+
+
+class Kernel(Brand):
+    name, versions, address_backend = "kvm", (4,), "none"
+
+    def __init__(self, config, world, moves_live):
+        super().__init__(config)
+        self.world, self.moves_live = world, moves_live
+
+    def machine(self):
+        return Machine("guest", str(self.world.boot))
+
+    def metadata_transport(self):
+        return "none"
+
+    def checks(self):
+        return []
+
+    def seal(self, directory, sealed):
+        self.world.step("seal")
+
+    def holders(self, mount):
+        return [Holder(7, "app")] if self.world.top(mount.mountpoint).busy else []
+
+    def observe(self):
+        def shown(mounted):
+            first = mounted.client.first
+            place = mounted.path, mounted.export, mounted.client.address, mounted.device
+            cover = "" if self.world.top(mounted.path) is mounted else "tmpfs"
+            group = first * self.moves_live
+            return Mount(*place, version=4, first_address=first, group=group, covered_by=cover)
+
+        mounts = self.world.mounts
+        others = {mounted.path: "tmpfs" for mounted in mounts if not mounted.client}
+        return MountTable(tuple(shown(mounted) for mounted in mounts if mounted.client), others)
+
+    def evidence(self, mounts):
+        known = [mounted for mounted in self.world.mounts if mounted.client and self.moves_live]
+        return {mounted.device: mounted.cached for mounted in known}
+
+    def mount(self, volume, address, offer):
+        world = self.world
+        world.step("before mount")
+        if world.top(volume.mountpoint):
+            world.harm.append(f"{volume.name} was mounted over something")
+        mounted = world.attach(volume.mountpoint, address, volume.export, ours=True)
+        # With nothing mounted, a source is believed. Nothing else may lead to another volume.
+        if mounted.disk.name != volume.name and world.names[volume.name] != mounted.client.address:
+            world.harm.append(f"{volume.name} was mounted from {mounted.disk.name}'s server")
+        world.step("after mount")
+
+    def unmount(self, mount, force=False):
+        world = self.world
+        world.step("before unmount")
+        top = world.top(mount.mountpoint)
+        if top.busy and not force:
+            raise BusyError(f"{top.path} is in use")
+        if not top.ours:
+            world.harm.append(f"somebody else's mount on {top.path} was unmounted")
+        world.mounts.remove(top)
+        world.step("after unmount")
+
+    def move(self, mounts, address, planned=False):
+        world = self.world
+        world.step("before move")
+        client = next(m.client for m in world.mounts if m.device == mounts[0].device)
+        for mounted in (mounted for mounted in world.mounts if mounted.client is client):
+            if world.serves(address, mounted.export) is not mounted.disk:
+                world.harm.append(f"{mounted.path} was moved to another volume")
+        client.address = address
+        world.step("after move")
+
+
+class Sources:
+    """Every volume is listed by a name, and answers come at once."""
+
+    def __init__(self, world):
+        self.world = world
+        self._heard, self._wanted, self._names = None, Wanted(complete=False), {}
+
+    def poll(self, trouble):
+        said = tuple(self.world.volumes.values()), dict(self.world.names)
+        if self.world.sources_fail or said == self._heard:
+            return False
+        self._heard, self._wanted, self._names = said, Wanted(said[0]), said[1]
+        return True
+
+    def wanted(self):
+        return self._wanted
+
+    def candidates(self, volume):
+        is_live = not self.world.sources_fail
+        return Candidates((Candidate(self._names[volume.name], "dns", is_live),))
+
+    def report(self):
+        return MetadataReport(error="it does not answer" if self.world.sources_fail else None)
+
+    def value(self, key):
+        return ""
+
+    def busy(self):
+        return False
+
+    def next_due(self):
+        return float("inf")
+
+    def demand(self):
+        pass
+
+    def close(self):
+        pass
+
+
+class Connection:
+    """To whoever has the address now. It breaks when they leave."""
+
+    def __init__(self, world, address):
+        self.world, self.address, self.calls = world, address, 0
+        self._server = world.servers.get(address)
+        self.exports()
+
+    def exports(self):
+        self.calls += 1
+        if self._server is None or self.world.servers.get(self.address) is not self._server:
+            raise SilentError("it does not answer")
+        return self._server
+
+    def until(self, deadline):
+        raise SilentError("the quick look is not modelled")
+
+    def fileno(self):
+        return None
+
+    def close(self):
+        pass
+
+
+class Nfs(Dialect):
+    """Hands each call to the disk that knows its handle."""
+
+    version = 4
+
+    def ping(self):
+        self.connection.exports()
+
+    def open_export(self, export):
+        if export not in self.connection.exports():
+            raise GoneError("it does not export that path")
+        return self.connection.exports()[export].open_export(export)
+
+    def attributes(self, handle, user=ROOT_USER, times=False):
+        return self._disk(handle).attributes(handle, user, times)
+
+    def owner(self, handle):
+        return self._disk(handle).owner(handle)
+
+    def names(self, directory, user=ROOT_USER):
+        return self._disk(directory).names(directory, user)
+
+    def lookup(self, directory, name, user=ROOT_USER):
+        return self._disk(directory).lookup(directory, name, user)
+
+    def _disk(self, handle):
+        for disk in self.connection.exports().values():
+            if any(file.handle == handle for file in disk.files.values()):
+                return disk
+        raise GoneError("it does not know that handle")
