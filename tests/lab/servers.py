@@ -155,7 +155,6 @@ class Linux(Server):
             echo Y 2>/dev/null >/proc/fs/$switch || true
         done
     """
-    lease = LEASE
 
     @property
     def daemons(self):
@@ -190,9 +189,9 @@ class Linux(Server):
         self.run("\n".join([keep, *unlock, "echo 0 >/proc/fs/nfsd/threads", put_back]))
         self.running = False
 
-    def start(self, grace=True):
+    def start(self, grace=True, lease=LEASE):
         """With `grace`, as after a crash: tells version 3 clients, and waits for reclaims."""
-        script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {GRACE} -L {self.lease} 4\n"
+        script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {GRACE} -L {lease} 4\n"
         if self.flavour == "triton1":
             script += "for version in 1 3 4; do rpcinfo -d 100021 $version; done\n"
         elif grace:

@@ -185,35 +185,51 @@ def test_a_file_that_is_only_mapped_is_evidence_and_has_a_holder(lab, scenario):
     assert volume.export.read("mapped") == "mapped"
 
 
-def test_the_proof_recalls_no_delegation(lab, scenario):
-    """Linux's server hands out write delegations from 6.6, and recalls them for a file's times from
-    6.14. On an older one this checks the read delegation."""
+@pytest.fixture
+def delegating(lab, scenario):
+    """Writers on a server with a lease of a minute, which has just moved. Yields its delegations
+    from before and after.
+
+    Linux's server hands out write delegations from 6.6, and recalls them for a file's times only
+    in later releases. The default guest's are read delegations: see GUESTINIT_LAB_SUITE.
+    """
     server = lab.server()
     server.stop()
-    server.lease = 60
-    try:
-        server.start(grace=False)
-        volumes = [
-            scenario.add(f"v{v}", f"vers={v}", server.export(f"/exports/{v}"), named=True)
-            for v in ("4.0", "4.1", "4.2")
-        ]
-        for volume in volumes:
-            volume.export.write("read", "only")
-        scenario.start()
-        lab.spawn("exec sleep 600 3</mnt/v4.1/read 4</mnt/v4.2/read")
+    server.start(grace=False, lease=60)
+    for version in ("4.0", "4.1", "4.2"):
+        scenario.add(f"v{version}", f"vers={version}", server.export(f"/exports/{version}"), True)
+    scenario.start()
 
-        def delegations():
-            states = server.run("cat /proc/fs/nfsd/clients/*/states").stdout
-            return sorted(line for line in states.splitlines() if "type: deleg" in line)
+    def delegations():
+        states = server.run("cat /proc/fs/nfsd/clients/*/states").stdout
+        return {line for line in states.splitlines() if "type: deleg" in line}
 
-        before = lab.wait_until(lambda: len(found := delegations()) >= 2 and found)
-        server.move()
-        for volume in volumes:
-            scenario.announce(volume, server.address)
-        for volume in volumes:
-            scenario.arrived(volume, timeout=30)
-        assert set(before) <= set(delegations())
-        assert "not ready" not in lab.daemon.log()
-        scenario.verify()
-    finally:
-        lab.spoiled = True
+    before = lab.wait_until(delegations)
+    server.move()
+    for volume in scenario.volumes:
+        scenario.announce(volume, server.address)
+    for volume in scenario.volumes:
+        scenario.arrived(volume, timeout=30)
+    yield before, delegations()
+    lab.spoiled = True
+
+
+@pytest.mark.reboots
+def test_the_proof_recalls_no_delegation(lab, scenario, delegating):
+    before, after = delegating
+    assert before <= after
+    assert "not ready" not in lab.daemon.log()
+    for volume in scenario.volumes:
+        volume.writer.stop()
+        assert volume.writer.errors() == []
+
+
+@pytest.mark.reboots
+@pytest.mark.xfail(
+    strict=True,
+    raises=TimeoutError,
+    reason="the server sends its recall on the connection to the address that it has lost",
+)
+def test_a_delegation_can_be_recalled_after_a_move(lab, scenario, delegating):
+    lab.run(f": >>{scenario.volumes[-1].export.on_disk('records')}", timeout=20)
+    scenario.verify()
