@@ -2,16 +2,18 @@
 
 import contextlib
 import gc
+import importlib
 import os
 import pickle
 import select
 import signal
 import subprocess
+import sys
 import threading
 import time
 import warnings
 from collections.abc import Sequence
-from typing import Callable, NamedTuple, NoReturn, Optional, TypeVar, cast
+from typing import Any, Callable, NamedTuple, NoReturn, Optional, TypeVar, cast
 
 from guestinit.errors import GuestinitError, HungError
 
@@ -23,6 +25,7 @@ warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GRACE = 0.2  # seconds that a killed child gets to go
 _MOST_OUTPUT = 1 << 24
+_MARK = "guestinit reply "
 
 # Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
 _stuck: dict[str, Callable[[], bool]] = {}
@@ -88,13 +91,21 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
         reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
     finally:
         os.close(reader)
-    try:
-        value, error = pickle.loads(reply)
-    except (EOFError, pickle.UnpicklingError):
-        raise GuestinitError(f"{task} was killed") from None
-    if error:
-        raise error
-    return cast(T, value)
+    return cast(T, _unpack(reply, f"{task} was killed"))
+
+
+def call_fresh(function: str, argument: object, timeout: float, task: str) -> Any:
+    """Calls "MODULE:NAME" in a new interpreter, so that its libraries stay out of the daemon."""
+    # It finds modules where we do, and never in the current directory.
+    path = list(filter(None, sys.path))
+    program = f"import sys; sys.path[:] = {path!r}; from {__name__} import _main; _main()"
+    output = run(
+        [sys.executable, "-c", program, function, pickle.dumps(argument).hex()], timeout, task
+    ).output
+    # Libraries' warnings share the output, so the reply is the line that is marked.
+    reply = bytes.fromhex(output.partition(_MARK)[2].partition("\n")[0])
+    last = output.rpartition("\n")[2] or "the process was killed"
+    return _unpack(reply, f"{task} failed: {last}")
 
 
 def kill_all() -> None:
@@ -125,6 +136,31 @@ def _refuse_if_stuck(task: str) -> None:
         raise HungError(f"{task} is still stuck from an earlier attempt")
 
 
+def _main() -> None:
+    module, _, name = sys.argv[1].partition(":")
+    function = getattr(importlib.import_module(module), name)
+    argument = pickle.loads(bytes.fromhex(sys.argv[2]))
+    # To unpack any other error, the daemon might have to import the library that defines it.
+    print(_MARK + _pack(lambda: function(argument), GuestinitError).hex(), flush=True)
+
+
+def _pack(function: Callable[[], object], passed_on: type[Exception]) -> bytes:
+    try:
+        return pickle.dumps((function(), None))
+    except passed_on as error:
+        return pickle.dumps((None, error))
+
+
+def _unpack(reply: bytes, if_lost: str) -> object:
+    try:
+        value, error = pickle.loads(reply)
+    except (EOFError, pickle.UnpicklingError):
+        raise GuestinitError(if_lost) from None
+    if error:
+        raise error
+    return value
+
+
 def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoReturn:
     try:
         # A collected file object would close a descriptor number that is in use again.
@@ -140,12 +176,9 @@ def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoRet
             if descriptor > writer:
                 with contextlib.suppress(OSError):
                     os.close(descriptor)
-        try:
-            reply: tuple[object, Optional[Exception]] = (function(), None)
-        except Exception as error:
-            reply = (None, error)
+        reply = _pack(function, Exception)
         with open(writer, "wb") as pipe:
-            pickle.dump(reply, pipe)
+            pipe.write(reply)
     finally:
         os._exit(0)
 

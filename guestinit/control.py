@@ -1,6 +1,5 @@
 """One copy acts at a time. The others reach it through its control socket, if it is a daemon."""
 
-import fcntl
 import json
 import os
 import socket
@@ -8,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Optional
 
+from guestinit import locks
 from guestinit.errors import ConfigError, GuestinitError
 
 _LOCK, _SOCKET = "lock", "control/sock"
@@ -16,7 +16,7 @@ _MOST_BYTES = 4096
 
 
 class Lock:
-    """Ends with its process. Only root can open the file, so nobody else can hold the agent up."""
+    """Ends with its process."""
 
     def __init__(self, run_dir: Path) -> None:
         self._path = run_dir / _LOCK
@@ -29,10 +29,12 @@ class Lock:
                 if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
                     return True
             self.release()
-        descriptor = self._open()
         try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            descriptor = locks.open_lock(self._path)
         except OSError:
+            # On a disk that takes no file, every copy settles on the same folder.
+            descriptor = os.open(next(filter(Path.is_dir, self._path.parents)), os.O_RDONLY)
+        if not locks.acquire(descriptor):
             os.close(descriptor)
             return False
         self._descriptor = descriptor
@@ -42,14 +44,6 @@ class Lock:
         if self._descriptor is not None:
             os.close(self._descriptor)
         self._descriptor = None
-
-    def _open(self) -> int:
-        try:
-            self._path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-            return os.open(self._path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-        except OSError:
-            # On a disk that takes no file, every copy settles on the same folder.
-            return os.open(next(filter(Path.is_dir, self._path.parents)), os.O_RDONLY)
 
 
 class Listener:

@@ -12,23 +12,26 @@ from pathlib import Path
 def locked(folders: Sequence[Path], name: str, patience: float) -> Iterator[bool]:
     """Locks `name` in each folder that lets it. False if another process would not let go.
 
-    One full or read-only folder must not leave callers unguarded. The file is private, so that
-    no other user can hold root up.
+    One full or read-only folder must not leave callers unguarded.
     """
     deadline = time.monotonic() + patience
     with contextlib.ExitStack() as files:
         won = True
         for folder in dict.fromkeys(map(os.path.realpath, folders)):
             with contextlib.suppress(OSError):
-                os.makedirs(folder, 0o755, exist_ok=True)
-                flags = os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW
-                descriptor = os.open(os.path.join(folder, name), flags, 0o600)
+                descriptor = open_lock(Path(folder, name))
                 files.callback(os.close, descriptor)
                 won = won and acquire(descriptor, deadline)
         yield won
 
 
-def acquire(descriptor: int, deadline: float) -> bool:
+def open_lock(path: Path) -> int:
+    """The file is private, so that no other user can hold root up."""
+    path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
+    return os.open(path, os.O_RDONLY | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+
+
+def acquire(descriptor: int, deadline: float = 0) -> bool:
     while True:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -22,7 +22,6 @@ from guestinit.model import Finding, Identity, Mount, Question, Verdict, Witness
 from guestinit.nfs.server import Server
 
 IDLE_PROBE = 10  # seconds between looks at a server that is well
-_GLANCES = 0.03  # seconds that the main loop may spend on them all, which spares a thread for each
 _MOST_AT_ONCE = 128
 _MOST_A_SECOND = 15  # looks at silent servers, which must leave time to prove their successors
 _CACHE_TIMEOUT = 0.7  # for the kernel to describe a file without its server
@@ -132,8 +131,6 @@ class Inquiry:
                 continue
             if due > now:
                 self._next_due = min(self._next_due, due)
-            elif due and self._is_well_at_a_glance(line, questions, now):
-                self._next_due = min(self._next_due, _next_routine(now))
             else:
                 self._start(line, questions, now)
 
@@ -169,17 +166,6 @@ class Inquiry:
 
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
-
-    def _is_well_at_a_glance(self, line: _Line, questions: list[Question], now: float) -> bool:
-        server = self._servers.get(line)
-        for question in questions:
-            is_well = self.findings.get(question) == Finding(Verdict.SAME)
-            remembered = self._memory.identity(question)
-            if not (server and is_well and server.glance(question, remembered, now + _GLANCES)):
-                return False
-        for question in questions:
-            self._progress[question].asked, self._progress[question].due = now, _next_routine(now)
-        return True
 
     def _start(self, line: _Line, questions: list[Question], now: float) -> None:
         server = self._servers.setdefault(line, Server(line.address, line.port))

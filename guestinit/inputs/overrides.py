@@ -62,9 +62,7 @@ def update(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
     """Applies a change under a lock, and says whether it made a difference."""
     path = location(config_path)
     try:
-        path.parent.mkdir(mode=0o755, parents=True, exist_ok=True)
-        # Only root can open the lock, so nobody else can hold it against root.
-        lock = os.open(path.with_name(".overrides.lock"), os.O_WRONLY | os.O_CREAT, 0o600)
+        lock = locks.open_lock(path.with_name(".overrides.lock"))
         try:
             if not locks.acquire(lock, time.monotonic() + _LOCK_WAIT):
                 raise GuestinitError(f"another command is still changing {path}")

@@ -1,6 +1,5 @@
 """Bytes to text, and text to JSON objects, within limits."""
 
-import codecs
 import json
 import re
 from collections.abc import Iterable
@@ -15,13 +14,6 @@ MOST_BYTES = 1 << 20
 MOST_DEPTH = 32
 MOST_ENTRIES = 1024
 
-# UTF-32's little-endian mark begins with UTF-16's, so it comes first.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
 _PADDING = "\ufeff\u200b\u2060"  # invisible, and picked up by copying from a web page
 _JSON_TOKEN = re.compile(r'"[^"]*"?|[\[\]{}]')
 
@@ -62,9 +54,7 @@ def trim(text: str) -> str:
 def decode(raw: bytes) -> str:
     """UTF-8, or what Windows saves, with Unix line ends and no byte-order mark."""
     _check_size(len(raw))
-    encoding = next((name for mark, name in _MARKS.items() if raw.startswith(mark)), "utf-8")
-    if encoding == "utf-8" and raw[:2].count(0) == 1:
-        encoding = "utf-16-be" if raw[0] == 0 else "utf-16-le"
+    encoding = json.detect_encoding(raw)
     try:
         text = raw.decode(encoding)
     except UnicodeDecodeError as error:

@@ -2,13 +2,10 @@
 
 import contextlib
 import errno
-import math
 import random
 import socket
 import struct
 import time
-from collections.abc import Iterator
-from typing import Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.model import PROBE_PORTS, ROOT_USER, User
@@ -69,12 +66,7 @@ class Connection:
         """`patience` is how long the host may take to acknowledge a packet."""
         self.address = address
         self.patience = patience
-        self.calls = 0
-        self._first_xid = random.getrandbits(31)
-        self._deadline = math.inf
-        self._abandoned: Optional[bytes] = None  # the xid of a call whose reply may yet come
-        self._unread = bytearray()
-        self._record = bytearray()
+        self._xid = random.getrandbits(31)
         try:
             self._socket = _connect(address, port, patience)
         except OSError as error:
@@ -88,27 +80,15 @@ class Connection:
         arguments: bytes = b"",
         user: User = ROOT_USER,
     ) -> Reader:
-        self.calls += 1
-        xid = (self._first_xid + self.calls) & 0xFFFFFFFF
-        deadline = min(time.monotonic() + REPLY_TIMEOUT, self._deadline)
+        self._xid = xid = (self._xid + 1) & 0xFFFFFFFF
+        deadline = time.monotonic() + REPLY_TIMEOUT
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(encode_call(xid, program, version, procedure, arguments, user))
-            while (record := self._receive_record(deadline))[:4] == self._abandoned:
-                self._abandoned = None
+            record = self._receive_record(deadline)
         except OSError as error:
-            self._abandoned = u32(xid)
             raise _silence(error) from error
         return decode_reply(xid, record)
-
-    @contextlib.contextmanager
-    def until(self, deadline: float) -> Iterator[None]:
-        """One call may run out of time in here, and leave the connection fit for the next."""
-        self._deadline = deadline
-        try:
-            yield
-        finally:
-            self._deadline = math.inf
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -117,30 +97,27 @@ class Connection:
         self._socket.close()
 
     def _receive_record(self, deadline: float) -> bytes:
-        """Consumes only whole fragments, so it can be taken up again after a timeout."""
-        while True:
-            self._buffer(4, deadline)
-            marker = int.from_bytes(self._unread[:4], "big")
-            end = 4 + (marker & ~_LAST_FRAGMENT)
-            if len(self._record) + end > _MOST_BYTES:
+        record, marker = bytearray(), 0
+        while not marker & _LAST_FRAGMENT:
+            marker = int.from_bytes(self._receive(4, deadline), "big")
+            size = marker & ~_LAST_FRAGMENT
+            if len(record) + size > _MOST_BYTES:
                 raise MalformedError("its reply is too large to be NFS")
-            self._buffer(end, deadline)
-            self._record += self._unread[4:end]
-            del self._unread[:end]
-            if marker & _LAST_FRAGMENT:
-                record, self._record = self._record, bytearray()
-                return bytes(record)
+            record += self._receive(size, deadline)
+        return bytes(record)
 
-    def _buffer(self, size: int, deadline: float) -> None:
-        while len(self._unread) < size:
+    def _receive(self, size: int, deadline: float) -> bytearray:
+        received = bytearray()
+        while len(received) < size:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise socket.timeout
             self._socket.settimeout(left)
-            chunk = self._socket.recv(8192)
+            chunk = self._socket.recv(size - len(received))
             if not chunk:
                 raise SilentError("it closed the connection")
-            self._unread += chunk
+            received += chunk
+        return received
 
 
 def _connect(address: str, port: int, patience: float) -> socket.socket:

@@ -23,7 +23,6 @@ from guestinit.nfs.xdr import MalformedError
 Evidence = Callable[[], Optional[Identity]]
 
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
-_PROMPT = 0.01  # seconds
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
 
 
@@ -45,7 +44,6 @@ class Server:
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
-        self._prompt: set[Question] = set()  # last settled by one quick call
 
     def answer(
         self,
@@ -82,19 +80,6 @@ class Server:
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
 
-    def glance(self, question: Question, remembered: Optional[Identity], deadline: float) -> bool:
-        """True if one call shows by the deadline that nothing has changed. If not, ask in full."""
-        connection = self._connection
-        if not (connection and remembered and question in self._prompt):
-            return False
-        if time.monotonic() + _PROMPT > deadline:
-            return False
-        with suppress(GuestinitError), connection.until(deadline):
-            if _is_unchanged(_DIALECTS[remembered.version](connection), remembered):
-                return True
-        self._prompt.clear()
-        return False
-
     def fileno(self) -> Optional[int]:
         return self._connection.fileno() if self._connection else None
 
@@ -103,7 +88,6 @@ class Server:
             self._connection.close()
         self._connection = None
         self._trusted_from.clear()
-        self._prompt.clear()
 
     def _connect(self, patience: float) -> Connection:
         if self._connection is None:
@@ -133,13 +117,9 @@ class Server:
     ) -> Finding:
         """Checks the address that a mount is using, and keeps its identity up to date."""
         now = time.monotonic()
-        self._prompt.discard(question)
         trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
         if trusted and remembered and remembered.root:
-            calls = dialect.connection.calls
             if _is_unchanged(dialect, remembered):
-                if dialect.connection.calls == calls + 1 and time.monotonic() - now < _PROMPT:
-                    self._prompt.add(question)
                 return Finding(Verdict.SAME)
             if judge(dialect, question.export, None, remembered).verdict is Verdict.SAME:
                 notes = Export(dialect, question.export, remembered.root).survey()

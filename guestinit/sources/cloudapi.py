@@ -2,6 +2,7 @@
 
 from typing import Optional
 
+from guestinit import child
 from guestinit.budget import Limit, Purpose
 from guestinit.config import CloudApiSettings, Config
 from guestinit.jobs import Jobs
@@ -9,6 +10,10 @@ from guestinit.model import Candidate, Candidates, Machine, Volume
 from guestinit.schedule import cloudapi_pace
 from guestinit.sources.feed import Feed
 from guestinit.sources.record import Answer
+
+# TLS and cryptography would double the daemon's size.
+_CLIENT = "guestinit.sources.cloudapi_client:list_volumes"
+_TIMEOUT = 30  # for the request, and for starting Python
 
 
 class CloudApiFeed(Feed):
@@ -22,9 +27,8 @@ class CloudApiFeed(Feed):
         self._settings = settings
 
     def read(self, earlier: Answer, purpose: Purpose) -> Answer:
-        from guestinit.sources.cloudapi_child import list_volumes
-
-        listed = {name: " ".join(place) for name, place in list_volumes(self._settings).items()}
+        places = child.call_fresh(_CLIENT, self._settings, _TIMEOUT, "asking CloudAPI")
+        listed = {name: " ".join(place) for name, place in places.items()}
         # A volume whose server is stopped drops out of the list, so its last address stays.
         known = {**earlier.values, **listed}
         names = self.names

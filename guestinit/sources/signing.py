@@ -5,6 +5,7 @@ A library's message may quote its input, so none is passed on, not even as an ex
 
 import base64
 import hashlib
+import json
 import os
 import warnings
 from dataclasses import dataclass, field
@@ -76,9 +77,8 @@ def _read(path: Path) -> bytes:
             content = file.read(_MAX_BYTES) or b""
     except OSError as error:
         raise SigningError(f"cannot read the key {path}: {error.strerror}") from None
-    # A key is ASCII, so dropping NULs and high bytes undoes UTF-16 and any byte-order mark.
-    content = content.translate(None, bytes([0, *range(128, 256)]))
-    return b"\n".join(line.strip() for line in content.splitlines()) + b"\n"
+    text = content.decode(json.detect_encoding(content), errors="ignore")
+    return "".join(f"{line.strip()}\n" for line in text.splitlines()).encode()
 
 
 def _parse(content: bytes, path: Path) -> Any:

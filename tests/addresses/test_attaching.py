@@ -45,7 +45,7 @@ def test_a_peer_reaches_the_addresses_after_attach_and_not_after_detach(guest, p
 
 
 def test_the_worker_runs_the_version_under_test(each_pyroute2, monkeypatch):
-    monkeypatch.setattr(launcher, "WORKER", "import pyroute2; sys.exit(pyroute2.__file__)")
+    monkeypatch.setattr(launcher, "WORKER", "tests.addresses.workers:which_pyroute2")
     (message,) = launcher.perform([[]])
     assert message.endswith(PathFinder.find_spec("pyroute2").origin)
 

@@ -16,16 +16,6 @@ WANTED = listed(
 )
 pytestmark = pytest.mark.filterwarnings("ignore:.*fork.*:DeprecationWarning")
 
-# The real worker, with each script cut short. Then it kills the agent, and itself.
-DYING = """
-import json, os
-from guestinit.addresses.linux import worker
-worker.main([json.dumps(json.loads(script)[:{steps}]) for script in sys.argv[1:]])
-open({record!r}, "w").write(str(max(len(json.loads(script)) for script in sys.argv[1:])))
-os.kill(os.getppid(), 9)
-os.kill(os.getpid(), 9)
-"""
-
 
 @pytest.fixture
 def killed(guest, tmp_path):
@@ -35,7 +25,8 @@ def killed(guest, tmp_path):
         agent = os.fork()
         if agent == 0:
             try:
-                launcher.WORKER = DYING.format(steps=steps, record=str(record))
+                launcher.WORKER = "tests.addresses.workers:dying"
+                os.environ.update(STEPS=str(steps), RECORD=str(record))
                 guest.reconcile(listed, servers=servers)
             finally:
                 os._exit(0)

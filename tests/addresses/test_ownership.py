@@ -19,7 +19,7 @@ ATTACHED = {V4: "attached", V6: "attached"}
 def test_f25_repeats_and_a_lost_reply_are_harmless(guest, monkeypatch):
     before = guest.snapshot()
     with monkeypatch.context() as patch:
-        patch.setattr(launcher, "WORKER", f"sys.stdout = None; {launcher.WORKER}")
+        patch.setattr(launcher, "WORKER", "tests.addresses.workers:mute")
         assert states(guest.reconcile(ROUTED)) == ATTACHED
         attached = guest.snapshot()
         assert guest.reconcile(ROUTED).actions == ()

@@ -203,18 +203,14 @@ class Connection:
     """To whoever has the address now. It breaks when they leave."""
 
     def __init__(self, world, address):
-        self.world, self.address, self.calls = world, address, 0
+        self.world, self.address = world, address
         self._server = world.servers.get(address)
         self.exports()
 
     def exports(self):
-        self.calls += 1
         if self._server is None or self.world.servers.get(self.address) is not self._server:
             raise SilentError("it does not answer")
         return self._server
-
-    def until(self, deadline):
-        raise SilentError("the quick look is not modelled")
 
     def fileno(self):
         return None

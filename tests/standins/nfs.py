@@ -218,7 +218,7 @@ class Calls(socketserver.StreamRequestHandler):
             for _ in ("credentials", "verifier"):
                 call.number(), call.opaque()
             reply = words(xid, 1, 0, 0, 0) + self.answer(program, version, procedure, call)
-            self.send(words(1 << 31 | len(reply)) + reply)
+            self.wfile.write(words(1 << 31 | len(reply)) + reply)
 
     def answer(self, program, version, procedure, call):
         if program not in (NFS, MOUNT):
@@ -238,16 +238,13 @@ class Calls(socketserver.StreamRequestHandler):
             status = error.errno
         return words(0, status) + UNCHANGED * 2
 
-    def send(self, reply):
-        self.wfile.write(reply)
-
 
 class Listener(socketserver.ThreadingTCPServer):
     daemon_threads = allow_reuse_address = True
     request_queue_size = 128
 
-    def __init__(self, address, files, calls=Calls):
-        super().__init__(address, calls)
+    def __init__(self, address, files):
+        super().__init__(address, Calls)
         self.files = files
 
     def handle_error(self, request, client_address):
@@ -255,10 +252,10 @@ class Listener(socketserver.ThreadingTCPServer):
 
 
 @contextlib.contextmanager
-def serving(files, address, ports=PORTS, calls=Calls, pause=0.01):
+def serving(files, address, ports=PORTS, pause=0.01):
     """Yields the listeners. Each looks every `pause` seconds whether it is to end."""
     with contextlib.ExitStack() as stack:
-        listeners = [stack.enter_context(Listener((address, p), files, calls)) for p in ports]
+        listeners = [stack.enter_context(Listener((address, p), files)) for p in ports]
         for listener in listeners:
             threading.Thread(target=listener.serve_forever, args=[pause], daemon=True).start()
             stack.callback(listener.shutdown)

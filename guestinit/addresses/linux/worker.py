@@ -7,7 +7,6 @@ methods differ, and drop what they do not know without a word.
 import contextlib
 import errno
 import ipaddress
-import json
 import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -42,10 +41,10 @@ class _AddressMessage(ifaddrmsg):  # type: ignore[misc]
     nla_map = (*ifaddrmsg.nla_map[:9], ("IFA_RT_PRIORITY", "uint32"))  # pyroute2 0.7 lacks it
 
 
-def main(scripts: Sequence[str]) -> None:
-    """Prints a JSON array that holds, for each script, its failure or null."""
+def main(scripts: Sequence[Sequence[dict[str, Any]]]) -> list[Optional[str]]:
+    """Each script's failure, if it had one."""
     with NetlinkSocket(netlink.NETLINK_ROUTE) as kernel:
-        print(json.dumps([_run(kernel, json.loads(script)) for script in scripts]))
+        return [_run(kernel, script) for script in scripts]
 
 
 def perform(kernel: NetlinkSocket, do: str, **arguments: Any) -> None:
