@@ -6,10 +6,13 @@ from concurrent import futures
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any, Callable, Optional
 
-from guestinit import brands, child, control, report, status, threads
+from guestinit import brands, status
+from guestinit.agent import control
 from guestinit.config import Config
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.report import Document
+from guestinit.runtime import child, threads
+from guestinit.status import documents
+from guestinit.status.documents import Document
 
 if TYPE_CHECKING:
     from guestinit.agent.loop import Agent
@@ -40,7 +43,7 @@ def reload(config: Config) -> None:
 
 
 def run(load: Callable[[], Config]) -> None:
-    from guestinit import daemon
+    from guestinit.agent import daemon
 
     daemon.run(load)
 
@@ -48,11 +51,11 @@ def run(load: Callable[[], Config]) -> None:
 def plan(config: Config) -> Document:
     with preview(config) as agent:
         addresses = agent.preview_addresses()
-        problems = report.problems(config, agent.wanted, addresses)
+        problems = documents.problems(config, agent.wanted, addresses)
         error = agent.sources.report().error
         if error and not any(error in problem["message"] for problem in problems):
             problems.append({"subject": "metadata", "message": error})
-        return report.plan(agent.wanted, agent.plan.decisions, addresses, problems)
+        return documents.plan(agent.wanted, agent.plan.decisions, addresses, problems)
 
 
 def explain(config: Config, name: str) -> Document:
@@ -63,9 +66,9 @@ def explain(config: Config, name: str) -> Document:
         # A daemon also knows what it has tried.
         now = status.current(config)
         told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
-        entry = next(told, report.volume_status(decision))
+        entry = next(told, documents.volume_status(decision))
         listings, warning = agent.sources.listings(name), agent.cannot_follow(decision)
-        return report.explanation(decision, agent.observed, entry, listings, warning)
+        return documents.explanation(decision, agent.observed, entry, listings, warning)
 
 
 def holders(config: Config, name: str) -> list[str]:
@@ -80,20 +83,20 @@ def holders(config: Config, name: str) -> list[str]:
 
 
 def shutdown(config: Config, timeout: float) -> Document:
-    from guestinit.agent.memory import Claims
-    from guestinit.agent.shutdown import unmount_all
+    from guestinit.volumes.claims import Claims
+    from guestinit.volumes.shutdown import unmount_all
 
     deadline = time.monotonic() + timeout - _MARGIN
     # A daemon would mount them again.
     with suppress(GuestinitError):
         control.ask(config.run_dir, {"command": "quit"}, timeout / 8)
-    lock, patience = control.Lock(config.run_dir), time.monotonic() + timeout / 8
-    while not lock.hold() and time.monotonic() < patience:
+    lock, give_up = control.Lock(config.run_dir), time.monotonic() + timeout / 8
+    while not lock.hold() and time.monotonic() < give_up:
         time.sleep(0.05)
     guest = brands.load(config)
     left = unmount_all(guest, Claims(config, guest.machine()), deadline - time.monotonic())
-    volumes = [report.volume_status(decision) for decision in left]
-    return {"format": report.FORMAT, "health": "degraded" if left else "ok", "volumes": volumes}
+    volumes = [documents.volume_status(decision) for decision in left]
+    return {"format": documents.FORMAT, "health": "degraded" if left else "ok", "volumes": volumes}
 
 
 def _carry_out(
@@ -110,7 +113,7 @@ def _carry_out(
             return answer
         time.sleep(0.1)
 
-    from guestinit.agent import errands
+    from guestinit.agent import requests
     from guestinit.agent.loop import Agent
     from guestinit.agent.publish import Publisher
     from guestinit.sources import Caller
@@ -119,13 +122,13 @@ def _carry_out(
     agent = Agent(config, brands.load(config), caller)
     publisher = Publisher(agent, daemon=False)
     try:
-        errand = errands.begin(agent, {**request, "timeout": deadline - time.monotonic()})
+        pending = requests.begin(agent, {**request, "timeout": deadline - time.monotonic()})
         while True:
             if agent.step(act=lock.hold()):
                 progress(publisher.publish())
-            if errand.is_over():
+            if pending.is_over():
                 return publisher.publish(last=True)
-            agent.wait(errand.deadline)
+            agent.wait(pending.deadline)
     finally:
         agent.close()
         child.kill_all()

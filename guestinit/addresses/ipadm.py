@@ -10,7 +10,6 @@ import time
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from typing import Optional
 
-from guestinit import child
 from guestinit.addresses import ways
 from guestinit.addresses.backend import IN_USE, Backend
 from guestinit.addresses.model import (
@@ -25,6 +24,7 @@ from guestinit.addresses.model import (
     Placed,
 )
 from guestinit.errors import GuestinitError
+from guestinit.runtime import child
 
 _OURS = re.compile(r"guestinit([0-9]{1,3})(e?)")
 _CONNECTION = re.compile(r"^\s*(\S+)\.\d+\s+(\S+)\.\d+\s.*\b(ESTABLISHED|SYN_SENT)\b", re.MULTILINE)

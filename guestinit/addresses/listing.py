@@ -8,8 +8,9 @@ from typing import Any, Callable, NamedTuple, Optional
 from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, Floating, Status
 from guestinit.config import Entry
 from guestinit.inputs import values
-from guestinit.inputs.text import InputError, fold, load_objects, printable, quote, trim
+from guestinit.inputs.text import InputError, fold, load_objects, quote, trim
 from guestinit.model import ADDRESSES_KEY, Problem
+from guestinit.runtime.terminal import printable
 
 MOST_ADDRESSES = 32
 _SHORTEST_PREFIX = 8  # a shorter one is a slip, and would capture much of the guest's traffic

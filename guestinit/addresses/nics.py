@@ -7,7 +7,8 @@ from typing import NamedTuple, Optional
 
 from guestinit.addresses import listing
 from guestinit.addresses.model import IP, Address, Link
-from guestinit.inputs.text import InputError, load_objects, printable
+from guestinit.inputs.text import InputError, load_objects
+from guestinit.runtime.terminal import printable
 
 
 class Nic(NamedTuple):

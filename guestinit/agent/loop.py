@@ -11,24 +11,25 @@ from collections.abc import Iterable
 from functools import partial
 from typing import Optional
 
-from guestinit import child, threads
-from guestinit.addresses import Outcome
-from guestinit.agent import floating, mountpoints
-from guestinit.agent.actions import Done, Performer
-from guestinit.agent.dispatch import Dispatcher
-from guestinit.agent.floating import Floating
-from guestinit.agent.history import History
-from guestinit.agent.inquiry import IDLE_PROBE, Inquiry
-from guestinit.agent.memory import Claims, Memory
-from guestinit.agent.upkeep import Upkeep
-from guestinit.agent.waker import Waker
+from guestinit.addresses import Outcome, floating
+from guestinit.addresses.floating import Floating
 from guestinit.brands.base import Brand
 from guestinit.config import Config
-from guestinit.events import Events
 from guestinit.model import Check, Identity, MountTable, Question, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
-from guestinit.plan.scene import where
+from guestinit.plan.facts import where
+from guestinit.runtime import child, threads
+from guestinit.runtime.waker import Waker
 from guestinit.sources import Caller, Sources
+from guestinit.status.events import Events
+from guestinit.volumes import mountpoints
+from guestinit.volumes.apply import Done, Performer
+from guestinit.volumes.claims import Claims
+from guestinit.volumes.dispatcher import Dispatcher
+from guestinit.volumes.identities import Identities
+from guestinit.volumes.outages import Outages
+from guestinit.volumes.prober import IDLE_PROBE, Prober
+from guestinit.volumes.upkeep import Upkeep
 
 
 class Agent:
@@ -40,15 +41,15 @@ class Agent:
         wake = self.waker.wake
         events = Events(config.state_dir, machine.identity)
         self.sources = self._open_sources()
-        self.claims, self.memory = Claims(config, machine), Memory(config, machine)
-        self.history = History(events, brand.has_locks)
-        self.inquiry = Inquiry(brand, self.memory, wake, self._reconnected)
+        self.claims, self.identities = Claims(config, machine), Identities(config, machine)
+        self.outages = Outages(events.add, brand.has_locks)
+        self.prober = Prober(brand, self.identities, wake, self._reconnected)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), wake, self._action_ended)
-        self.upkeep = Upkeep(brand, self.memory, wake)
-        self.floating = Floating(config, brand.address_backend, events, wake)
+        self.upkeep = Upkeep(brand, self.identities, wake)
+        self.floating = Floating(config, brand.address_backend, events.add, wake)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
-        self._doorbell = brand.network_doorbell()
+        self._network = brand.subscribe_to_network()
         self._table = MountTable()
         self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
         self._look_due = 0.0
@@ -59,7 +60,7 @@ class Agent:
     def step(self, act: bool = True) -> bool:
         """Takes in what has arrived, and starts what is due. True if it planned afresh."""
         self._acts = act
-        arrivals = (self.dispatcher, self.inquiry, self.upkeep.jobs, self.floating.jobs)
+        arrivals = (self.dispatcher, self.prober, self.upkeep.jobs, self.floating.jobs)
         changed = any([each.collect() for each in arrivals])  # noqa: C419 - all must be called
         changed |= self._poll_sources()
         now = time.monotonic()
@@ -76,26 +77,26 @@ class Agent:
         if act:
             for decision in self.dispatcher.start(self.plan.decisions, self.upkeep.jobs):
                 if decision.volume and decision.action:
-                    self.memory.expect(decision.volume, decision.action)
+                    self.identities.expect(decision.volume, decision.action)
                     changed = True
         self.floating.start(floating.inputs(self.sources, self._table), act)
-        self.inquiry.ask()
+        self.prober.ask()
         if act and changed:
             self._keep_house()
         return changed
 
     def next_due(self) -> float:
         """When `step` will have something to start, if nothing arrives before."""
-        parts = (self.sources, self.inquiry, self.dispatcher, self.floating)
+        parts = (self.sources, self.prober, self.dispatcher, self.floating)
         return min(self._look_due, *(part.next_due() for part in parts))
 
     def wait(self, until: float, readers: Iterable[int] = ()) -> None:
         """Sleeps until there is something for `step` to do, or one of `readers` is readable."""
         until = min(until, self.next_due())
-        kernel, connections = self.brand.wakeups(), self.inquiry.idle_connections()
-        bells = [self._doorbell.fileno()] if self._doorbell else []
+        kernel, connections = self.brand.wakeups(), self.prober.idle_connections()
+        network = [self._network.fileno()] if self._network else []
         poller = select.poll()
-        for descriptor in (self.waker.reader.fileno(), *connections, *bells, *readers):
+        for descriptor in (self.waker.reader.fileno(), *connections, *network, *readers):
             poller.register(descriptor, select.POLLIN)
         for descriptor, mask in kernel.items():
             poller.register(descriptor, mask)
@@ -108,12 +109,12 @@ class Agent:
         threads.sit_out_rush()
         self.waker.drain()
         if hung_up := {connections[descriptor] for descriptor in ready.keys() & connections.keys()}:
-            self.inquiry.hurry(lambda question: question.address in hung_up)
+            self.prober.hurry(lambda question: question.address in hung_up)
         if ready.keys() & kernel.keys():
             self._look_due = 0
-        if self._doorbell and bells[0] in ready and self._doorbell.rang():
+        if self._network and network[0] in ready and self._network.has_news():
             self.sources.network_changed()
-            self.inquiry.hurry_after_network_change()
+            self.prober.hurry_after_network_change()
             self.floating.hurry()
             self.upkeep.tidy_again()
             self._look_due = 0
@@ -121,7 +122,7 @@ class Agent:
     def refresh(self) -> float:
         """Looks at everything again. Returns the time to give to `is_settled`."""
         self.sources.demand()
-        self.inquiry.hurry()
+        self.prober.hurry()
         self.dispatcher.retry_now()
         self.floating.hurry()
         self._look_due = 0
@@ -149,7 +150,7 @@ class Agent:
 
     def is_informed(self, since: float) -> bool:
         """Whether the kernel, the sources and the servers have all been heard since then."""
-        return self._look_due > 0 and not self.sources.busy() and self.inquiry.is_answered(since)
+        return self._look_due > 0 and not self.sources.busy() and self.prober.is_answered(since)
 
     def is_settled(self, since: float) -> bool:
         """Whether what followed from that has been done, too."""
@@ -182,11 +183,13 @@ class Agent:
 
     def close(self) -> None:
         self.sources.close()
-        self.inquiry.close()
+        self.prober.close()
 
     def _open_sources(self) -> Sources:
         transport = self.brand.transport()
-        return Sources(self.config, self.machine, transport, self.waker.wake, self._caller)
+        return Sources(
+            self.config, self.machine, transport, self.waker.wake, self._caller, floating.check_list
+        )
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
@@ -195,10 +198,10 @@ class Agent:
             for decision in self.plan.decisions
             if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
         }
-        trouble = self.history.trouble
+        trouble = self.outages.trouble
         changed = self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
-        before = self._looked_up
-        self._looked_up = frozenset(trouble.keys() & before if self.sources.busy() else trouble)
+        before, is_asking = self._looked_up, trouble and self.sources.busy()
+        self._looked_up = frozenset(trouble.keys() & before if is_asking else trouble)
         return changed or self._looked_up != before
 
     def _replan(self, act: bool) -> None:
@@ -207,13 +210,13 @@ class Agent:
             self._listed = listed
             self.wanted = mountpoints.resolve(listed, self._table, self.brand.displaced())
         candidates = {
-            volume.name: self.memory.freshen(volume, self.sources.candidates(volume))
+            volume.name: self.identities.freshen(volume, self.sources.candidates(volume))
             for volume in self.wanted.volumes
         }
         self.observed = Observed(
             self._table,
             candidates,
-            self.inquiry.findings,
+            self.prober.findings,
             self.claims.by_path,
             self.brand.versions,
             self.config.paused,
@@ -223,14 +226,14 @@ class Agent:
             self._looked_up,
         )
         self.plan = plan(self.wanted, self.observed)
-        self.inquiry.pursue(self.plan.questions)
+        self.prober.pursue(self.plan.questions)
         # A mount that a worker is changing is neither in trouble nor out of it.
         running = self.dispatcher.running
         steady = [
             d._replace(trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
         ]
-        for mount in self.history.follow(steady, self.inquiry.silent_since, record=act):
-            if self.inquiry.is_proven(mount):  # never hurry the kernel to a stranger
+        for mount in self.outages.follow(steady, self.prober.silent_since, record=act):
+            if self.prober.is_proven(mount):  # never hurry the kernel to a stranger
                 self.upkeep.reconnect(mount)
 
     def _keep_house(self) -> None:
@@ -239,26 +242,26 @@ class Agent:
         for decision in self.plan.decisions:
             volume, mount = decision.volume, decision.mount
             if volume and volume.mountpoint in running:
-                self.memory.directories.setdefault(volume.mountpoint, False)
+                self.identities.directories.setdefault(volume.mountpoint, False)
             elif volume and mount:
-                self.memory.settle(volume, mount)
+                self.identities.settle(volume, mount)
                 self.claims.confirm(volume.name, mount)
         self.claims.keep_only({mount.mountpoint for mount in self._table.nfs} | running.keys())
         if self.wanted.complete:
-            self.memory.keep_only({decision.name for decision in self.plan.decisions})
-        self.memory.save()
+            self.identities.keep_only({decision.name for decision in self.plan.decisions})
+        self.identities.save()
 
     def _notice_stalls(self, now: float) -> bool:
         stalled = self.brand.stalled()
         self._tick_due = now + self.brand.stall_interval()
         if stalled:
-            self.inquiry.hurry_the_stalled(stalled)
+            self.prober.hurry_the_stalled(stalled)
         return bool(stalled)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
         if self._acts and question.mount and notes.root:
             name = question.name or where(question.mount)
-            told = partial(self.history.reclaiming, name, question.address)
+            told = partial(self.outages.reclaiming, name, question.address)
             self.upkeep.reclaim_locks(question.mount, notes.root.handle, told)
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
@@ -266,10 +269,10 @@ class Agent:
         if action.asked:
             self.remounts.pop(decision.name, None)
         if done is None:
-            return self.inquiry.hurry(lambda question: question.name == decision.name)
-        self.inquiry.forget(decision.name)
+            return self.prober.hurry(lambda question: question.name == decision.name)
+        self.prober.forget(decision.name)
         if decision.volume and done.identity:
-            self.memory.learn(decision.name, decision.volume.export, done.identity, None)
+            self.identities.learn(decision.name, decision.volume.export, done.identity, None)
         if done.made_directory:
-            self.memory.directories[decision.mountpoint] = True
-        return self.history.acted(decision, action, self.wanted.volumes)
+            self.identities.directories[decision.mountpoint] = True
+        return self.outages.acted(decision, action, self.wanted.volumes)

@@ -7,11 +7,12 @@ from functools import partial
 from pathlib import Path
 from typing import Optional
 
-from guestinit import metrics, published, report, threads
 from guestinit.agent.loop import Agent
-from guestinit.logs import Complaints
-from guestinit.report import Document
-from guestinit.store import write_atomically
+from guestinit.runtime import threads
+from guestinit.runtime.logs import Complaints
+from guestinit.runtime.store import write_atomically
+from guestinit.status import documents, metrics, published
+from guestinit.status.documents import Document
 
 _PROMPT_WRITE, _LAST_WRITE = 0.02, 2  # seconds that we wait for the metrics file
 
@@ -28,20 +29,22 @@ class Publisher:
         self._writing: Optional[tuple[float, futures.Future[None]]] = None  # and since when
 
     def document(self) -> Document:
-        agent, history = self._agent, self._agent.history
+        agent, outages = self._agent, self._agent.outages
         own = {**self.errors, **agent.upkeep.errors}
-        return report.status(
+        return documents.status(
             agent.brand.name,
             self._daemon,
             0.0,
             volumes=[
-                report.volume_status(d, history.moves[d.name], history.stall_seconds.get(d.name, 0))
+                documents.volume_status(
+                    d, outages.moves[d.name], outages.stall_seconds.get(d.name, 0)
+                )
                 for d in agent.decisions()
             ],
             addresses=list(agent.floating.outcome.statuses),
-            problems=report.problems(agent.config, agent.wanted, agent.floating.outcome)
+            problems=documents.problems(agent.config, agent.wanted, agent.floating.outcome)
             + [{"subject": subject, "message": message} for subject, message in own.items()],
-            **report.sources(agent.sources.report()),
+            **documents.sources(agent.sources.report()),
         )
 
     def publish(self, last: bool = False) -> Document:

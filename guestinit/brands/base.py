@@ -21,10 +21,10 @@ from guestinit.model import (
 )
 
 
-class Doorbell(Protocol):
+class Subscription(Protocol):
     def fileno(self) -> int: ...
 
-    def rang(self) -> bool: ...
+    def has_news(self) -> bool: ...
 
 
 class Brand(ABC):
@@ -69,7 +69,7 @@ class Brand(ABC):
         """Descriptors, with their poll events, that fire when `observe` would change."""
         return {}
 
-    def network_doorbell(self) -> Optional[Doorbell]:
+    def subscribe_to_network(self) -> Optional[Subscription]:
         """Rings when a link, address or route changes."""
         return None
 

@@ -8,14 +8,11 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Optional
 
-from guestinit import child
-from guestinit.batches import Batches
 from guestinit.brands import wiring
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.linux import (
-    events,
     evidence,
     holders,
     libc,
@@ -23,10 +20,11 @@ from guestinit.linux import (
     mounting,
     nfsfs,
     redirect,
-    resend,
     sockets,
+    subscriptions,
 )
-from guestinit.linux.repoint import Move, Repointer
+from guestinit.linux.repoint import resend
+from guestinit.linux.repoint.repointer import Move, Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
@@ -40,7 +38,9 @@ from guestinit.model import (
     Witness,
 )
 from guestinit.nfs import locks
-from guestinit.store import Store
+from guestinit.runtime import child
+from guestinit.runtime.batches import Batches
+from guestinit.runtime.store import Store
 
 _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
@@ -118,12 +118,12 @@ class Kvm(Brand):
 
     def wakeups(self) -> Mapping[int, int]:
         wakeups = {self._mount_changes: select.POLLPRI}
-        if self._redirects.doorbell:
-            wakeups[self._redirects.doorbell.fileno()] = select.POLLIN
+        if self._redirects.subscription:
+            wakeups[self._redirects.subscription.fileno()] = select.POLLIN
         return wakeups
 
-    def network_doorbell(self) -> Optional[events.Doorbell]:
-        return events.network()
+    def subscribe_to_network(self) -> Optional[subscriptions.Subscription]:
+        return subscriptions.network()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         mounting.mount(volume, address, offer)
@@ -185,7 +185,7 @@ class Kvm(Brand):
         in_use = {(mount.address, mount.port) for mount in mounts}
         if in_use:
             sockets.drop_orphans(in_use)
-        # A move that was killed, and whose trail is lost, may have left a socket behind.
+        # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
 
     def lack(self) -> Optional[str]:
@@ -217,7 +217,7 @@ class Kvm(Brand):
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.
-        in_use = (self.root / "sys/module/nft_nat").exists() or self._redirects.doorbell
+        in_use = (self.root / "sys/module/nft_nat").exists() or self._redirects.subscription
         return self._redirects.rules() if self._has_nft and in_use else {}
 
     @cached_property

@@ -8,13 +8,13 @@ from collections.abc import Sequence
 from errno import EBUSY
 from pathlib import Path
 
-from guestinit import child
 from guestinit.brands import lx_locks, wiring
 from guestinit.brands.zone import Line, Zone
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.illumos import mnttab
 from guestinit.linux import holders, mountinfo
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
+from guestinit.runtime import child
 
 # The only flag that LX takes. It refuses MNT_DETACH, and UMOUNT_NOFOLLOW too.
 _MNT_FORCE = 1

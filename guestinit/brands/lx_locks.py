@@ -9,10 +9,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Optional
 
-from guestinit import child
 from guestinit.errors import GuestinitError
 from guestinit.linux import holders, machine
 from guestinit.model import Check, Mount, nfs_source
+from guestinit.runtime import child
 
 _TIMEOUT = 15
 

@@ -11,13 +11,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Callable
 
-from guestinit import child, threads
 from guestinit.brands.zone import Line, Zone, complaint
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.illumos import mnttab, nfsstat, run_folder, vfstab
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
-from guestinit.store import write_atomically
+from guestinit.runtime import child, threads
+from guestinit.runtime.store import write_atomically
 
 log = logging.getLogger(__name__)
 

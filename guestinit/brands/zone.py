@@ -8,12 +8,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Optional, Union
 
-from guestinit import child
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.illumos import mnttab, options
 from guestinit.linux import mountinfo
 from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, Witness, nfs_source
+from guestinit.runtime import child
 
 Line = Union[mnttab.Line, mountinfo.Line]
 

@@ -12,10 +12,11 @@ from typing import NoReturn, Optional
 
 import click
 
-from guestinit import __version__, logs
+from guestinit import __version__
 from guestinit.cli import output
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import settings, text, values
+from guestinit.runtime import logs
 
 log = logging.getLogger(__name__)
 

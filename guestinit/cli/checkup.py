@@ -19,7 +19,7 @@ def doctor(load: Load, as_json: bool) -> None:
     Example:
       guestinit doctor
     """
-    from guestinit.doctor import examine
+    from guestinit.cli.diagnosis import examine
 
     config = load()
     with progress.shown("checking"):

@@ -6,18 +6,20 @@ from pathlib import Path
 
 import click
 
-from guestinit import brands, control, published
-from guestinit.agent import mountpoints
-from guestinit.agent.memory import Memory
+from guestinit import brands
+from guestinit.agent import control
 from guestinit.brands.base import Brand
 from guestinit.cli import output
 from guestinit.cli.common import Load, require_root
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.events import FILES as EVENT_FILES
 from guestinit.inputs import overrides
 from guestinit.model import ancestors
-from guestinit.store import Store
+from guestinit.runtime.store import Store
+from guestinit.status import published
+from guestinit.status.events import FILES as EVENT_FILES
+from guestinit.volumes import mountpoints
+from guestinit.volumes.identities import Identities
 
 # How every file of a Store begins. Its folder may be shared, so nothing else is removed.
 _OURS = re.compile(rb'\{"format": \d+, "owner": ')
@@ -68,7 +70,7 @@ def _release_mountpoints(config: Config, brand: Brand) -> None:
     """Once the record of a sealed directory has gone, nothing would ever unseal it."""
     table = brand.observe()
     mounted = {mount.mountpoint for mount in table.nfs}
-    for path, made in Memory(config, brand.machine()).directories.items():
+    for path, made in Identities(config, brand.machine()).directories.items():
         if path in mounted:
             output.note(f"{path} is still mounted, so the directory beneath it stays sealed.")
         elif path not in table.others and mounted.isdisjoint(ancestors(path)):

@@ -18,8 +18,8 @@ from guestinit.cli.common import (
 )
 from guestinit.config import EVERY_VOLUME, Config
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.events import Events
 from guestinit.inputs import overrides, values
+from guestinit.status.events import Events
 
 
 @click.command()

@@ -7,7 +7,7 @@ import click
 from guestinit import brands
 from guestinit.cli import output
 from guestinit.cli.common import Load, json_option
-from guestinit.events import FORMAT, Events, describe
+from guestinit.status.events import FORMAT, Events, describe
 
 _SCREENFUL = 50
 

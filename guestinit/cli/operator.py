@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any, Callable, Optional
 
 import click
 
-from guestinit import logs
 from guestinit.cli import common, output
 from guestinit.cli.common import F
 from guestinit.errors import GuestinitError
 from guestinit.inputs import endpoints, values
 from guestinit.inputs.text import InputError, quote
+from guestinit.runtime import logs
 
 if TYPE_CHECKING:
     from guestinit.operator.sync import Options, Report

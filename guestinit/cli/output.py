@@ -10,7 +10,7 @@ from typing import Optional
 
 import click
 
-from guestinit.inputs.text import printable
+from guestinit.runtime.terminal import printable
 
 OK = 0
 FAILED = 1

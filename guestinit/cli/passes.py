@@ -2,9 +2,10 @@
 
 import click
 
-from guestinit import front, logs
+from guestinit import front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import Load, json_option, require_root, timeout_option
+from guestinit.runtime import logs
 
 
 @click.command()

@@ -9,9 +9,9 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import Callable
 
-from guestinit import logs
 from guestinit.cli.common import Report
-from guestinit.inputs.text import printable
+from guestinit.runtime import logs
+from guestinit.runtime.terminal import printable
 
 _TICK = 0.2
 

@@ -7,7 +7,7 @@ import click
 
 from guestinit.cli import output
 from guestinit.cli.common import Report
-from guestinit.logs import span
+from guestinit.runtime.logs import span
 
 _MOST_NAMES = 5
 

@@ -11,12 +11,12 @@ from guestinit.cli import output, progress
 from guestinit.cli.common import Load, Report, no_such_volume, timeout_option, volumes_argument
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.logs import span
 from guestinit.nfs.dialect import NFS_PROGRAM, NULL
 from guestinit.nfs.rpc import Connection
+from guestinit.runtime.logs import span
 
 _POLL = 0.25
-_PATIENCE = 1
+_TIMEOUT = 1
 
 
 @click.command()
@@ -83,7 +83,7 @@ def _silent(config: Config, current: Report, names: Sequence[str]) -> Iterator[s
     servers = {(m.address, m.port, m.version): m for m in mounts if m.mountpoint in name_at}
     for (address, port, version), mount in servers.items():
         try:
-            with closing(Connection(address, port, _PATIENCE)) as connection:
+            with closing(Connection(address, port, _TIMEOUT)) as connection:
                 connection.call(NFS_PROGRAM, version, NULL)
         except GuestinitError as error:
             yield f"{name_at[mount.mountpoint]} is mounted from {address}, but {error}"

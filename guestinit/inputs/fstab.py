@@ -7,8 +7,9 @@ from dataclasses import dataclass, field
 from typing import Optional
 
 from guestinit.inputs import options, paths
-from guestinit.inputs.text import InputError, printable, quote, trim
+from guestinit.inputs.text import InputError, quote, trim
 from guestinit.model import nfs_source
+from guestinit.runtime.terminal import printable
 
 _TYPES = ("nfs", "nfs4")
 # These speak to mount(8) or to init, whose part guestinit takes over.

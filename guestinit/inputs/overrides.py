@@ -11,12 +11,12 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Callable, NamedTuple
 
-from guestinit import locks
 from guestinit.config import EVERY_VOLUME
 from guestinit.errors import GuestinitError
 from guestinit.inputs import text, values
 from guestinit.inputs.text import InputError
-from guestinit.store import write_atomically
+from guestinit.runtime import locks
+from guestinit.runtime.store import write_atomically
 
 log = logging.getLogger(__name__)
 

@@ -15,7 +15,8 @@ from guestinit.config import (
 )
 from guestinit.errors import ConfigError
 from guestinit.inputs import endpoints, overrides, text, toml, values, volumes
-from guestinit.inputs.text import InputError, printable, quote
+from guestinit.inputs.text import InputError, quote
+from guestinit.runtime.terminal import printable
 
 
 def _path(value: object) -> Path:

@@ -9,6 +9,7 @@ from typing import Any
 
 from guestinit.config import Entry
 from guestinit.errors import GuestinitError
+from guestinit.runtime.terminal import printable
 
 MOST_BYTES = 1 << 20
 MOST_DEPTH = 32
@@ -31,13 +32,6 @@ class Clash:
 
     def __repr__(self) -> str:
         return "two different values"
-
-
-def printable(text: str) -> str:
-    """The text on one line, with whatever could steer a terminal spelt out."""
-    if text.isprintable():
-        return text
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def quote(value: object) -> str:

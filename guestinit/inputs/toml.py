@@ -5,7 +5,8 @@ import sys
 from itertools import accumulate
 from typing import Any
 
-from guestinit.inputs.text import MOST_DEPTH, InputError, printable
+from guestinit.inputs.text import MOST_DEPTH, InputError
+from guestinit.runtime.terminal import printable
 
 if sys.version_info >= (3, 11):
     import tomllib

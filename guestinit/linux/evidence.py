@@ -12,11 +12,11 @@ from functools import partial
 from pathlib import Path
 from typing import Callable, NamedTuple, Optional
 
-from guestinit import child
 from guestinit.errors import HungError
 from guestinit.linux import holders, libc, mountinfo
 from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Identity, Mount, Witness, ancestors, is_beneath
+from guestinit.runtime import child
 
 _MOST_READERS, _MOST_WRITERS = 8, 256
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size

@@ -9,9 +9,9 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-from guestinit import child
 from guestinit.errors import GuestinitError
 from guestinit.model import Holder, is_beneath
+from guestinit.runtime import child
 
 T = TypeVar("T")
 

@@ -8,7 +8,7 @@ import signal
 import struct
 from typing import NamedTuple
 
-from guestinit import folders
+from guestinit.runtime import folders
 
 MNT_FORCE, MNT_DETACH = 0x1, 0x2
 

@@ -4,7 +4,7 @@ import zlib
 from pathlib import Path
 
 from guestinit.model import Machine
-from guestinit.store import Store
+from guestinit.runtime.store import Store
 
 _FILE = "machine.json"
 

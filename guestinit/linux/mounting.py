@@ -6,10 +6,10 @@ import shutil
 from pathlib import Path
 from typing import Optional
 
-from guestinit import child
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.linux import libc, machine
 from guestinit.model import Check, Offer, Volume, nfs_source
+from guestinit.runtime import child
 
 _MOUNT_TIMEOUT = 25
 _UNMOUNT_TIMEOUT = 10

@@ -9,10 +9,10 @@ import threading
 from collections.abc import Collection, Mapping
 from typing import NamedTuple, Optional
 
-from guestinit import child
 from guestinit.errors import GuestinitError
-from guestinit.linux import events, sockets
+from guestinit.linux import sockets, subscriptions
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.runtime import child
 
 PROGRAMS = ("nft", "conntrack")
 
@@ -81,7 +81,7 @@ class Redirects:
         self._lock = threading.Lock()
         self._rules: Optional[dict[str, Rule]] = None
         self._is_outdated = True
-        self.doorbell: Optional[events.Doorbell] = None
+        self.subscription: Optional[subscriptions.Subscription] = None
 
     def rules(self) -> dict[str, Rule]:
         """By original address. Read from the kernel only when the firewall has changed."""
@@ -123,12 +123,12 @@ class Redirects:
                 self._write(family, kept)
 
     def _read(self) -> dict[str, Rule]:
-        if self.doorbell is None:
+        if self.subscription is None:
             try:
-                self.doorbell = events.firewall()
+                self.subscription = subscriptions.firewall()
             except OSError:  # not root, or no netfilter
                 return {}
-        self._is_outdated |= self.doorbell.rang()
+        self._is_outdated |= self.subscription.has_news()
         if self._is_outdated or self._rules is None:
             tables = _list("tables").splitlines()
             ours = [family for family in _FAMILIES if f"table {family} {_TABLE}" in tables]
@@ -140,8 +140,8 @@ class Redirects:
         result = child.run(["nft", render(family, rules)], _TIMEOUT, "nft")
         if result.status:
             raise GuestinitError(f"nft refused the redirect: {result.output.splitlines()[0]}")
-        if self.doorbell:
-            self.doorbell.rang()
+        if self.subscription:
+            self.subscription.has_news()
         self._rules = dict(rules)
 
 

@@ -17,7 +17,7 @@ _STATD = 100024
 _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _CANCEL, _NOTIFY = 3, 6
 _GRACE_PERIOD = 4
-_PATIENCE = 2
+_TIMEOUT = 2
 
 
 def statd_name(system: Path, address: str) -> str:
@@ -55,9 +55,9 @@ def _announce_restart(server: str) -> None:
 
 
 def _call(address: str, program: int, version: int, procedure: int, arguments: bytes) -> Reader:
-    with closing(Connection(address, PORTMAPPER_PORT, _PATIENCE)) as portmapper:
+    with closing(Connection(address, PORTMAPPER_PORT, _TIMEOUT)) as portmapper:
         port = find_port(portmapper, program, version)
     if not port:
         raise UnavailableError(f"RPC program {program} is not running on {address}")
-    with closing(Connection(address, port, _PATIENCE)) as connection:
+    with closing(Connection(address, port, _TIMEOUT)) as connection:
         return connection.call(program, version, procedure, arguments)

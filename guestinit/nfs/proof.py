@@ -185,12 +185,13 @@ def judge(
             return Finding(Verdict.DIFFERENT, "it does not know a file that is open for writing")
     if proven:
         return Finding(Verdict.SAME)
-    if notes and notes.witnesses and {*notes.witnesses} <= {*missing}:  # noqa: SIM102
-        if export.top.changed <= (notes.changed or 0):
-            return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
-    if not any(witness in missing for identity in known[:1] for witness in identity.witnesses):  # noqa: SIM102
-        if path and any(export.top.changed == identity.changed for identity in known):
-            return Finding(Verdict.SAME)
+    lacks_all_noted = notes and notes.witnesses and {*notes.witnesses} <= {*missing}
+    if notes and lacks_all_noted and export.top.changed <= (notes.changed or 0):
+        return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
+    # If we emptied the volume ourselves, the kernel knows better than the notes.
+    lacks_some = known and not {*known[0].witnesses}.isdisjoint(missing)
+    if path and not lacks_some and any(export.top.changed == each.changed for each in known):
+        return Finding(Verdict.SAME)
     if cached and _knows_a_cached_file(export, cached):
         # The kernel will forget it, perhaps before the volume is free to be remounted.
         return Finding(Verdict.SAME, identity=export.survey())

@@ -62,13 +62,13 @@ def decode_reply(xid: int, record: bytes) -> Reader:
 
 
 class Connection:
-    def __init__(self, address: str, port: int, patience: float) -> None:
-        """`patience` is how long the host may take to acknowledge a packet."""
+    def __init__(self, address: str, port: int, timeout: float) -> None:
+        """`timeout` is how long the host may take to acknowledge a packet."""
         self.address = address
-        self.patience = patience
+        self.timeout = timeout
         self._xid = random.getrandbits(31)
         try:
-            self._socket = _connect(address, port, patience)
+            self._socket = _connect(address, port, timeout)
         except OSError as error:
             raise _silence(error) from error
 
@@ -120,13 +120,13 @@ class Connection:
         return received
 
 
-def _connect(address: str, port: int, patience: float) -> socket.socket:
+def _connect(address: str, port: int, timeout: float) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     # Port 0 comes last, for a caller that is not root.
     for source_port in [*random.sample(PROBE_PORTS, 8), 0]:
         sock = socket.socket(family, socket.SOCK_STREAM)
         try:
-            _tune(sock, patience)
+            _tune(sock, timeout)
             sock.bind(("", source_port))
             sock.connect((address, port))
         except OSError as error:
@@ -139,14 +139,14 @@ def _connect(address: str, port: int, patience: float) -> socket.socket:
     return sock
 
 
-def _tune(sock: socket.socket, patience: float) -> None:
-    sock.settimeout(patience)
+def _tune(sock: socket.socket, timeout: float) -> None:
+    sock.settimeout(timeout)
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
     # Closing with a reset leaves no TIME_WAIT to use up our few ports.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with contextlib.suppress(AttributeError, OSError):
         # This tells a host that has gone from one that is slow. Zones wait out REPLY_TIMEOUT.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(patience * 1000))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1000))
 
 
 def _silence(error: OSError) -> SilentError:

@@ -50,15 +50,15 @@ class Server:
         question: Question,
         remembered: Optional[Identity],
         evidence: Evidence,
-        patience: float,
+        timeout: float,
         cached: Optional[Cached] = None,
     ) -> Finding:
         reused = self._connection is not None
         started, self.has_answered = time.monotonic(), False
         try:
             if question.mount is None:
-                return self._examine_export(question, remembered, patience)
-            with self._speaking(question.mount.version, patience) as dialect:
+                return self._examine_export(question, remembered, timeout)
+            with self._speaking(question.mount.version, timeout) as dialect:
                 if question.is_current:
                     return self._watch(dialect, question, remembered, evidence)
                 dialect.ping()  # before the kernel's evidence, which costs a child process
@@ -74,8 +74,8 @@ class Server:
             return Finding(Verdict.REFUSED, str(error))
         except (SilentError, MalformedError) as error:
             # A reset comes at once, and says only that the server dropped an old connection.
-            if reused and time.monotonic() - started < patience / 2:
-                return self.answer(question, remembered, evidence, patience, cached)
+            if reused and time.monotonic() - started < timeout / 2:
+                return self.answer(question, remembered, evidence, timeout, cached)
             return Finding(Verdict.SILENT, str(error))
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
@@ -89,17 +89,17 @@ class Server:
         self._connection = None
         self._trusted_from.clear()
 
-    def _connect(self, patience: float) -> Connection:
+    def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
-            self._connection = Connection(self.address, self.port, patience)
+            self._connection = Connection(self.address, self.port, timeout)
             self.connections += 1
         return self._connection
 
     @contextmanager
-    def _speaking(self, version: int, patience: float) -> Iterator[Dialect]:
+    def _speaking(self, version: int, timeout: float) -> Iterator[Dialect]:
         if version not in _DIALECTS:
             raise UnavailableError(f"NFS version {version} is not supported")
-        dialect = _DIALECTS[version](self._connect(patience))
+        dialect = _DIALECTS[version](self._connect(timeout))
         try:
             yield dialect
         except (SilentError, MalformedError):
@@ -146,19 +146,19 @@ class Server:
         return Finding(Verdict.SAME, identity=Export(dialect, question.export, root).survey())
 
     def _examine_export(
-        self, question: Question, remembered: Optional[Identity], patience: float
+        self, question: Question, remembered: Optional[Identity], timeout: float
     ) -> Finding:
         failures: list[GuestinitError] = []
         for version in question.versions:
             # Where no connection can be made, another version will do no better.
-            self._connect(patience)
+            self._connect(timeout)
             try:
-                with self._speaking(version, patience) as dialect:
+                with self._speaking(version, timeout) as dialect:
                     dialect.ping()
                     self.has_answered = True
                     root, offer = dialect.open_export(question.export)
                     found = Export(dialect, question.export, Witness(root, 0)).survey()
-                finding = self._compare(question.export, found, remembered, patience)
+                finding = self._compare(question.export, found, remembered, timeout)
                 return finding._replace(offer=offer, identity=found)
             except GuestinitError as error:
                 failures.append(error)
@@ -166,13 +166,13 @@ class Server:
         raise min(failures, key=lambda error: isinstance(error, UnavailableError))
 
     def _compare(
-        self, path: str, found: Identity, remembered: Optional[Identity], patience: float
+        self, path: str, found: Identity, remembered: Optional[Identity], timeout: float
     ) -> Finding:
         if remembered is None:
             return Finding(Verdict.UNPROVEN)
         another = Finding(Verdict.DIFFERENT, "that path is another volume")
         try:
-            with self._speaking(remembered.version, patience) as dialect:
+            with self._speaking(remembered.version, timeout) as dialect:
                 finding = judge(dialect, path, None, remembered)
                 # The server may still have our volume, and export another at its path.
                 if finding.verdict.is_acceptable and found.version == remembered.version:

@@ -83,4 +83,4 @@ class Version3(Dialect):
         return None, None
 
     def _connect(self, port: int) -> "closing[Connection]":
-        return closing(Connection(self.connection.address, port, self.connection.patience))
+        return closing(Connection(self.connection.address, port, self.connection.timeout))

@@ -6,7 +6,7 @@ from urllib.parse import urlencode
 
 import tenacity
 
-from guestinit import web
+from guestinit.runtime import web
 
 TIMEOUT = 30.0
 ATTEMPTS = 4

@@ -5,9 +5,9 @@ import random
 import time
 from typing import Callable, NoReturn
 
-from guestinit.logs import Complaints
 from guestinit.operator.client import Pace
 from guestinit.operator.sync import Options, Report, sync
+from guestinit.runtime.logs import Complaints
 
 log = logging.getLogger(__name__)
 

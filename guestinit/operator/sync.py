@@ -11,7 +11,7 @@ from guestinit.operator.rewrite import Rewrite, rewrite
 from guestinit.operator.update import Update, Updater
 from guestinit.operator.vmapi import Guest, Vmapi
 from guestinit.operator.volapi import Catalog
-from guestinit.web import WebError
+from guestinit.runtime.web import WebError
 
 # Passes items through while it shows how far along they are: (items, label, how many).
 Progress = Callable[[Iterable[Any], str, Optional[int]], Iterable[Any]]

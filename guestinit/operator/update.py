@@ -9,9 +9,9 @@ from typing import Callable, NamedTuple, Optional
 from guestinit.model import OWNER_KEY
 from guestinit.operator.rewrite import Change, Rewrite
 from guestinit.operator.vmapi import Guest, Vmapi
-from guestinit.web import WebError
+from guestinit.runtime.web import WebError
 
-_PATIENCE = 30.0  # seconds for somebody else's job, which a tenant could keep coming
+_TIMEOUT = 30.0  # seconds for somebody else's job, which a tenant could keep coming
 _MOST_OUTAGES = 3  # guests in a row that VMAPI fails, before it is left in peace
 
 
@@ -62,7 +62,7 @@ class Updater(NamedTuple):
     def _steps(self, update: Update) -> Iterator[float]:
         """One guest's update. It yields the seconds to wait whenever it must."""
         # A job under way is the owner's edit, which ours would undo, or an interrupted pass's.
-        deadline = _due_in(min(_PATIENCE, self.job_timeout))
+        deadline = _due_in(min(_TIMEOUT, self.job_timeout))
         while jobs := self.vmapi.unfinished_updates(update.vm):
             if time.monotonic() >= deadline or not (yield from self._wait(jobs[0], deadline)):
                 update.state, update.reason = "failed", f"busy with job {jobs[0]}"

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Optional, Union
 
 from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Problem
 from guestinit.operator.client import Client
-from guestinit.web import TooLargeError
+from guestinit.runtime.web import TooLargeError
 
 PAGE = 100  # as many UUIDs as fit a request line with room to spare
 UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple, Optional
 
 from guestinit.inputs.filesystem_path import place
 from guestinit.operator.client import Client
-from guestinit.web import TooLargeError, WebError
+from guestinit.runtime.web import TooLargeError, WebError
 
 # VOLAPI has no paging, and its database stops at this many rows without saying so.
 FULL_LIST = 1000

@@ -5,57 +5,57 @@ from typing import Optional
 from guestinit.model import LOCAL, Mount, Verdict, Volume, Wanted
 from guestinit.plan.arrive import arrive, choose
 from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
+from guestinit.plan.facts import Facts
 from guestinit.plan.follow import Follower
-from guestinit.plan.scene import Scene
 
 __all__ = ["Action", "Claim", "Decision", "Observed", "Plan", "plan"]
 
 
 def plan(wanted: Wanted, observed: Observed) -> Plan:
-    scene = Scene(wanted, observed)
-    follower = Follower(scene)
-    decisions = [_decide(scene, follower, volume) for volume in wanted.volumes]
+    facts = Facts(wanted, observed)
+    follower = Follower(facts)
+    decisions = [_decide(facts, follower, volume) for volume in wanted.volumes]
     for entry in wanted.invalid:
         source = "the configuration" if entry.origin == LOCAL else entry.origin
         path, step = entry.mountpoint or "", f"correct the entry for {entry.name} in {source}"
         invalid = Decision(entry.name, path, "invalid", entry.reason, step, entry.origin)
-        decisions.append(invalid._replace(mount=scene.mount_at.get(path)))
-    for path, mount in scene.mount_at.items():
-        claim = scene.claim_on(mount)
-        if claim and path not in scene.volume_at and (leaving := _leave(scene, claim, mount)):
+        decisions.append(invalid._replace(mount=facts.mount_at.get(path)))
+    for path, mount in facts.mount_at.items():
+        claim = facts.claim_on(mount)
+        if claim and path not in facts.volume_at and (leaving := _leave(facts, claim, mount)):
             decisions.append(leaving)
-    return Plan(tuple(_hold(scene, decision) for decision in decisions), tuple(scene.questions))
+    return Plan(tuple(_hold(facts, decision) for decision in decisions), tuple(facts.questions))
 
 
-def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
-    mount = scene.mount_at.get(volume.mountpoint)
+def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
+    mount = facts.mount_at.get(volume.mountpoint)
     waiting = Decision(
         volume.name, volume.mountpoint, "waiting", origin=volume.origin, volume=volume
     )
     if mount is None:
-        return arrive(scene, waiting, volume)
+        return arrive(facts, waiting, volume)
 
-    claim = scene.claim_on(mount)
-    if claim and claim.name != volume.name and not _is_renamed(scene, volume, mount):
-        leaving = None if scene.candidates(volume).pending else _leave(scene, claim, mount)
+    claim = facts.claim_on(mount)
+    if claim and claim.name != volume.name and not _is_renamed(facts, volume, mount):
+        leaving = None if facts.candidates(volume).pending else _leave(facts, claim, mount)
         return leaving or waiting._replace(reason=f"{claim.name} is still on its mountpoint")
     mounted = waiting._replace(state="mounted", mount=mount)
-    if volume.name in scene.observed.remounts:
-        return choose(scene, mounted._replace(state="moving"), volume, mount)
+    if volume.name in facts.observed.remounts:
+        return choose(facts, mounted._replace(state="moving"), volume, mount)
     if mount.export != volume.export:
         whose = "it is mounted from" if claim else "somebody else has mounted"
         return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
 
     decision = follower.follow(mounted, volume, mount)
-    here = scene.ask_about_mount(mount, mount.address)
+    here = facts.ask_about_mount(mount, mount.address)
     if decision.state != "mounted" or here is None:
         return decision
-    if volume.name in scene.observed.stopped:
+    if volume.name in facts.observed.stopped:
         return decision._replace(action=Action("start", mount.address, "it is mounted again"))
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
-    if changed and scene.wanted.complete and here.verdict is Verdict.SAME:
+    if changed and facts.wanted.complete and here.verdict is Verdict.SAME:
         action = Action("remount", mount.address, "its options changed", (mount,))
         return decision._replace(reason="new options are pending", action=action)
     if claim and claim.hidden and not decision.reason:
@@ -64,8 +64,8 @@ def _decide(scene: Scene, follower: Follower, volume: Volume) -> Decision:
     return decision
 
 
-def _is_renamed(scene: Scene, volume: Volume, mount: Mount) -> bool:
-    listed = {candidate.address for candidate in scene.candidates(volume).found}
+def _is_renamed(facts: Facts, volume: Volume, mount: Mount) -> bool:
+    listed = {candidate.address for candidate in facts.candidates(volume).found}
     return mount.export == volume.export and bool(listed & {mount.address, mount.first_address})
 
 
@@ -76,26 +76,26 @@ def _needs_remount(decision: Decision, reason: str) -> Decision:
     )
 
 
-def _leave(scene: Scene, claim: Claim, mount: Mount) -> Optional[Decision]:
+def _leave(facts: Facts, claim: Claim, mount: Mount) -> Optional[Decision]:
     """For a mount of ours that no valid entry asks for."""
     path = mount.mountpoint
-    if claim.name in scene.invalid or path in scene.invalid_paths:
+    if claim.name in facts.invalid or path in facts.invalid_paths:
         return None
     leaving = Decision(claim.name, path, "unmounting", "it is no longer listed", mount=mount)
-    if not scene.wanted.complete:
+    if not facts.wanted.complete:
         return leaving._replace(state="mounted", reason="kept until every list has been read")
-    if inner := scene.mounted_beneath.get(path):
+    if inner := facts.mounted_beneath.get(path):
         return leaving._replace(reason=f"it is no longer listed, but {inner} is mounted in it")
     return leaving._replace(action=Action("unmount", mount.address, "no longer listed", (mount,)))
 
 
-def _hold(scene: Scene, decision: Decision) -> Decision:
+def _hold(facts: Facts, decision: Decision) -> Decision:
     """A pause stops changes, other than a remount that somebody asks for."""
     name = decision.name
-    if not scene.is_paused(name) or decision.state == "invalid" or name in scene.observed.remounts:
+    if not facts.is_paused(name) or decision.state == "invalid" or name in facts.observed.remounts:
         return decision
     reason = decision.reason
     if decision.action:
         reason = f"a change is held back: {decision.action.why}"
-    step = f"guestinit resume {name}" if name in scene.observed.paused else "guestinit resume"
+    step = f"guestinit resume {name}" if name in facts.observed.paused else "guestinit resume"
     return decision._replace(state="paused", reason=reason, next=step, action=None)

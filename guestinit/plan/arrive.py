@@ -4,42 +4,42 @@ from typing import Optional
 
 from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, ancestors
 from guestinit.plan.data import Action, Decision
-from guestinit.plan.scene import Scene, where
+from guestinit.plan.facts import Facts, where
 
 CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
 NEW_HANDLES = "it is back with new file handles, as after a migration"
 
 
-def arrive(scene: Scene, waiting: Decision, volume: Volume) -> Decision:
+def arrive(facts: Facts, waiting: Decision, volume: Volume) -> Decision:
     """For a volume with nothing of NFS on its mountpoint."""
     path = volume.mountpoint
-    if occupant := scene.observed.table.others.get(path):
+    if occupant := facts.observed.table.others.get(path):
         return _blocked(waiting, f"another file system ({occupant}) is on {path}", path)
-    if hidden := scene.mounted_beneath.get(path):
+    if hidden := facts.mounted_beneath.get(path):
         return _blocked(waiting, f"mounting it would hide the mount on {hidden}", hidden)
     for parent in ancestors(path):
-        if parent in scene.volume_at and parent not in scene.mount_at:
+        if parent in facts.volume_at and parent not in facts.mount_at:
             return waiting._replace(reason=f"{parent} must be mounted first")
-    return choose(scene, waiting, volume)
+    return choose(facts, waiting, volume)
 
 
 def choose(
-    scene: Scene, waiting: Decision, volume: Volume, replacing: Optional[Mount] = None
+    facts: Facts, waiting: Decision, volume: Volume, replacing: Optional[Mount] = None
 ) -> Decision:
-    force = scene.observed.remounts.get(volume.name)
-    candidates = scene.candidates(volume)
+    force = facts.observed.remounts.get(volume.name)
+    candidates = facts.candidates(volume)
     answers: dict[Candidate, Optional[Finding]] = {}
     taken = []
     for candidate in sorted(candidates.found, key=lambda candidate: not candidate.live):
-        squatters = scene.squatters.get(candidate.address, [])
-        if rivals := [m for m in squatters if not replacing or m.device != replacing.device]:
+        filed_under = facts.filed_under.get(candidate.address, [])
+        if rivals := [m for m in filed_under if not replacing or m.device != replacing.device]:
             taken.append((candidate, rivals[0]))
         else:
-            answers[candidate] = scene.ask_about_export(volume, candidate.address)
+            answers[candidate] = facts.ask_about_export(volume, candidate.address)
 
     def is_renewed(candidate: Candidate, finding: Finding) -> bool:
         is_refused = finding.verdict is Verdict.DIFFERENT
-        return is_refused and scene.accepts_new_handles(volume, candidate.address)
+        return is_refused and facts.accepts_new_handles(volume, candidate.address)
 
     def use(candidate: Candidate, finding: Finding) -> Decision:
         why = f"{candidate.source} lists {candidate.address}"
@@ -73,7 +73,7 @@ def choose(
         return stuck._replace(state="blocked", reason=reason, next=command)
     if taken:
         candidate, rival = taken[0]
-        owner = scene.volume_of(rival)
+        owner = facts.volume_of(rival)
         step = f"guestinit remount {owner.name}" if owner else f"unmount {where(rival)}"
         reason = (
             f"the kernel still files {where(rival)} under {candidate.address}, and would send "

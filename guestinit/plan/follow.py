@@ -6,7 +6,7 @@ from typing import NamedTuple, Optional
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
 from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES
 from guestinit.plan.data import Action, Decision, State
-from guestinit.plan.scene import Scene, where
+from guestinit.plan.facts import Facts, where
 
 
 class _Passage(NamedTuple):
@@ -17,17 +17,17 @@ class _Passage(NamedTuple):
 
 
 class Follower:
-    def __init__(self, scene: Scene) -> None:
-        self._scene = scene
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
         # Worked out once for a group, however many volumes are in it.
         self._passages: dict[tuple[str, str], _Passage] = {}
         self._anchors: dict[str, list[Volume]] = {}
 
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
-        here = self._scene.ask_about_mount(mount, mount.address)
+        here = self._facts.ask_about_mount(mount, mount.address)
         answering = here is None or here.verdict.is_acceptable
         answers = {
-            candidate: self._scene.ask_about_mount(mount, candidate.address)
+            candidate: self._facts.ask_about_mount(mount, candidate.address)
             for candidate in self._alternatives(volume, mount, answering)
         }
         passages = {candidate: self._passage(mount, candidate.address) for candidate in answers}
@@ -58,8 +58,8 @@ class Follower:
         if any(passages[candidate].awaited for candidate in proven):
             return standing
         for candidate in proven:
-            squatters = self._scene.squatters.get(candidate.address, [])
-            if all(squatter.device == mount.device for squatter in squatters):
+            filed_under = self._facts.filed_under.get(candidate.address, [])
+            if all(moved.device == mount.device for moved in filed_under):
                 return going("remount", candidate)
         if proven:
             reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
@@ -80,47 +80,47 @@ class Follower:
         self, volume: Volume, mount: Mount, findings: Mapping[str, Optional[Finding]]
     ) -> Optional[str]:
         """Where the volume is, with new handles, once it is clear that nobody honours the old."""
-        scene, here = self._scene, findings[mount.address]
-        if here is None or None in findings.values() or scene.candidates(volume).pending:
+        facts, here = self._facts, findings[mount.address]
+        if here is None or None in findings.values() or facts.candidates(volume).pending:
             return None
-        if not here.verdict.is_acceptable and volume.name not in scene.observed.looked_up:
+        if not here.verdict.is_acceptable and volume.name not in facts.observed.looked_up:
             return None
         for address, finding in findings.items():
             is_refused = finding and finding.verdict is Verdict.DIFFERENT
-            if is_refused and scene.accepts_new_handles(volume, address):
-                export = scene.ask_about_export(volume, address)
+            if is_refused and facts.accepts_new_handles(volume, address):
+                export = facts.ask_about_export(volume, address)
                 # A server that is starting refuses every handle, until it has its exports.
                 if export and export.offer and export.verdict is not Verdict.SAME:
                     return address
         return None
 
     def _alternatives(self, volume: Volume, mount: Mount, answering: bool) -> list[Candidate]:
-        scene = self._scene
-        candidates = scene.candidates(volume)
+        facts = self._facts
+        candidates = facts.candidates(volume)
         others = [c for c in candidates.found if c.address != mount.address]
         if not answering:
             return others
-        if mount.address in scene.observed.leaving:
-            return [c for c in others if c.address not in scene.observed.leaving]
+        if mount.address in facts.observed.leaving:
+            return [c for c in others if c.address not in facts.observed.leaving]
         # A zone's mount table may hold only the name that the mount was made with.
         by_name = volume.host == mount.address and not is_address(mount.address)
-        if candidates.pending or by_name or scene.lists(volume, mount.address):
+        if candidates.pending or by_name or facts.lists(volume, mount.address):
             return []
         # A frozen source must not pull a mount back from an address that works.
         return [c for c in others if c.live]
 
     def _is_anchored(self, volume: Volume, mount: Mount) -> bool:
         """Whether a volume on the same transports wants them here, and would pull them back."""
-        scene = self._scene
-        if mount.address in scene.observed.leaving:
+        facts = self._facts
+        if mount.address in facts.observed.leaving:
             return False
         if mount.group not in self._anchors:
-            volumes = filter(None, map(scene.volume_of, scene.groups[mount.group].values()))
-            self._anchors[mount.group] = [v for v in volumes if scene.lists(v, mount.address)]
+            volumes = filter(None, map(facts.volume_of, facts.groups[mount.group].values()))
+            self._anchors[mount.group] = [v for v in volumes if facts.lists(v, mount.address)]
         return any(v.origin == PIN or volume.origin != PIN for v in self._anchors[mount.group])
 
     def _members(self, mount: Mount) -> tuple[Mount, ...]:
-        return (mount, *(m for m in self._scene.groups[mount.group].values() if m != mount))
+        return (mount, *(m for m in self._facts.groups[mount.group].values() if m != mount))
 
     def _passage(self, mount: Mount, address: str) -> _Passage:
         if not mount.group:
@@ -134,18 +134,18 @@ class Follower:
 
     def _weigh_group(self, group: str, address: str) -> _Passage:
         """Everything on the transports goes along, ours or not, so each must be known there."""
-        scene = self._scene
-        findings = {m: scene.ask_about_mount(m, address) for m in scene.groups[group].values()}
+        facts = self._facts
+        findings = {m: facts.ask_about_mount(m, address) for m in facts.groups[group].values()}
         if None in findings.values():
             return _Passage(awaited=True)
         for member, finding in findings.items():
-            volume = scene.volume_of(member)
+            volume = facts.volume_of(member)
             shared = f"it shares its connection with {where(member)}"
             # Of a mount that we cannot see, there is no evidence but its open files.
             enough = (Verdict.SAME,) if member.mountpoint else (Verdict.SAME, Verdict.UNPROVEN)
             if finding and finding.verdict not in enough:
                 return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
-            if volume and scene.is_paused(volume.name):
+            if volume and facts.is_paused(volume.name):
                 return _Passage(obstacle=f"{shared}, which is paused")
         return _Passage()
 
@@ -177,7 +177,7 @@ class Follower:
             reason = f"not moving to {refused[0]}: {found[refused[0]].detail}; {remedy}"
             return mounted._replace(state="blocked", reason=reason, next=command, trouble=trouble)
         if trouble:
-            notes = self._scene.candidates(volume).notes
+            notes = self._facts.candidates(volume).notes
             reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])
             return mounted._replace(
                 state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True

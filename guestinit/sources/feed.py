@@ -6,17 +6,17 @@ from concurrent.futures import Future
 from random import Random
 from typing import Optional, Union
 
-from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.jobs import Jobs
-from guestinit.locks import locked
 from guestinit.model import Machine
-from guestinit.schedule import Attempt, Pace, Schedule
+from guestinit.runtime.jobs import Jobs
+from guestinit.runtime.locks import locked
+from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.record import Answer, Archive, Record
+from guestinit.sources.schedule import Attempt, Pace, Schedule
 
-SHARE_PATIENCE = 12.0  # for another process's fetch; a stopped one must not stop ours
+SHARE_TIMEOUT = 12.0  # for another process's fetch; a stopped one must not stop ours
 MAX_RETRY_AFTER = 3600.0
 RETRY_AFTER_FAULT = 2.0  # of our own, such as a thread that could not be started
 
@@ -100,7 +100,7 @@ class Feed(ABC):
     # On the worker thread
 
     def _fetch(self, known: Record, purpose: Purpose, asked: float) -> Outcome:
-        with locked(self._folders, f"{self.source}.lock", SHARE_PATIENCE):
+        with locked(self._folders, f"{self.source}.lock", SHARE_TIMEOUT):
             latest = self._archive.load()
             if latest.attempt and latest.attempt.ended >= asked:
                 return latest

@@ -5,9 +5,7 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Callable, NamedTuple, Optional
 
-from guestinit.budget import Purpose
 from guestinit.config import Config
-from guestinit.jobs import Jobs
 from guestinit.model import (
     LOCAL,
     OWNER_KEY,
@@ -21,12 +19,14 @@ from guestinit.model import (
     is_address,
     storage_vm,
 )
-from guestinit.sources import cns
-from guestinit.sources.cloudapi import CloudApiFeed
+from guestinit.runtime.jobs import Jobs
+from guestinit.sources.budget import Purpose
+from guestinit.sources.cloudapi.feed import CloudApiFeed
+from guestinit.sources.dns import cns
+from guestinit.sources.dns.names import Names
 from guestinit.sources.feed import Feed
 from guestinit.sources.listing import entries_named, list_wanted
 from guestinit.sources.metadata import MetadataFeed
-from guestinit.sources.names import Names
 from guestinit.sources.record import Answer
 from guestinit.sources.report import MetadataReport, SourceReport, report_on
 
@@ -55,6 +55,7 @@ class Sources:
         transport: str,
         wake: Callable[[], None],
         caller: Caller,
+        check_addresses: Optional[Callable[[str], None]] = None,
     ) -> None:
         self._config = config
         self._caller = caller
@@ -65,7 +66,7 @@ class Sources:
         self._metadata: Optional[MetadataFeed] = None
         self._cloudapi: Optional[CloudApiFeed] = None
         if transport != "none":
-            self._metadata = MetadataFeed(config, machine, transport, jobs)
+            self._metadata = MetadataFeed(config, machine, transport, jobs, check_addresses)
         if config.cloudapi:
             self._cloudapi = CloudApiFeed(config.cloudapi, config, machine, jobs)
         for feed in self._feeds():

@@ -4,13 +4,12 @@ import os
 import time
 from typing import Any, Callable, Optional
 
-from guestinit import budget
-from guestinit.budget import Bucket, Limit, Purpose
 from guestinit.config import Config
-from guestinit.locks import locked
 from guestinit.model import Machine
-from guestinit.sources import saved
-from guestinit.store import Store
+from guestinit.runtime.locks import locked
+from guestinit.runtime.store import Store
+from guestinit.sources import budget, saved
+from guestinit.sources.budget import Bucket, Limit, Purpose
 
 LOCK_RETRY = 0.25
 
@@ -48,11 +47,11 @@ class Ledger:
     def wait(self, purpose: Purpose) -> float:
         return budget.wait(self._read(self._clock())[0], self._limit, purpose)
 
-    def draw(self, purpose: Purpose, cost: float = 1, patience: float = 2) -> float:
+    def draw(self, purpose: Purpose, cost: float = 1, timeout: float = 2) -> float:
         """0 if the fetch is paid for, else the seconds until it is worth asking again."""
         purpose = Purpose.COMMAND if self.is_commands else purpose
         folders = (self._state.folder, self._run.folder)
-        with locked(folders, f"{self._name}.lock", patience) as won:
+        with locked(folders, f"{self._name}.lock", timeout) as won:
             if not won:
                 return LOCK_RETRY
             now = self._clock()

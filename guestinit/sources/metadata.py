@@ -1,19 +1,18 @@
 """Which metadata keys a fetch reads, and what it makes of them."""
 
 import os
-from typing import Optional
+from typing import Callable, Optional
 
-from guestinit.addresses import listing
-from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.inputs import text
-from guestinit.jobs import Jobs
 from guestinit.mdata.protocol import MetadataError, RefusedError, TooLargeError
 from guestinit.model import ADDRESSES_KEY, NICS_KEY, OWNER_KEY, PLATFORM_KEYS, Machine
-from guestinit.schedule import metadata_pace
-from guestinit.sources import cns
+from guestinit.runtime.jobs import Jobs
+from guestinit.sources.budget import Limit, Purpose
+from guestinit.sources.dns import cns
 from guestinit.sources.feed import Feed
 from guestinit.sources.record import Answer
+from guestinit.sources.schedule import metadata_pace
 
 MOST_REQUESTS = 4
 DOCKER_KEY, SDC_KEY = PLATFORM_KEYS
@@ -38,12 +37,20 @@ def choose_keys(keys: list[str], earlier: Answer, purpose: Purpose) -> list[str]
 
 
 class MetadataFeed(Feed):
-    def __init__(self, config: Config, machine: Machine, transport: str, jobs: Jobs) -> None:
+    def __init__(
+        self,
+        config: Config,
+        machine: Machine,
+        transport: str,
+        jobs: Jobs,
+        check_addresses: Optional[Callable[[str], None]],
+    ) -> None:
         settings = config.metadata
         limit = Limit(settings.burst, settings.refill)
         super().__init__("metadata", limit, metadata_pace(settings), config, machine, jobs)
         self.keys = wanted_keys(config)
         self._transport = transport
+        self._check_addresses = check_addresses
         self._path = transport.partition(":")[2]
 
     def obstacle(self) -> Optional[OSError]:
@@ -83,7 +90,10 @@ class MetadataFeed(Feed):
             raise MetadataError(self._failed(error)) from error
         for key, reply in replies.items():
             try:
-                values[key] = "" if reply is None else _checked(key, reply, values.get(key))
+                value = "" if reply is None else _checked(key, reply, values.get(key))
+                if key == ADDRESSES_KEY and self._check_addresses:
+                    self._check_addresses(value)
+                values[key] = value
             except text.InputError as error:
                 faults[key] = str(error)
         return Answer(values, faults, earlier.read.union(keys))
@@ -97,8 +107,6 @@ def _checked(key: str, reply: bytes, accepted: Optional[str]) -> str:
         value = text.decode(reply)
     except text.InputError as error:
         raise text.InputError(f"{key}: {error}") from None
-    if value != accepted and key in (*LIST_KEYS, NICS_KEY):
+    if value != accepted and key in (*LIST_KEYS, ADDRESSES_KEY, NICS_KEY):
         text.load_objects(key, value)
-    elif value != accepted and key == ADDRESSES_KEY:
-        listing.read(value, ())  # which has limits of its own
     return value

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
-from guestinit.schedule import Attempt
+from guestinit.runtime.store import Store
 from guestinit.sources import saved
-from guestinit.store import Store
+from guestinit.sources.schedule import Attempt
 
 
 class Answer(NamedTuple):

@@ -5,7 +5,7 @@ import time
 from collections.abc import Mapping
 from typing import NamedTuple, Optional
 
-from guestinit.budget import Purpose
+from guestinit.sources.budget import Purpose
 from guestinit.sources.feed import Feed
 
 

@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from guestinit.budget import Purpose
-from guestinit.schedule import Attempt
+from guestinit.sources.budget import Purpose
+from guestinit.sources.schedule import Attempt
 
 
 def number(value: Any) -> float:

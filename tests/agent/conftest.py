@@ -9,14 +9,14 @@ from types import SimpleNamespace
 
 import pytest
 
-from guestinit import child, threads
-from guestinit.agent import errands, loop
+from guestinit.agent import loop, requests
 from guestinit.agent.publish import Publisher
 from guestinit.config import Config
-from guestinit.events import Events
 from guestinit.model import Volume
 from guestinit.nfs import server
+from guestinit.runtime import child, threads
 from guestinit.sources import Caller
+from guestinit.status.events import Events
 from tests.agent.world import Connection, Kernel, Killed, Nfs, Sources, World
 from tests.standins.disk import Disk
 
@@ -100,8 +100,8 @@ class Guest(World):
         raise AssertionError("the agent never rests")
 
     def command(self, command, **fields):
-        errand = errands.begin(self.agent, {"command": command, "timeout": 60, **fields})
-        while not errand.is_over():
+        pending = requests.begin(self.agent, {"command": command, "timeout": 60, **fields})
+        while not pending.is_over():
             self.run(0.5)
 
     def status(self, name=None):

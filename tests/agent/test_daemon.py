@@ -12,10 +12,10 @@ from pathlib import Path
 
 import pytest
 
-from guestinit import child, control, daemon, threads
-from guestinit.agent import publish
+from guestinit.agent import control, daemon, publish
 from guestinit.errors import GuestinitError
-from guestinit.jobs import Jobs
+from guestinit.runtime import child, threads
+from guestinit.runtime.jobs import Jobs
 from tests.lab.waiting import wait_until
 
 A = "192.0.2.1"

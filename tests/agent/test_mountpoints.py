@@ -4,10 +4,10 @@ import os
 
 import pytest
 
-from guestinit.agent import mountpoints
 from guestinit.errors import GuestinitError
 from guestinit.linux import libc
 from guestinit.model import MountTable, Volume, Wanted
+from guestinit.volumes import mountpoints
 
 pytestmark = pytest.mark.skipif(os.geteuid() != 0, reason="needs files of two owners")
 

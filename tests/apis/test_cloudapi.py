@@ -14,8 +14,8 @@ from pathlib import Path
 import pytest
 
 from guestinit.config import CloudApiSettings
-from guestinit.sources.cloudapi_client import CloudApiError, list_volumes
-from guestinit.sources.signing import load_signer
+from guestinit.sources.cloudapi.client import CloudApiError, list_volumes
+from guestinit.sources.cloudapi.signing import load_signer
 from tests.standins.cloudapi import CloudApi, write_certificate
 from tests.standins.http_service import Reply, refusal
 
@@ -128,7 +128,7 @@ def test_without_cryptography_the_error_says_what_to_install():
 import pathlib, sys
 sys.modules["cryptography"] = None
 from guestinit.config import CloudApiSettings
-from guestinit.sources.cloudapi_client import CloudApiError, list_volumes
+from guestinit.sources.cloudapi.client import CloudApiError, list_volumes
 assert "ssl" not in sys.modules and "http" not in sys.modules
 try:
     list_volumes(CloudApiSettings("https://127.0.0.1:1", "acme", pathlib.Path("key")))

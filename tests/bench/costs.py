@@ -31,7 +31,7 @@ def fio(rig, _):
 
 
 def idle(rig, _):
-    """Memory at its most, and requests a minute, once start-up is over."""
+    """Identities at its most, and requests a minute, once start-up is over."""
     lab = rig.lab
     for number in range(VOLUMES):
         server = rig.add(f"idle{number}", named=True).server

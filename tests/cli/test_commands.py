@@ -6,7 +6,8 @@ import sys
 
 import pytest
 
-from guestinit import __version__, cli, published
+from guestinit import __version__, cli
+from guestinit.status import published
 from tests.cli.schemas import validate
 
 NOT_ROOT = ["unshare", "--user"]

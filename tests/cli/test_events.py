@@ -1,8 +1,8 @@
 import logging
 import os
 
-from guestinit import events
-from guestinit.events import Events
+from guestinit.status import events
+from guestinit.status.events import Events
 
 
 def test_an_event_is_kept_and_logged(tmp_path, caplog):

@@ -5,7 +5,7 @@ import sys
 
 import pytest
 
-from guestinit.logs import Complaints
+from guestinit.runtime.logs import Complaints
 
 DAY = 86400
 
@@ -61,7 +61,7 @@ def test_a_restless_error_cannot_fill_the_log(day, errors_at):
 
 LOGGING = """
 import logging, syslog
-from guestinit import logs
+from guestinit.runtime import logs
 syslog.syslog = lambda priority, line: print("syslog", priority, line)
 logs.setup(daemon=True)
 log = logging.getLogger("guestinit.test")

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from guestinit import metrics
+from guestinit.status import metrics
 
 TOP = Path(__file__).parents[2]
 RULES = TOP / "packaging" / "alerts.yml"

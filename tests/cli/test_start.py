@@ -13,6 +13,6 @@ print(*sys.modules)
 
 def test_status_loads_nothing_that_only_an_agent_needs(tmp_path):
     loaded = subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path], text=True).split()
-    agents = {"front", "child", "plan", "sources", "brands.kvm"}
-    assert "guestinit.published" in loaded
+    agents = {"front", "runtime.child", "plan", "sources", "brands.kvm"}
+    assert "guestinit.status.published" in loaded
     assert not {"ctypes", *(f"guestinit.{name}" for name in agents)}.intersection(loaded)

@@ -3,7 +3,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from guestinit import batches
+from guestinit.runtime import batches
 
 
 @pytest.fixture

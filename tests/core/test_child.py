@@ -5,9 +5,9 @@ import time
 
 import pytest
 
-from guestinit import child
-from guestinit.agent.mountpoints import follow
 from guestinit.errors import GuestinitError, HungError
+from guestinit.runtime import child
+from guestinit.volumes.mountpoints import follow
 
 
 def test_a_call_returns_its_value_or_raises_its_error(tmp_path):

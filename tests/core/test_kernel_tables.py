@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import mountinfo, nfsfs, redirect, stalls, sunrpc, trails
-from guestinit.linux.trails import Trail
+from guestinit.linux import mountinfo, nfsfs, redirect, stalls
+from guestinit.linux.repoint import ownership, sunrpc
+from guestinit.linux.repoint.ownership import Transfer
 from guestinit.model import Mount
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -152,32 +153,32 @@ def test_transports_that_go_while_they_are_listed_are_left_out(tmp_path):
 def test_a_trail_keeps_two_servers_apart_at_one_address():
     moved, resident = mounts = [mount(B, A), mount(B, B, "0:42")]
     transports = {"nfs": B, "lockd": B, "theirs": B}
-    known = {A: Trail(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
+    known = {A: Transfer(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
 
-    assert len({m.group for m in trails.group(mounts, transports, known)}) == 2
-    assert trails.owned([moved], mounts, transports, known) == {"nfs": B, "lockd": B}
-    assert trails.owned([resident], mounts, transports, known) == {"theirs": B}
-    assert len({m.group for m in trails.group(mounts, transports, {})}) == 1
+    assert len({m.group for m in ownership.group(mounts, transports, known)}) == 2
+    assert ownership.owned([moved], mounts, transports, known) == {"nfs": B, "lockd": B}
+    assert ownership.owned([resident], mounts, transports, known) == {"theirs": B}
+    assert len({m.group for m in ownership.group(mounts, transports, {})}) == 1
 
 
 def test_a_reused_transport_name_is_dropped_from_its_trail():
-    known = {A: Trail(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
-    pruned = trails.prune(known, [mount(B, A)], {"nfs": B, "lockd": C})
+    known = {A: Transfer(frozenset({"nfs", "lockd"}), frozenset({B}), ended=True)}
+    pruned = ownership.prune(known, [mount(B, A)], {"nfs": B, "lockd": C})
     assert pruned[A].transports == {"nfs"}
-    assert trails.prune(known, [], {"nfs": B, "lockd": B}) == {}
+    assert ownership.prune(known, [], {"nfs": B, "lockd": B}) == {}
 
 
 def test_a_transport_left_behind_makes_a_move_torn_unless_another_mount_is_there():
     moved, transports = mount(B, A), {"nfs": B, "lockd": A}
-    assert trails.group([moved], transports, {})[0].torn
-    assert trails.owned([moved], [moved], transports, {}) == transports
-    assert not trails.group([moved, mount(A, A, "0:42")], transports, {})[0].torn
+    assert ownership.group([moved], transports, {})[0].torn
+    assert ownership.owned([moved], [moved], transports, {}) == transports
+    assert not ownership.group([moved, mount(A, A, "0:42")], transports, {})[0].torn
 
 
 def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
     detached = mount(A, A)._replace(mountpoint="")
-    assert trails.group([detached], {"nfs": B}, {})[0].address == trails.ELSEWHERE
-    assert trails.group([detached], {"nfs": A}, {})[0].address == A
+    assert ownership.group([detached], {"nfs": B}, {})[0].address == ownership.ELSEWHERE
+    assert ownership.group([detached], {"nfs": A}, {})[0].address == A
 
 
 def test_redirect_rules_can_be_read_back_from_their_own_text():

@@ -4,7 +4,7 @@ from itertools import chain, count, repeat
 
 import pytest
 
-from guestinit.linux import resend
+from guestinit.linux.repoint import resend
 
 
 def reconnections(readings, monkeypatch):

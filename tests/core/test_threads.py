@@ -9,7 +9,7 @@ from tests.lab.waiting import wait_until
 @pytest.fixture
 def threads():
     """A copy of the module, which has no threads left over from other tests."""
-    spec = importlib.util.find_spec("guestinit.threads")
+    spec = importlib.util.find_spec("guestinit.runtime.threads")
     module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module

@@ -6,19 +6,19 @@ from types import SimpleNamespace
 
 import pytest
 
-from guestinit import child
 from guestinit.brands import kvm
 from guestinit.errors import GuestinitError
 from guestinit.linux import nfsfs, redirect
-from guestinit.linux.repoint import Move
+from guestinit.linux.repoint.repointer import Move
 from guestinit.model import Mount
+from guestinit.runtime import child
 
 RULES = {"192.0.2.1": redirect.Rule("192.0.2.2", frozenset({2049}))}
 
 
 def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(monkeypatch):
     redirects, works, written = redirect.Redirects(), False, []
-    redirects.doorbell = SimpleNamespace(rang=lambda: True)
+    redirects.subscription = SimpleNamespace(has_news=lambda: True)
 
     def nft(argv, *_):
         if argv[1] != "list":

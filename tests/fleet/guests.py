@@ -2,13 +2,13 @@
 
 import math
 
-from guestinit import budget, schedule
-from guestinit.budget import Limit, Purpose
 from guestinit.config import CloudApiSettings, Config
 from guestinit.model import Machine
-from guestinit.schedule import Attempt, Schedule
+from guestinit.sources import budget, schedule
+from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.metadata import choose_keys, wanted_keys
 from guestinit.sources.record import Answer
+from guestinit.sources.schedule import Attempt, Schedule
 
 CONFIG = Config()
 KEYS = wanted_keys(CONFIG)

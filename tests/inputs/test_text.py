@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from guestinit.inputs import text
 from guestinit.inputs.text import InputError
+from guestinit.runtime.terminal import printable
 
 KEY = "guestinit:volumes"
 SAMPLE = '[\n{"name": "données"}\n]\n'
@@ -120,7 +121,7 @@ def test_input_past_a_limit_is_refused_within_32_mib(tmp_path, name):
 
 
 def test_terminal_escapes_are_spelt_out():
-    assert text.printable("é\x1b[2J\n\x9b\u202e\ud800") == r"é\x1b[2J\n\x9b\u202e\ud800"
+    assert printable("é\x1b[2J\n\x9b\u202e\ud800") == r"é\x1b[2J\n\x9b\u202e\ud800"
 
 
 @settings(derandomize=True, deadline=None, database=None)

@@ -27,7 +27,7 @@ def test_a_kill_at_each_step_of_a_mount_and_an_unmount_is_made_good(lab, scenari
     unlimited(lab)
     volume = scenario.add(options="vers=3")
     for when, target in [
-        ("after", "agent.mountpoints:prepare"),
+        ("after", "volumes.mountpoints:prepare"),
         ("before", "linux.mounting:mount"),
         ("after", "linux.mounting:mount"),
     ]:
@@ -49,9 +49,9 @@ def test_a_kill_at_each_step_of_a_move_is_made_good(lab, scenario):
     assert refresh(lab)["health"] == "ok"
     scenario.write()
     for strategy, when, target in [
-        ("repoint", "before", "linux.sunrpc:repoint"),
+        ("repoint", "before", "linux.repoint.sunrpc:repoint"),
         ("repoint", "before", "linux.sockets:drop_nfs"),
-        ("repoint", "before", "linux.repoint:Repointer.confirm"),
+        ("repoint", "before", "linux.repoint.repointer:Repointer.confirm"),
         ("redirect", "after", "linux.redirect:Redirects._write"),
     ]:
         lab.configure(f'strategy = "{strategy}"\n[metadata]\nburst = 1000\n')

@@ -9,9 +9,9 @@ from pathlib import Path
 import click
 
 import guestinit
-from guestinit import metrics
 from guestinit.cli import output, root
 from guestinit.inputs import settings, volumes
+from guestinit.status import metrics
 
 BY_ALL = ["plan", "sources", "addresses"]
 WHOLE = [

@@ -5,22 +5,23 @@ from pathlib import Path
 
 import pytest
 
-from guestinit import published
-from guestinit.agent.memory import Claims, Memory
-from guestinit.budget import Limit
-from guestinit.events import Events
 from guestinit.illumos import vfstab
 from guestinit.inputs import settings
 from guestinit.linux import machine
-from guestinit.linux.repoint import Repointer
-from guestinit.linux.sunrpc import SWITCHES
+from guestinit.linux.repoint.repointer import Repointer
+from guestinit.linux.repoint.sunrpc import SWITCHES
 from guestinit.model import Identity, Machine, Mount, Question, Verdict, Witness
 from guestinit.nfs.proof import judge
 from guestinit.plan import Claim
+from guestinit.runtime.store import Store
 from guestinit.sources import Caller, Sources
+from guestinit.sources.budget import Limit
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.record import Archive
-from guestinit.store import Store
+from guestinit.status import published
+from guestinit.status.events import Events
+from guestinit.volumes.claims import Claims
+from guestinit.volumes.identities import Identities
 from tests.standins.disk import BY_NUMBER, PATH, Disk, File
 
 GUEST = Machine("guest", "boot")
@@ -61,10 +62,10 @@ def test_budgets(config, source):
 
 
 def test_an_identity_whose_fsid_no_longer_counts(config):
-    memory = Memory(config, GUEST)
-    notes = memory.identity(Question(MOVED.address, 2049, "data", PATH, (3,), MOVED))
+    identities = Identities(config, GUEST)
+    notes = identities.identity(Question(MOVED.address, 2049, "data", PATH, (3,), MOVED))
     assert notes == Identity(3, (7, 0), Witness(BY_NUMBER, 2), 1000, (Witness(b"noted", 12),))
-    assert memory.directories == {"/mnt/data": True}
+    assert identities.directories == {"/mnt/data": True}
     disk = Disk()
     disk.fsid, disk.files["noted"] = (8, 0), File(b"noted", 12, 0, 0)
     assert judge(disk, PATH, None, notes).verdict is Verdict.SAME

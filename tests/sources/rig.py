@@ -7,6 +7,7 @@ import socket
 import subprocess
 import time
 
+from guestinit.addresses.floating import check_list
 from guestinit.config import Config, DnsSettings, MetadataSettings
 from guestinit.model import Machine
 from guestinit.sources import Caller, Sources
@@ -68,7 +69,7 @@ class Rig:
         self.config = self.config._replace(**settings)
 
     def open(self, caller=Caller.COMMAND):
-        return Sources(self.config, self.machine, self.transport, lambda: None, caller)
+        return Sources(self.config, self.machine, self.transport, lambda: None, caller, check_list)
 
     def look(self, caller=Caller.COMMAND, trouble=None):
         return settle(self.open(caller), trouble)

@@ -11,9 +11,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guestinit.budget import Limit, Purpose
 from guestinit.config import Config
 from guestinit.model import Machine
+from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.ledger import Ledger
 
 DEFAULT = Limit(20, 30)

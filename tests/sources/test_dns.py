@@ -4,11 +4,12 @@ from types import SimpleNamespace
 
 import pytest
 
-from guestinit.budget import Purpose
 from guestinit.config import Entry
 from guestinit.model import Candidate
-from guestinit.sources import Caller, cns, resolver
-from guestinit.sources import names as names_module
+from guestinit.sources import Caller
+from guestinit.sources.budget import Purpose
+from guestinit.sources.dns import cns, resolver
+from guestinit.sources.dns import names as names_module
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"

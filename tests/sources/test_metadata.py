@@ -141,7 +141,7 @@ def test_a_daemon_goes_on_from_boot_and_notices_a_commands_fetch(rig):
 
 
 def test_a_restarting_daemon_keeps_to_its_backoff(rig, monkeypatch):
-    monkeypatch.setattr("guestinit.schedule.FIRST_BACKOFF", 1e6)
+    monkeypatch.setattr("guestinit.sources.schedule.FIRST_BACKOFF", 1e6)
     monkeypatch.setattr("random.Random.random", lambda _: 0.5)
     rig.host.failure = True
     for _ in range(5):

@@ -11,8 +11,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.sources import nameserver
-from guestinit.sources.nameserver import Reply
+from guestinit.sources.dns import nameserver
+from guestinit.sources.dns.nameserver import Reply
 
 NAME = "nas.test."
 

@@ -2,9 +2,9 @@ from random import Random
 
 import pytest
 
-from guestinit.budget import Purpose
 from guestinit.config import MetadataSettings
-from guestinit.schedule import DNS_PACE, Attempt, Schedule, metadata_pace
+from guestinit.sources.budget import Purpose
+from guestinit.sources.schedule import DNS_PACE, Attempt, Schedule, metadata_pace
 
 METADATA = metadata_pace(MetadataSettings())
 

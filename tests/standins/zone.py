@@ -40,7 +40,7 @@ OPTION = re.compile(
     r"|(port|[rw]size|timeo|retrans|retry|actimeo|ac(reg|dir)(min|max))=[0-9]+"
 )
 SOURCE = re.compile(r"(?:\[([0-9a-f:]+)\]|([0-9a-z.-]+)):(/[^,]*)")
-PATIENCE = 30  # seconds spent on a silent server
+TIMEOUT = 30  # seconds spent on a silent server
 
 
 def scripts(brand, root, python, path=__file__):
@@ -100,7 +100,7 @@ class Kernel:
     def mount(self, source, path, options):
         """Returns the error, if there is one."""
         if not self.answers(source.partition(":")[0]):
-            time.sleep(PATIENCE)
+            time.sleep(TIMEOUT)
         return self.faults.get("refusal")
 
     def version(self, path):
@@ -115,7 +115,7 @@ class Kernel:
     def unmount(self, path, force):
         """False if it is busy."""
         if not force and path in self.faults.get("unwritten", ()):
-            time.sleep(PATIENCE)
+            time.sleep(TIMEOUT)
         return force or not (self.users(path) or path in self.faults.get("held", ()))
 
 
@@ -254,7 +254,7 @@ def umount(kernel, *arguments):
     # The mount is gone, and now the program tells the server so.
     source = SOURCE.fullmatch(found[-1][0])
     if "vers=4" not in found[-1][3] and not kernel.answers(source[1] or source[2]):
-        time.sleep(5 if force else PATIENCE)
+        time.sleep(5 if force else TIMEOUT)
     return 0
 
 

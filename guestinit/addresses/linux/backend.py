@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Optional
 
 from guestinit.addresses.backend import IN_USE, Backend
-from guestinit.addresses.linux import detours, kernel, launcher, marks, neighbours, steps
+from guestinit.addresses.linux import kernel, launcher, marks, neighbours, rerouting, steps
 from guestinit.addresses.model import IP, Assigned, Failure, Network, Placed
 from guestinit.errors import GuestinitError
 from guestinit.linux import sockets
@@ -16,7 +16,7 @@ from guestinit.linux import sockets
 
 class Netlink(Backend):
     def __init__(self) -> None:
-        self._detours = detours.Detours()
+        self._rerouting = rerouting.Rerouting()
 
     def observe(self) -> Network:
         return kernel.observe()
@@ -68,7 +68,7 @@ class Netlink(Backend):
             return None
         # The NFS client would wait minutes on a connection whose address has gone.
         gone = {rule.source for rule in rules} - {a.address.ip for a in network.addresses}
-        for connection in detours.nfs_connections(gone, servers):
+        for connection in rerouting.nfs_connections(gone, servers):
             with contextlib.suppress(OSError):
                 sockets.destroy(connection)
         return launcher.perform([steps.remove(network, routes, rules)])[0]
@@ -76,7 +76,7 @@ class Netlink(Backend):
     def stranded(
         self, network: Network, leaving: Sequence[Assigned], servers: Collection[IP], probe: bool
     ) -> Mapping[Assigned, set[IP]]:
-        return self._detours.stranded(network, leaving, servers, probe)
+        return self._rerouting.stranded(network, leaving, servers, probe)
 
 
 def _require_marks() -> None:

@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Optional
 
-from guestinit import child
 from guestinit.addresses.linux import steps
 from guestinit.addresses.model import IP, Failure
 from guestinit.errors import GuestinitError
+from guestinit.runtime import child
 
 WORKER = "guestinit.addresses.linux.worker:main"
 _WORKER_TIME = 30

@@ -1,0 +1,128 @@
+"""One copy acts at a time. The others reach it through its control socket, if it is a daemon."""
+
+import json
+import os
+import socket
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, Optional
+
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.runtime import locks
+
+_LOCK, _SOCKET = "lock", "control/sock"
+_LINK = "control.sock"  # commands connect here, where an older daemon has the socket itself
+_MOST_BYTES = 4096
+
+
+class Lock:
+    """Ends with its process."""
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path = run_dir / _LOCK
+        self._descriptor: Optional[int] = None
+
+    def hold(self) -> bool:
+        """Takes it if it is free. Call it again and again: a deleted lock excludes nobody."""
+        if self._descriptor is not None:
+            with suppress(OSError):
+                if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
+                    return True
+            self.release()
+        try:
+            descriptor = locks.open_lock(self._path)
+        except OSError:
+            # On a disk that takes no file, every copy settles on the same folder.
+            descriptor = os.open(next(filter(Path.is_dir, self._path.parents)), os.O_RDONLY)
+        if not locks.acquire(descriptor):
+            os.close(descriptor)
+            return False
+        self._descriptor = descriptor
+        return True
+
+    def release(self) -> None:
+        if self._descriptor is not None:
+            os.close(self._descriptor)
+        self._descriptor = None
+
+
+class Listener:
+    """One line of JSON comes in, and one document goes out.
+
+    It is root's alone by its folder's mode, since illumos may ignore a socket's own.
+    """
+
+    def __init__(self, run_dir: Path) -> None:
+        self._path, self._link = run_dir / _SOCKET, run_dir / _LINK
+        self._socket: Optional[socket.socket] = None
+        self._bound: Optional[os.stat_result] = None
+
+    def open(self) -> None:
+        """Binds it, or binds it again if its file is gone. Only for the holder of the lock."""
+        with suppress(OSError):
+            if self._bound and os.path.samestat(self._bound, self._link.stat()):
+                return
+        self.close()
+        listener = socket.socket(socket.AF_UNIX)
+        try:
+            self._path.parent.mkdir(exist_ok=True)
+            self._path.parent.chmod(0o700)
+            for path in (self._path, self._link):
+                path.unlink(missing_ok=True)
+            listener.bind(str(self._path))
+            self._link.symlink_to(_SOCKET)
+            listener.listen(64)
+            listener.setblocking(False)
+            self._socket, self._bound = listener, self._path.stat()
+        except OSError:
+            listener.close()
+            raise
+
+    def descriptors(self) -> list[int]:
+        return [self._socket.fileno()] if self._socket else []
+
+    def accept(self) -> Optional[tuple[socket.socket, dict[str, Any]]]:
+        if self._socket is None:
+            return None
+        try:
+            client, _ = self._socket.accept()
+        except OSError:
+            return None
+        try:
+            client.settimeout(1)
+            with client.makefile("rb") as stream:
+                return client, {**json.loads(stream.readline(_MOST_BYTES))}
+        except (OSError, ValueError, TypeError, RecursionError):
+            client.close()
+            return None
+
+    def close(self) -> None:
+        if self._socket:
+            self._socket.close()
+        self._socket = self._bound = None
+
+
+def reply(client: socket.socket, answer: object) -> None:
+    """`answer` is a document, or the GuestinitError for the caller to raise."""
+    if isinstance(answer, GuestinitError):
+        answer = {"error": str(answer), "usage": isinstance(answer, ConfigError)}
+    with client, suppress(OSError):
+        client.sendall(json.dumps(answer).encode())
+
+
+def ask(run_dir: Path, request: dict[str, Any], timeout: float) -> Optional[dict[str, Any]]:
+    """The daemon's answer, or None if there is no daemon."""
+    with socket.socket(socket.AF_UNIX) as client:
+        client.settimeout(timeout)
+        try:
+            client.connect(str(run_dir / _LINK))
+            client.sendall(json.dumps(request).encode() + b"\n")
+            with client.makefile("rb") as stream:
+                answer: dict[str, Any] = json.load(stream)
+        except socket.timeout:
+            raise GuestinitError(f"the daemon did not answer in {timeout:g} s") from None
+        except (OSError, ValueError):
+            return None
+    if "error" in answer:
+        raise (ConfigError if answer["usage"] else GuestinitError)(answer["error"])
+    return answer

@@ -1,0 +1,1 @@
+"""Moving a mount by rewriting the address of its RPC transports."""

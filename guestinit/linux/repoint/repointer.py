@@ -1,0 +1,98 @@
+"""Moves mounts by rewriting their transports, and notes which it took."""
+
+import threading
+from collections.abc import Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from guestinit.linux.repoint import ownership, sunrpc
+from guestinit.linux.repoint.ownership import Transfer, Transfers
+from guestinit.model import Mount
+from guestinit.runtime import child
+from guestinit.runtime.store import Store
+
+_FILE = "moves.json"
+_TIMEOUT = 20
+
+
+class Move(NamedTuple):
+    mounts: Sequence[Mount]  # one group
+    address: str
+    planned: bool = False
+
+
+class Repointer:
+    def __init__(self, root: Path, store: Store) -> None:
+        self._switches = root / sunrpc.SWITCHES
+        self._store = store
+        self._lock = threading.Lock()
+        self._transfers: Transfers = store.read(_FILE, _decode) or {}
+
+    def is_supported(self) -> bool:
+        return self._switches.is_dir()
+
+    def group(self, mounts: Sequence[Mount]) -> list[Mount]:
+        with self._lock:
+            moved = self._transfers or any(
+                m.address != m.first_address or not m.mountpoint for m in mounts
+            )
+            transports = sunrpc.transports(self._switches) if moved else {}
+            self._transfers = ownership.prune(self._transfers, mounts, transports)
+            return ownership.group(mounts, transports, self._transfers)
+
+    def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
+        """No two of the moves may share an address. `mounts` are all that there are."""
+        targets: dict[str, str] = {}
+        vacated: set[tuple[str, int]] = set()
+        working: set[str] = set()
+        with self._lock:
+            transports = sunrpc.transports(self._switches)
+            for members, address, planned in moves:
+                owned = ownership.owned(members, mounts, transports, self._transfers)
+                # An earlier attempt may have rewritten them all, and left the old sockets standing.
+                earlier = self._transfers.get(members[0].first_address)
+                former = {*owned.values(), *(earlier.addresses if earlier else ())} - {address}
+                self._leave(members, Transfer(frozenset(owned), frozenset({address, *former})))
+                targets |= {name: address for name, at in owned.items() if at != address}
+                vacated |= {(old, mount.port) for old in former for mount in members}
+                working.update(owned if planned else ())
+            self._write()
+        work = partial(sunrpc.repoint, self._switches, targets, vacated, working)
+        child.call(work, _TIMEOUT, f"repointing {moves[0].mounts[0].group}")
+
+    def confirm(self, moves: Sequence[Move]) -> None:
+        """Notes that I/O has got through at the new addresses."""
+        with self._lock:
+            for members, address, _ in moves:
+                if transfer := self._transfers.get(members[0].first_address):
+                    self._leave(
+                        members, transfer._replace(addresses=frozenset({address}), ended=True)
+                    )
+            self._write()
+
+    def save(self) -> None:
+        """Writes the transfers if the file differs, as it does once a moved mount has gone."""
+        with self._lock:
+            if self._transfers != (self._store.read(_FILE, _decode) or {}):
+                self._write()
+
+    def _leave(self, members: Sequence[Mount], transfer: Transfer) -> None:
+        self._transfers = {
+            **self._transfers,
+            **{mount.first_address: transfer for mount in members},
+        }
+
+    def _write(self) -> None:
+        encoded = {
+            first: [sorted(transfer.transports), sorted(transfer.addresses), transfer.ended]
+            for first, transfer in self._transfers.items()
+        }
+        self._store.write(_FILE, {"trails": encoded}, public=True)
+
+
+def _decode(document: Any) -> Transfers:
+    return {
+        first: Transfer(frozenset(transports), frozenset(addresses), bool(ended))
+        for first, (transports, addresses, ended) in document["trails"].items()
+    }

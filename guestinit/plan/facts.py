@@ -1,0 +1,100 @@
+"""The planner's view of one pass: the facts, indexed, and the questions raised so far."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Optional
+
+from guestinit.config import EVERY_VOLUME
+from guestinit.model import (
+    PLATFORM_KEYS,
+    Candidates,
+    Finding,
+    Mount,
+    Question,
+    Volume,
+    Wanted,
+    ancestors,
+    storage_vm,
+)
+from guestinit.plan.data import Claim, Observed
+
+
+def export_question(volume: Volume, address: str, versions: tuple[int, ...]) -> Question:
+    asked = volume.option("vers")
+    versions = (int(asked[0]),) if asked else versions
+    return Question(address, volume.port, volume.name, volume.export, versions)
+
+
+def filed_under(mounts: Sequence[Mount]) -> dict[str, list[Mount]]:
+    """Moved mounts by their first address. The kernel would give a new mount of that address
+    their client, and so send it to the wrong server."""
+    found = defaultdict(list)
+    for mount in mounts:
+        if mount.first_address not in ("", mount.address):
+            found[mount.first_address].append(mount)
+    return dict(found)
+
+
+def where(mount: Mount) -> str:
+    return mount.mountpoint or "a mount that is detached or in another namespace"
+
+
+class Facts:
+    def __init__(self, wanted: Wanted, observed: Observed) -> None:
+        self.wanted = wanted
+        self.observed = observed
+        self.questions: dict[Question, None] = {}
+        mounts = observed.table.nfs
+        self.mount_at = {mount.mountpoint: mount for mount in mounts if mount.mountpoint}
+        self.volume_at = {volume.mountpoint: volume for volume in wanted.volumes}
+        self.filed_under = filed_under(mounts)
+        self.mounted_beneath = {
+            parent: path
+            for path in (*observed.table.others, *self.mount_at)
+            for parent in ancestors(path)
+        }
+        # One mount stands for each file system in a group, a volume's own for choice.
+        self.groups: dict[str, dict[str, Mount]] = defaultdict(dict)
+        for mount in sorted(mounts, key=lambda mount: self.volume_of(mount) is None):
+            self.groups[mount.group].setdefault(mount.device, mount)
+        self.invalid = {entry.name for entry in wanted.invalid}
+        self.invalid_paths = {entry.mountpoint for entry in wanted.invalid}
+
+    def volume_of(self, mount: Mount) -> Optional[Volume]:
+        volume = self.volume_at.get(mount.mountpoint)
+        return volume if volume and volume.export == mount.export else None
+
+    def claim_on(self, mount: Mount) -> Optional[Claim]:
+        claim = self.observed.claims.get(mount.mountpoint)
+        return claim if claim and claim.covers(mount) else None
+
+    def candidates(self, volume: Volume) -> Candidates:
+        return self.observed.candidates.get(volume.name, Candidates(pending=True))
+
+    def lists(self, volume: Volume, address: str) -> bool:
+        """Whether a source that is kept up to date names this address."""
+        return any(c.live and c.address == address for c in self.candidates(volume).found)
+
+    def accepts_new_handles(self, volume: Volume, address: str) -> bool:
+        """Whether an export that refuses our handles there is our volume all the same."""
+        if storage_vm(volume.export):
+            return volume.on_stale != "report"
+        found = self.candidates(volume).found
+        # An answer that was only kept through an outage names nothing.
+        named = [c for c in found if c.live] or [c for c in found if c.source in PLATFORM_KEYS]
+        return volume.on_stale == "remount" and any(c.address == address for c in named)
+
+    def is_paused(self, name: str) -> bool:
+        return not self.observed.paused.isdisjoint((name, EVERY_VOLUME))
+
+    def ask_about_mount(self, mount: Mount, address: str) -> Optional[Finding]:
+        volume = self.volume_of(mount)
+        name = volume.name if volume else ""
+        return self._ask(Question(address, mount.port, name, mount.export, (mount.version,), mount))
+
+    def ask_about_export(self, volume: Volume, address: str) -> Optional[Finding]:
+        return self._ask(export_question(volume, address, self.observed.versions))
+
+    def _ask(self, question: Question) -> Optional[Finding]:
+        self.questions[question] = None
+        return self.observed.findings.get(question)

@@ -1,0 +1,1 @@
+"""Addresses by name: the hosts file, DNS and Triton's CNS."""

@@ -1,0 +1,1 @@
+"""The half that acts on the plan: probing servers, carrying out actions, and what it remembers."""

@@ -1,0 +1,177 @@
+"""Carries out one action. These calls block, so each runs on a worker."""
+
+import logging
+from contextlib import closing
+from functools import partial
+from typing import NamedTuple, Optional
+
+from guestinit.brands.base import Brand
+from guestinit.errors import BusyError, GuestinitError, HungError
+from guestinit.model import Finding, Identity, Mount, Verdict, Volume
+from guestinit.nfs.server import Server
+from guestinit.plan import Action, Claim
+from guestinit.plan.facts import export_question, filed_under, where
+from guestinit.runtime import child, threads
+from guestinit.volumes import mountpoints
+from guestinit.volumes.claims import Claims
+
+log = logging.getLogger(__name__)
+
+_TIMEOUT = 3
+_MOST_HOLDERS = 8
+_HOOK_GRACE = 10  # seconds, of the 15 that init gives the daemon to stop
+
+
+class DisruptedError(GuestinitError):
+    """A remount failed after the stop hook ran, so trying again soon would bounce services."""
+
+
+class Done(NamedTuple):
+    identity: Optional[Identity] = None  # of a volume that has just been mounted
+    made_directory: bool = False
+
+
+def require_uncovered(mount: Mount) -> None:
+    """An unmount names a path, so it would take whatever is on top."""
+    if mount.covered_by:
+        raise GuestinitError(
+            f"another file system ({mount.covered_by}) is mounted on top of {mount.mountpoint}"
+        )
+
+
+class Performer:
+    def __init__(self, brand: Brand, claims: Claims) -> None:
+        self._brand = brand
+        self._claims = claims
+
+    def perform(self, action: Action, volume: Optional[Volume]) -> Done:
+        if action.kind == "move":
+            self._brand.move(action.mounts, action.address, action.planned)
+            if action.planned:
+                threads.submit(partial(self._brand.recover_replies, action.address))
+            return Done()
+        if action.kind == "unmount":
+            self._unmount(action.mounts[0], force=False)
+            self._claims.set(action.mounts[0].mountpoint, None)
+        elif volume and action.kind == "start":
+            self._start(volume)
+        elif volume and action.kind == "remount":
+            return self._remount(volume, action)
+        elif volume and action.finding:
+            return self._mount(volume, action.address, action.finding, ours=True)
+        return Done()
+
+    def _mount(self, volume: Volume, address: str, finding: Finding, ours: bool) -> Done:
+        assert finding.offer
+        path = volume.mountpoint
+        table = self._brand.observe()
+        if path in table.others or any(mount.mountpoint == path for mount in table.nfs):
+            raise GuestinitError(f"something else has been mounted on {path}")
+        if rivals := filed_under(table.nfs).get(address):
+            raise GuestinitError(f"the kernel still files {where(rivals[0])} under {address}")
+        prepared = mountpoints.prepare(self._brand, path)
+        # Claimed first, so that a kill in between leaves no mount without an owner.
+        claim = Claim(volume.name, volume.export, volume.mode, volume.options, prepared.files)
+        self._claims.set(path, claim if ours else None)
+        try:
+            self._brand.mount(volume, address, finding.offer)
+        finally:
+            mount = self._mount_at(path)
+            self._claims.set(path, claim._replace(device=mount.device) if ours and mount else None)
+        if mount is None:
+            raise GuestinitError(f"the mount succeeded, but the mount table does not show {path}")
+        if prepared.files:
+            log.warning("%s: the mount hides local files, such as %s", path, prepared.files[0])
+        return Done(finding.identity, prepared.made)
+
+    def _unmount(self, mount: Mount, force: bool) -> None:
+        now = self._mount_at(mount.mountpoint)
+        if now is None:
+            return
+        if (now.device, now.export) != (mount.device, mount.export):
+            raise GuestinitError(f"something else has been mounted on {mount.mountpoint}")
+        require_uncovered(now)
+        try:
+            self._brand.unmount(mount, force)
+        except BusyError as error:
+            holders = [str(holder) for holder in self._brand.holders(mount)]
+            more = len(holders) - _MOST_HOLDERS
+            names = ", ".join(holders[:_MOST_HOLDERS]) + (f" and {more} more" if more > 0 else "")
+            raise BusyError(f"{mount.mountpoint} is in use{names and ' by '}{names}") from error
+        except HungError as error:
+            # Linux takes the mount out of the table first, and only then waits for the server.
+            if self._mount_at(mount.mountpoint):
+                raise HungError(f"{error}: it may hold data that cannot be written") from error
+
+    def _remount(self, volume: Volume, action: Action) -> Done:
+        (old,) = action.mounts
+        versions = self._brand.versions
+        if action.address != old.address or action.renews:  # nothing else is to change
+            versions = tuple(dict.fromkeys((old.version, *versions)))
+        # Nothing is taken down until there is something to put in its place.
+        finding = self._examine(volume, action.address, versions)
+        claim = self._claims.by_path.get(old.mountpoint)
+        ours = action.asked or bool(claim and claim.covers(old))
+        self._vacate(volume, old, action.force)
+        try:
+            if volume.name in self._claims.stopped:  # that may have taken minutes
+                finding = self._examine(volume, action.address, versions, finding.identity)
+            done = self._mount(volume, action.address, finding, ours)
+        except GuestinitError as error:
+            # Back to the old address, and to the old options in case the new ones are the fault.
+            former = volume._replace(mode=claim.mode, options=claim.options) if claim else volume
+            try:
+                there = self._examine(former, old.address, versions, finding.identity)
+                self._mount(former, old.address, there, ours)
+            except GuestinitError:
+                stopped = volume.name in self._claims.stopped
+                services = ", and its services stay stopped until it mounts" if stopped else ""
+                raise GuestinitError(f"{error}; it is now unmounted{services}") from error
+            self._start(volume)
+            raise DisruptedError(f"{error}; it is mounted from {old.address} as before") from error
+        return done
+
+    def _vacate(self, volume: Volume, mount: Mount, force: bool) -> None:
+        try:
+            return self._unmount(mount, force=False)
+        except (BusyError, HungError) as error:
+            if force:
+                return self._unmount(mount, force=True)
+            if isinstance(error, HungError) or not (volume.hooks and volume.hooks.stop):
+                raise
+        self._claims.set_stopped(volume.name, True)
+        try:
+            self._hook(volume, "stop")
+            self._unmount(mount, force=False)
+        except GuestinitError as error:
+            self._start(volume)
+            raise DisruptedError(f"{error}; it is still mounted, and was started again") from error
+
+    def _start(self, volume: Volume) -> None:
+        if volume.name in self._claims.stopped:
+            self._hook(volume, "start")
+            self._claims.set_stopped(volume.name, False)
+
+    def _hook(self, volume: Volume, which: str) -> None:
+        if volume.hooks and (argv := getattr(volume.hooks, which)):
+            task = f"the {which} hook of {volume.name}"
+            result = child.run(argv, volume.hooks.timeout, task, grace=_HOOK_GRACE)
+            if result.status:
+                raise GuestinitError(f"{task} exited with {result.status}: {result.output[-200:]}")
+
+    def _examine(
+        self,
+        volume: Volume,
+        address: str,
+        versions: tuple[int, ...],
+        expected: Optional[Identity] = None,
+    ) -> Finding:
+        question = export_question(volume, address, versions)
+        with closing(Server(address, volume.port)) as server:
+            finding = server.answer(question, expected, lambda: None, _TIMEOUT)
+        if finding.offer is None or (expected and finding.verdict is not Verdict.SAME):
+            raise GuestinitError(f"{address}: {finding.detail}")
+        return finding
+
+    def _mount_at(self, path: str) -> Optional[Mount]:
+        return next((m for m in reversed(self._brand.observe().nfs) if m.mountpoint == path), None)

@@ -1,0 +1,141 @@
+"""Starts the plan's actions, one per mountpoint, and backs off from those that fail."""
+
+import math
+import time
+from collections.abc import Callable, Container, Sequence
+from concurrent.futures import Future
+from functools import partial
+from typing import NamedTuple, Optional
+
+from guestinit.errors import BusyError, HungError
+from guestinit.plan import Action, Decision
+from guestinit.runtime.jobs import Jobs
+from guestinit.runtime.logs import cause
+from guestinit.volumes.apply import DisruptedError, Done, Performer
+
+_MOST_AT_ONCE = 64
+_FORGET = 300  # seconds after which a failure that was never retried is dropped
+
+
+class _Failure(NamedTuple):
+    attempt: object
+    error: BaseException
+    streak: int
+    retry_at: float
+
+    def __str__(self) -> str:
+        return cause(self.error)
+
+
+def _attempt(decision: Decision, action: Action) -> object:
+    """A failure holds back only the very same thing."""
+    return action.kind, action.address, action.asked, decision.volume
+
+
+def _addresses(action: Action) -> set[str]:
+    return {action.address, *(mount.address for mount in action.mounts)}
+
+
+def _clash(one: Action, other: Action) -> bool:
+    """A move takes every transport at an address, so nothing else may be making one there."""
+    kinds = {one.kind, other.kind}
+    return "move" in kinds and "start" not in kinds and bool(_addresses(one) & _addresses(other))
+
+
+class Dispatcher:
+    def __init__(
+        self,
+        performer: Performer,
+        wake: Callable[[], None],
+        ended: Callable[[Decision, Action, Optional[Done]], None],
+    ) -> None:
+        self.running: dict[str, Decision] = {}  # by mountpoint
+        self._performer = performer
+        self._jobs = Jobs(wake)
+        self._ended = ended
+        self._failures: dict[str, _Failure] = {}
+        self._next_due = math.inf
+
+    def collect(self) -> bool:
+        return self._jobs.collect()
+
+    def start(self, decisions: Sequence[Decision], occupied: Container[str]) -> list[Decision]:
+        """Returns those that it has started."""
+        started = []
+        now, self._next_due = time.monotonic(), math.inf
+        self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _FORGET}
+        for decision in decisions:
+            path, action = decision.mountpoint, decision.action
+            if action is None or path in self.running or path in occupied:
+                continue
+            if len(self.running) >= _MOST_AT_ONCE:
+                break
+            failure = self._failure(decision)
+            if failure and now < failure.retry_at:
+                self._next_due = min(self._next_due, failure.retry_at)
+            elif not any(d.action and _clash(action, d.action) for d in self.running.values()):
+                self.running[path] = decision
+                work = partial(self._performer.perform, action, decision.volume)
+                self._jobs.start(path, work, partial(self._finish, decision, action))
+                started.append(decision)
+        return started
+
+    def next_due(self) -> float:
+        return self._next_due
+
+    def retry_now(self) -> None:
+        self._failures = {
+            p: f._replace(retry_at=time.monotonic()) for p, f in self._failures.items()
+        }
+
+    def failure_of(self, mountpoint: str) -> Optional[str]:
+        failure = self._failures.get(mountpoint)
+        return str(failure) if failure else None
+
+    def show(self, decision: Decision) -> Decision:
+        """The decision as an operator should see it, given what is under way and what failed."""
+        path = decision.mountpoint
+        shown = self.running.get(path, decision)
+        failure, action = self._failure(shown), shown.action
+        if failure is None or action is None:
+            return shown
+        if action.kind == "mount":
+            return shown._replace(reason=str(failure), next="guestinit doctor")
+        if action.kind == "move":
+            return shown._replace(reason=f"the move to {action.address} is not done: {failure}")
+        if action.kind == "start":
+            step = "correct the start hook; it is tried again"
+            return shown._replace(state="blocked", reason=str(failure), next=step)
+        reason = f"{shown.reason}: {failure}"
+        step = f"stop what uses {path}; it is tried again"
+        if action.kind == "unmount" or shown.state in ("mounted", "stale"):
+            return shown._replace(reason=reason, next=step)
+        if isinstance(failure.error, HungError):
+            command = f"guestinit remount --force {shown.name}"
+            step = f"bring the old server back, or accept the loss: {command}"
+        elif not isinstance(failure.error, BusyError):
+            step = f"remove the cause, then: guestinit remount {shown.name}"
+        reason = (
+            f"it must be remounted from {action.address} ({shown.reason}), but {failure}; {step}"
+        )
+        return shown._replace(state="blocked", reason=reason, next=step)
+
+    def _failure(self, decision: Decision) -> Optional[_Failure]:
+        failure = self._failures.get(decision.mountpoint)
+        if failure and decision.action and failure.attempt == _attempt(decision, decision.action):
+            return failure
+        return None
+
+    def _finish(self, decision: Decision, action: Action, outcome: "Future[Done]") -> None:
+        path, earlier = decision.mountpoint, self._failure(decision)
+        del self.running[path]
+        self._failures.pop(path, None)
+        if error := outcome.exception():
+            count = earlier.streak + 1 if earlier else 1
+            if isinstance(error, DisruptedError):
+                delay = min(60 * 4 ** min(count, 4), 3600)
+            else:
+                delay = min(2 ** min(count - 1, 6), 5 if isinstance(error, BusyError) else 60)
+            retry_at = time.monotonic() + delay
+            self._failures[path] = _Failure(_attempt(decision, action), error, count, retry_at)
+        self._ended(decision, action, None if error else outcome.result())

@@ -1,0 +1,144 @@
+"""The directories that volumes are mounted on."""
+
+import os
+import stat
+from collections.abc import Collection, Container
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+from guestinit.brands.base import Brand
+from guestinit.errors import GuestinitError
+from guestinit.inputs.paths import mountpoint_fault
+from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted, ancestors
+from guestinit.runtime import child, folders
+
+_TIMEOUT = 5
+_MOST_LINKS = 40
+_MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
+
+
+class Prepared(NamedTuple):
+    made: bool
+    files: tuple[str, ...]  # some of what was there already
+
+
+def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) -> Wanted:
+    """Follows symlinks in mountpoints, and judges each by where it really is."""
+    remote = _remote(table)
+    volumes: dict[str, Volume] = {}
+    invalid = []
+    for volume in wanted.volumes:
+        path, links = follow(volume.mountpoint, remote)
+        fault = None if path == volume.mountpoint else mountpoint_fault(path)
+        if doubtful := next((link for link in links if not _is_roots(link)), None):
+            fault = f"a user other than root could have made {doubtful}"
+        if path in volumes:
+            fault = f"{volumes[path].name} is already mounted on {path}"
+        if fault:
+            reason = f"{volume.mountpoint} leads to {path} by a symlink: {fault}"
+            place = volume.mountpoint if doubtful else path
+            invalid.append(InvalidVolume(volume.name, place, volume.origin, reason))
+        else:
+            volumes[path] = (
+                volume if path == volume.mountpoint else volume._replace(mountpoint=path)
+            )
+    wanted = wanted._replace(
+        volumes=tuple(volumes.values()),
+        invalid=(*wanted.invalid, *invalid),
+        problems=(*wanted.problems, *(Problem(entry.name, entry.reason) for entry in invalid)),
+    )
+    return wanted._replace(problems=(*wanted.problems, *_abandoned(displaced, wanted, table)))
+
+
+def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) -> list[Problem]:
+    """The mountpoints that we took from the platform, and on which nothing is or will be."""
+    if not wanted.complete:
+        return []  # which the status already says
+    covered = {
+        each.mountpoint for some in (wanted.volumes, wanted.invalid, table.nfs) for each in some
+    }
+    return [
+        Problem(
+            f"vfstab {path}",
+            "guestinit turned the platform's line off, and no volume is listed there now; list it "
+            "again, or in /etc/vfstab turn the line back on or delete the note above it",
+        )
+        for path in sorted(displaced)
+        if follow(path, _remote(table))[0] not in covered
+    ]
+
+
+def _remote(table: MountTable) -> set[str]:
+    others = {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
+    return others | {mount.mountpoint for mount in table.nfs}
+
+
+def _is_roots(link: str) -> bool:
+    """Whoever can write to a folder on the way could have moved one of root's links there."""
+    try:
+        own, *above = map(os.lstat, (link, *ancestors(link)))
+    except OSError:
+        return False
+    is_closed = all(not each.st_mode & 0o022 or each.st_mode & stat.S_ISVTX for each in above)
+    return is_closed and all(each.st_uid == 0 for each in (own, *above))
+
+
+def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
+    """The real path, and the links on the way. Reads nothing remote, since that could block."""
+    resolved: list[str] = []
+    ahead = path.split("/")[::-1]
+    links: list[str] = []
+    while ahead:
+        part = ahead.pop()
+        if part == "..":
+            del resolved[-1:]
+        elif part not in ("", "."):
+            resolved.append(part)
+            prefixes = ["/" + "/".join(resolved[: n + 1]) for n in range(len(resolved))]
+            if len(links) < _MOST_LINKS and not any(prefix in remote for prefix in prefixes):
+                with suppress(OSError):
+                    target = os.readlink(prefixes[-1])
+                    links.append(prefixes[-1])
+                    resolved = [] if target.startswith("/") else resolved[:-1]
+                    ahead += target.split("/")[::-1]
+    return "/" + "/".join(resolved), links
+
+
+def prepare(brand: Brand, path: str) -> Prepared:
+    """Makes the directory, and seals it, so that nothing lands there while the volume is absent."""
+    try:
+        try:
+            prepared = child.call(partial(_make, path), _TIMEOUT, f"preparing {path}")
+        except PermissionError:
+            raise GuestinitError(
+                f"cannot create {path}: its parent is sealed, or on a volume that refuses root"
+            ) from None
+        brand.seal(path, True)
+    except OSError as error:
+        raise GuestinitError(f"cannot use {path} as a mountpoint: {error.strerror}") from error
+    return prepared
+
+
+def release(brand: Brand, path: str, made: bool) -> None:
+    """Removes at most an empty directory that we made."""
+    with suppress(OSError):
+        brand.seal(path, False)
+        if made:
+            child.call(partial(_remove, path), _TIMEOUT, f"removing {path}")
+
+
+def _make(path: str) -> Prepared:
+    # A link on a volume, or one made since the plan, could lead anywhere.
+    if (real := os.path.realpath(path)) != path:
+        raise GuestinitError(f"{path} leads to {real} by a symlink that cannot be trusted")
+    made = not os.path.isdir(path)
+    os.umask(0o022)
+    with folders.opened(path, make=True) as folder, os.scandir(folder) as entries:
+        return Prepared(made, tuple(entry.name for _, entry in zip(range(3), entries)))
+
+
+def _remove(path: str) -> None:
+    parent, name = os.path.split(path)
+    with folders.opened(parent, to_read=False) as folder:
+        os.rmdir(name, dir_fd=folder)

@@ -1,0 +1,91 @@
+"""Keeps track of how long each volume has been in trouble, and records what changed."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Callable, Optional
+
+from guestinit.model import Mount, Volume
+from guestinit.plan import Action, Decision
+
+# Leases are 90 s on Linux and illumos, and the last renewal may have been a minute earlier.
+_LOCKS_SAFE_FOR = 15
+_PAST_TENSE = {
+    "mount": "mounted",
+    "unmount": "unmounted",
+    "remount": "remounted",
+    "start": "started",
+}
+
+
+class Outages:
+    def __init__(self, record: Callable[..., None], has_locks: Callable[[Mount], bool]) -> None:
+        self.trouble: dict[str, float] = {}  # since when each volume has needed an address
+        self.moves: Counter[str] = Counter()
+        self.stall_seconds: dict[str, float] = {}
+        self._add_event = record
+        self._has_locks = has_locks
+
+    def follow(
+        self,
+        decisions: Sequence[Decision],
+        silent_since: Callable[[Mount], Optional[float]],
+        record: bool,
+    ) -> list[Mount]:
+        """Returns the mounts whose server has just come back where it was."""
+        before, self.trouble = self.trouble, {}
+        back = []
+        for decision in decisions:
+            name, mount, since = decision.name, decision.mount, before.get(decision.name)
+            if since is None and decision.trouble:
+                self.trouble[name] = (mount and silent_since(mount)) or time.monotonic()
+            elif since is not None and (
+                decision.trouble is not False or decision.state == "moving"
+            ):
+                self.trouble[name] = since
+            elif since is not None and mount and decision.volume and record:
+                why = f"{mount.address} answers again{self._about_locks(mount, since)}"
+                self._record("recovered", name, why, since)
+                back.append(mount)
+        return back
+
+    def reclaiming(self, name: str, address: str) -> None:
+        why = f"{address} has restarted, so its version 3 locks are being reclaimed"
+        self._add_event("reclaiming", name, why)
+
+    def acted(self, decision: Decision, action: Action, volumes: Sequence[Volume]) -> None:
+        """`volumes` are the wanted ones, since a move takes along those that share a server."""
+        name, why = decision.name, f"to {action.address} ({action.why})"
+        if action.kind == "move":
+            moved = {mount.mountpoint: mount for mount in action.mounts}
+            for volume in volumes:
+                if mount := moved.get(volume.mountpoint):
+                    since = self.trouble.get(volume.name)
+                    locks = self._about_locks(mount, since, moved=True)
+                    self._moved("moved", volume.name, why + locks, action.address)
+        elif action.kind == "remount" and action.mounts[0].address != action.address:
+            self._moved("remounted", name, why, action.address)
+        else:
+            if action.kind != "unmount":
+                self.trouble.pop(name, None)
+            why = f"{decision.mountpoint} from {action.address}: {action.why}"
+            self._add_event(_PAST_TENSE[action.kind], name, why, address=action.address)
+
+    def _about_locks(self, mount: Mount, since: Optional[float], moved: bool = False) -> str:
+        is_long = since is not None and time.monotonic() - since > _LOCKS_SAFE_FOR
+        if mount.version == 4 and is_long and self._has_locks(mount):
+            return "; locks may be lost, if the outage outlasted the server's lease"
+        if mount.version == 3 and moved and self._has_locks(mount):
+            return "; version 3 locks may be lost if the server restarted, or else never released"
+        return ""
+
+    def _moved(self, kind: str, name: str, why: str, address: str) -> None:
+        self.moves[name] += 1
+        self._record(kind, name, why, self.trouble.pop(name, None), address=address)
+
+    def _record(
+        self, kind: str, name: str, why: str, since: Optional[float], **fields: object
+    ) -> None:
+        stalled = None if since is None else time.monotonic() - since
+        self.stall_seconds[name] = self.stall_seconds.get(name, 0) + (stalled or 0)
+        self._add_event(kind, name, why, stalled, **fields)

@@ -1,0 +1,59 @@
+"""When the servers are asked, on a clock that the test moves."""
+
+import threading
+from types import SimpleNamespace
+
+import pytest
+
+from guestinit.model import Finding, Mount, Question, Verdict
+from guestinit.volumes import prober as prober_module
+from guestinit.volumes.prober import Prober
+
+FIRST, SECOND = "192.0.2.1", "192.0.2.2"
+
+
+class Watch:
+    """Two mounts, each on a server of its own."""
+
+    def __init__(self, monkeypatch):
+        self.now, self.silent = 100, set()
+        self._answered = threading.Semaphore(0)
+        self._asked = []
+        monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
+        monkeypatch.setattr(Prober, "_probe", self._probe)
+        memory = SimpleNamespace(identity=lambda _: None)
+        self.prober = Prober(None, memory, self._answered.release, None)
+        mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
+        self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
+
+    def _probe(self, line, _server, questions, _timeout):
+        self._asked.append(line.address)
+        verdict = Verdict.SILENT if line.address in self.silent else Verdict.SAME
+        return dict.fromkeys(questions, Finding(verdict))
+
+    def asked_at(self, now):
+        self.now, self._asked = now, []
+        self.prober.ask()
+        for _ in range(len(self.prober._jobs)):
+            assert self._answered.acquire(timeout=30)
+        self.prober.collect()
+        return sorted(self._asked)
+
+
+@pytest.fixture
+def watch(monkeypatch):
+    watch = Watch(monkeypatch)
+    assert watch.asked_at(100) == [FIRST, SECOND]
+    return watch
+
+
+def test_a_slow_server_is_no_reason_to_ask_the_others(watch):
+    watch.prober.hurry_the_stalled({f"/mnt/{FIRST}"})
+    assert [watch.asked_at(now) for now in (102, 103, 110)] == [[FIRST], [], [FIRST, SECOND]]
+
+
+def test_a_new_silence_has_the_others_asked_once(watch):
+    watch.silent.add(FIRST)
+    watch.prober.hurry_the_stalled({f"/mnt/{FIRST}"})
+    asked = [watch.asked_at(now) for now in (102, 102.1, 104, 106)]
+    assert asked == [[FIRST], [SECOND], [FIRST], [FIRST]]
