@@ -4,16 +4,17 @@ import os
 import subprocess
 from pathlib import Path
 
-from guestinit import control
+from guestinit.agent import control
 
 REFUSING = """
 [metadata]
-burst = 200
+burst = 1000
 refill = 1
 [cloudapi]
 url = "https://127.0.0.1:8443"
 account = "acme"
 key = "missing.key"
+burst = 1000
 """
 
 

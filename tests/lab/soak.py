@@ -39,7 +39,7 @@ class Soak:
             self.counts[event.__name__] += 1
             event(self.random.choice(scenario.volumes))
             time.sleep(self.random.uniform(0, 1.5))
-            if number % EVENTS_A_ROUND == 0 or number == events:
+            if number % EVENTS_A_ROUND == 0 or number in (events // 2, events):
                 self.heal()
                 say(f"soak: {number} of {events} events; {self.samples[-1]}")
         assert "a pass failed" not in lab.daemon.log()
@@ -96,7 +96,7 @@ class Soak:
         return {kind: min(look[kind] for look in looks) for kind in looks[0]}
 
     def check_flat(self):
-        first, *_, last = 2 * [s for s in self.samples if s["pid"] == self.samples[-1]["pid"]]
+        first, *_, last = [s for s in self.samples if s["pid"] == self.samples[-1]["pid"]]
         assert last["KiB"] < first["KiB"] * 1.15, (first, last)
         for kind in ("descriptors", "threads", "children"):
             assert last[kind] <= first[kind] + 3, (first, last)

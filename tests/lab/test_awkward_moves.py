@@ -1,6 +1,10 @@
 """Moves that could send a mount to the wrong server, or leave it hanging."""
 
+import time
+
 import pytest
+
+from tests.lab.servers import LEASE
 
 STRATEGIES = ["repoint", "redirect"]
 
@@ -118,6 +122,39 @@ def test_two_volumes_trade_addresses(lab, scenario):
         holder.wait()
         assert (holder.output(), volume.export.read("held")) == ("", "one\ntwo\n")
     assert events(lab, "remounted") == 0
+
+
+@pytest.mark.slow
+@pytest.mark.reboots
+@pytest.mark.xfail(
+    strict=True, raises=AssertionError, reason="nothing keeps the kernel from a stranger yet"
+)
+def test_two_volumes_trade_addresses_with_version_4_files_open(lab, scenario):
+    """The trade is announced only after a lease has been renewed, so the race is always run."""
+    lab.configure("[metadata]\ninterval = 5\n")
+    a, b = volumes = scenario.add("a", "vers=4"), scenario.add("b", "vers=4")
+    scenario.start(writers=False)
+    lab.spoiled = True  # an unmount would wait for the wrong server
+    script = (
+        "exec 3>>{0}/held; echo one >&3; sync; touch /tmp/{1}; {2}; echo two >&3; sync {0}/held"
+    )
+    pause = "until [ -e /tmp/go ]; do sleep 0.5; done"
+    holders = [lab.spawn(script.format(v.mountpoint, v.name, pause)) for v in volumes]
+    lab.wait_until(lambda: all(lab.exists(f"/tmp/{v.name}") for v in volumes))
+
+    of_a, of_b = a.server.address, b.server.address
+    a.server.remove_address()
+    b.server.move(of_a), a.server.move(of_b)
+    time.sleep(2 * LEASE)
+    for volume in volumes:
+        scenario.announce(volume, volume.server.address)
+    for volume in volumes:
+        scenario.arrived(volume)
+
+    lab.write("/tmp/go", "")
+    for holder, volume in zip(holders, volumes):
+        holder.wait()
+        assert (holder.output(), volume.export.read("held")) == ("", "one\ntwo\n")
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)

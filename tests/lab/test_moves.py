@@ -49,6 +49,24 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
     scenario.verify()
 
 
+def test_a_planned_move_is_found_by_polling_alone(lab, scenario, volumes):
+    lab.configure("[metadata]\ninterval = 5\n")
+    lab.dns.set_ttl(5)
+    scenario.start()
+
+    old = [volume.server.address for volume in volumes]
+    for volume, subnet in zip(volumes, cycle(["main", "other"])):
+        scenario.announce(volume, volume.server.add_address(subnet=subnet))
+    for volume in volumes:
+        scenario.arrived(volume)
+    assert "does not answer" not in lab.daemon.log()
+
+    for volume, address in zip(volumes, old):
+        volume.server.remove_address(address)
+        volume.writer.wait_for_progress()
+    scenario.verify()
+
+
 @pytest.mark.parametrize("strategy", ["repoint", "redirect"])
 def test_a_write_that_the_server_is_busy_with_survives_a_planned_move(lab, scenario, strategy):
     lab.configure(f'strategy = "{strategy}"')

@@ -92,9 +92,16 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
 @pytest.mark.slow
 def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     export = lab.server().export()
-    places = [export.source, export.server.add_address()]
+    source, first, second = export.source, export.server.address, export.server.add_address()
     lab.write("/tmp/selfcheck.py", SELFCHECK.read_text())
-    result = lab.run(["python3", "/tmp/selfcheck.py", "--brand", brand, *places], timeout=240)
-    assert result.stdout.count("\nok ") == 6, result.stdout
+    person = "until [ -e /tmp/gone ]; do sleep 0.2; done; echo"
+    check = lab.spawn(
+        f"({person}) | python3 /tmp/selfcheck.py --brand {brand} --dead {source} {second}"
+    )
+    lab.wait_until(lambda: "Enter" in check.output() or "FAILED" in check.output(), "it", 180)
+    export.server.remove_address(first)
+    lab.write("/tmp/gone", "")
+    check.wait(120)
+    assert check.output().count("ok      ") == 7, check.output()
     assert (lab.mounts(), export.listdir()) == ({}, [])
     assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]
