@@ -57,7 +57,7 @@ class Identities:
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
         known = self._known.get(volume.name)
-        if action.finding and action.finding.identity:
+        if action.finding and action.finding.identity and action.finding.verdict.is_acceptable:
             self.learn(volume.name, volume.export, action.finding.identity, None)
         elif known and action.kind == "remount" and not (action.asked or action.renews):
             self._known[volume.name] = known._replace(device=None)

@@ -145,3 +145,17 @@ def test_a_complaint_names_its_volume(guest, caplog, name):
     guest.move_server(A, B, keeps_old=True)
     guest.run()
     assert f"{name}: blocked: it must be remounted" in caplog.text
+
+
+def test_a_failed_mount_of_another_volume_does_not_cost_the_notes_of_ours(guest):
+    disk = mounted(guest)
+    guest.kill()
+    guest.mounts.clear()
+    guest.serve("stranger", B, number=9)
+    guest.names["data"] = B
+    guest.fault = lambda step: step == "before mount" and fail()
+    assert guest.run() == []
+    guest.fault, guest.names["data"] = lambda _: None, A
+    guest.turn()
+    guest.sources_fail = True  # so only the notes can vouch for it
+    assert (guest.run(), guest.top(guest.path("data")).disk) == (["mount"], disk)

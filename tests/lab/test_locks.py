@@ -41,7 +41,6 @@ def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
         scenario.add(f"v{version}", f"vers={version}", server.export(f"/exports/{version}"), True)
         for version in ("3", "4.0", "4.2")
     ]
-    server.restart()  # Ganesha notes no client while it runs without a grace period
     scenario.start()
 
     for move in (True, False):

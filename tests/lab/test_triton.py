@@ -36,11 +36,14 @@ class StorageVm:
         self.lab, self.uuid = lab, uuid.uuid4()
         self.server = lab.server("ganesha")
         self.export = self.server.export(f"/zones/{self.uuid}/data")
-        self.reboot()  # Ganesha notes no client while it runs without a grace period
+        self.announce()
+
+    def announce(self):
+        self.lab.dns.set(f"{self.uuid}.{DOMAIN}", self.server.address)
 
     def reboot(self, move=False):
         self.server.restart(move, new_fsid=True)
-        self.lab.dns.set(f"{self.uuid}.{DOMAIN}", self.server.address)
+        self.announce()
 
     def takes_a_write(self, mountpoint, name):
         self.lab.run(f"echo {name} >{mountpoint}/{name}", timeout=GRACE + 60)
@@ -91,8 +94,6 @@ def test_a_kvm_guest(lab, tmp_path):
         "/mnt/three": "3",
     }
     assert "warn" not in lab.guestinit("doctor", check=True).stdout
-    for vm in vms.values():
-        vm.reboot()  # as in StorageVm
     writers = {name: lab.writer(f"/mnt/{name}") for name in vms}
 
     for move in (False, True):
@@ -141,7 +142,6 @@ def test_a_zone(lab, zone, brand):
     assert "warn" not in lab.guestinit("doctor", check=True).stdout
     lab.daemon.refresh()
 
-    vm.reboot()  # as in StorageVm
     writer = lab.writer("/mnt/data")
     vm.reboot()
     writer.wait_for_progress(timeout=GRACE + 60)
