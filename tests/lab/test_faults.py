@@ -98,6 +98,18 @@ def test_a_volume_with_another_mount_in_it_is_left_whole(lab, scenario):
     assert (inner.read("inner"), volume.export.listdir()) == ("kept", ["outer", "theirs"])
 
 
+def test_a_file_system_on_top_of_a_dropped_volume_keeps_its_files(lab, scenario):
+    volume = scenario.add()
+    scenario.start(writers=False)
+    lab.run("mount -t tmpfs theirs /mnt/data; echo kept >/mnt/data/file")
+
+    scenario.remove(volume)
+    lab.daemon.refresh()
+    assert "(tmpfs) is mounted on top" in lab.wait_for("data", "unmounting")["reason"]
+    assert lab.guestinit("shutdown").returncode == 3
+    assert lab.read("/mnt/data/file") == "kept\n"
+
+
 @pytest.mark.slow
 def test_one_mount_a_path_and_new_options_wait_for_a_clean_unmount(lab, scenario):
     """F14."""
