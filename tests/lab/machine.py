@@ -20,7 +20,9 @@ KERNEL_OPTIONS = (
     "console=ttyS0 root=/dev/nvme0n1 rootwait rw init=/lab-init panic=-1 mitigations=off "
     "loglevel=4 audit=0 no_timer_check tsc=reliable cryptomgr.notests init_on_alloc=0 nokaslr "
     # With fixed addresses, emulation translates a library once and not for every process.
-    "norandmaps systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0"
+    "norandmaps systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0 "
+    # Under emulation the kernel sometimes locks up. A panic ends QEMU, so nobody waits for it.
+    "softlockup_panic=1"
 )
 KEPT_CONSOLES = 20
 
@@ -76,6 +78,10 @@ def new_console_log():
     for old in sorted(folder.iterdir())[:-KEPT_CONSOLES]:
         old.unlink()
     return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
+
+
+def newest_console():
+    return max((cache_folder() / "consoles").glob("*"), default=None)
 
 
 class Machine:

@@ -3,10 +3,11 @@
 import contextlib
 
 import pytest
+from _pytest.runner import runtestprotocol
 
 from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
-from tests.lab.machine import host_lock
+from tests.lab.machine import host_lock, newest_console
 from tests.lab.waiting import LabError, say
 
 
@@ -38,6 +39,10 @@ class Keeper:
         self.lab = Lab(self.image)
         return self.lab
 
+    def has_locked_up(self):
+        console = newest_console()
+        return bool(console) and b"soft lockup" in console.read_bytes()
+
     def discard(self):
         if self.lab:
             self.lab.close()
@@ -51,11 +56,33 @@ class Keeper:
 KEEPER = pytest.StashKey[Keeper]()
 
 
+class AfterALockup:
+    """Runs a test once more, on a new guest, if the guest's kernel locked up under it."""
+
+    def pytest_runtest_protocol(self, item, nextitem):
+        if "lab" not in item.fixturenames:
+            return None
+        keeper = item.config.stash[KEEPER]
+        item.ihook.pytest_runtest_logstart(nodeid=item.nodeid, location=item.location)
+        reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        failed = [report for report in reports if report.failed]
+        if failed and not any(r.is_assertion for r in failed) and keeper.has_locked_up():
+            message = f"the guest's kernel locked up, so {item.name} runs again: {newest_console()}"
+            item.config.get_terminal_writer().line(f"\nlab: {message}")
+            keeper.discard()
+            reports = runtestprotocol(item, log=False, nextitem=nextitem)
+        for report in reports:
+            item.ihook.pytest_runtest_logreport(report=report)
+        item.ihook.pytest_runtest_logfinish(nodeid=item.nodeid, location=item.location)
+        return True
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: runs in the lab's guest; set by the `lab` fixture")
     config.addinivalue_line("markers", "reboots: loses the guest's spare servers, so it runs last")
     config.addinivalue_line("markers", "slow: left to `make test-slow`, to keep `make test` short")
     config.stash[KEEPER] = Keeper()
+    config.pluginmanager.register(AfterALockup())
 
 
 def pytest_sessionfinish(session):
@@ -80,8 +107,9 @@ def pytest_runtest_protocol(item):
 
 
 @pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item):
+def pytest_runtest_makereport(item, call):
     report = yield
+    report.is_assertion = bool(call.excinfo and call.excinfo.errisinstance(AssertionError))
     lab = item.config.stash[KEEPER].lab
     if report.failed and lab and "lab" in item.fixturenames:
         report.sections.append(("guest's console", str(lab.machine.console_log)))

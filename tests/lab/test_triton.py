@@ -67,7 +67,7 @@ def follow_the_guide(vm, folder):
 
 def migrates_under_an_open_file(lab, vm, name):
     holder = lab.spawn(f"exec sleep 600 3</mnt/{name}/records")
-    lab.wait_until(lambda: lab.exists(f"/proc/{holder.pid}/fd/3"))
+    lab.wait_until(lambda: lab.read(f"/proc/{holder.pid}/comm") == "sleep\n")
     before = len(lab.events())
     vm.server.migrate()
     lab.wait_until(lambda: f"sleep ({holder.pid})" in lab.wait_for(name, "stale")["reason"])
@@ -171,6 +171,7 @@ def test_on_stale_remounts_any_export_through_its_hooks_and_only_if_it_is_set(la
     hooked.export.write("file", "kept")
     scenario.start(writers=False)
     holder = lab.spawn("exec sleep 600 3</mnt/hooked/file")
+    lab.wait_until(lambda: lab.read(f"/proc/{holder.pid}/comm") == "sleep\n")
     stop = f"kill {holder.pid}; while [ -e /proc/{holder.pid} ]; do sleep 0.1; done"
     lab.configure(f"""
         [[volume]]
