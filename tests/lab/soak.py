@@ -85,6 +85,7 @@ class Soak:
             lab.dns.start()
         for volume in self.scenario.volumes:
             self.scenario.arrived(volume, timeout=150)
+        lab.daemon.refresh()  # a new process loads its libraries only at its first lookup
         self.samples.append(self.sample())
 
     def sample(self):
