@@ -1,23 +1,25 @@
-"""What the commands call. Each function loads only what it needs, so that they start fast."""
+"""What the commands call."""
 
 import time
 from collections.abc import Iterator
 from concurrent import futures
-from contextlib import contextmanager, suppress
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from contextlib import closing, contextmanager, suppress
+from typing import Any, Callable, Optional, cast
 
 from guestinit import brands, status
-from guestinit.agent import control
+from guestinit.agent import control, daemon, requests
+from guestinit.agent.loop import Agent
+from guestinit.agent.publish import Publisher
 from guestinit.config import Config
-from guestinit.errors import ConfigError, GuestinitError
-from guestinit.runtime import child, threads
+from guestinit.errors import GuestinitError
+from guestinit.runtime import child, jobs
+from guestinit.sources import Caller
 from guestinit.status import documents
-from guestinit.status.documents import Document
+from guestinit.status.documents import Explanation, Plan, Shutdown, Status
+from guestinit.volumes.claims import Claims
+from guestinit.volumes.shutdown import unmount_all
 
-if TYPE_CHECKING:
-    from guestinit.agent.loop import Agent
-
-Progress = Callable[[Document], None]
+Progress = Callable[[Status], None]
 
 _REFRESH_TIMEOUT = 45
 _PREVIEW_TIMEOUT = 30
@@ -25,15 +27,15 @@ _REMOUNT_TIMEOUT = 600  # hooks may be slow; every step has a deadline of its ow
 _MARGIN = 0.3  # seconds kept back from a timeout, for reporting and exiting
 
 
-def boot(config: Config, timeout: float, progress: Progress) -> Document:
+def boot(config: Config, timeout: float, progress: Progress) -> Status:
     return _carry_out(config, {"command": "boot"}, timeout, progress)
 
 
-def refresh(config: Config, progress: Progress) -> Document:
+def refresh(config: Config, progress: Progress) -> Status:
     return _carry_out(config, {"command": "refresh"}, _REFRESH_TIMEOUT, progress)
 
 
-def remount(config: Config, name: str, force: bool) -> Document:
+def remount(config: Config, name: str, force: bool) -> Status:
     request = {"command": "remount", "volume": name, "force": force}
     return _carry_out(config, request, _REMOUNT_TIMEOUT, lambda _: None)
 
@@ -43,12 +45,10 @@ def reload(config: Config) -> None:
 
 
 def run(load: Callable[[], Config]) -> None:
-    from guestinit.agent import daemon
-
     daemon.run(load)
 
 
-def plan(config: Config) -> Document:
+def plan(config: Config) -> Plan:
     with preview(config) as agent:
         addresses = agent.preview_addresses()
         problems = documents.problems(config, agent.wanted, addresses)
@@ -58,11 +58,9 @@ def plan(config: Config) -> Document:
         return documents.plan(agent.wanted, agent.plan.decisions, addresses, problems)
 
 
-def explain(config: Config, name: str) -> Document:
+def explain(config: Config, name: str) -> Explanation:
     with preview(config, thorough=True) as agent:
-        decision = next((d for d in agent.plan.decisions if d.name == name), None)
-        if decision is None:
-            raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
+        decision = requests.decision_on(agent, name)
         # A daemon also knows what it has tried.
         now = status.current(config)
         told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
@@ -82,17 +80,12 @@ def holders(config: Config, name: str) -> list[str]:
     return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
 
-def shutdown(config: Config, timeout: float) -> Document:
-    from guestinit.volumes.claims import Claims
-    from guestinit.volumes.shutdown import unmount_all
-
+def shutdown(config: Config, timeout: float) -> Shutdown:
     deadline = time.monotonic() + timeout - _MARGIN
     # A daemon would mount them again.
     with suppress(GuestinitError):
         control.ask(config.run_dir, {"command": "quit"}, timeout / 8)
-    lock, give_up = control.Lock(config.run_dir), time.monotonic() + timeout / 8
-    while not lock.hold() and time.monotonic() < give_up:
-        time.sleep(0.05)
+    control.lock(config.run_dir).hold(timeout / 8)  # until the process ends
     guest = brands.load(config)
     left = unmount_all(guest, Claims(config, guest.machine()), deadline - time.monotonic())
     volumes = [documents.volume_status(decision) for decision in left]
@@ -101,10 +94,10 @@ def shutdown(config: Config, timeout: float) -> Document:
 
 def _carry_out(
     config: Config, request: dict[str, Any], timeout: float, progress: Progress
-) -> Document:
+) -> Status:
     """Through the daemon if there is one, and else here."""
     deadline = time.monotonic() + timeout - _MARGIN
-    lock = control.Lock(config.run_dir)
+    lock = control.lock(config.run_dir)
     while not lock.hold():
         left = deadline - time.monotonic()
         if left <= 0:
@@ -112,11 +105,6 @@ def _carry_out(
         if answer := _delegate(config, {**request, "timeout": left}, progress):
             return answer
         time.sleep(0.1)
-
-    from guestinit.agent import requests
-    from guestinit.agent.loop import Agent
-    from guestinit.agent.publish import Publisher
-    from guestinit.sources import Caller
 
     caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
     agent = Agent(config, brands.load(config), caller)
@@ -135,35 +123,28 @@ def _carry_out(
         lock.release()
 
 
-def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Optional[Document]:
-    answer = threads.submit(lambda: control.ask(config.run_dir, request, request["timeout"] + 5))
+def _delegate(config: Config, request: dict[str, Any], progress: Progress) -> Optional[Status]:
+    answer = jobs.submit(lambda: control.ask(config.run_dir, request, request["timeout"] + 5))
     while not futures.wait([answer], 0.5).done:
         progress(status.current(config))
-    return answer.result()
+    return cast(Optional[Status], answer.result())
 
 
 @contextmanager
-def preview(config: Config, thorough: bool = False) -> Iterator["Agent"]:
+def preview(config: Config, thorough: bool = False) -> Iterator[Agent]:
     """An agent that has looked at everything and changed nothing.
 
     If `thorough`, it has also asked CloudAPI about volumes that no other source could follow.
     """
-    from guestinit.agent.loop import Agent
-    from guestinit.sources import Caller
-
-    agent = Agent(config, brands.load(config), Caller.COMMAND)
-    try:
-        since = agent.refresh()
-        _inform(agent, since)
+    with closing(Agent(config, brands.load(config), Caller.COMMAND)) as agent:
+        _inform(agent, since := agent.refresh())
         if thorough and config.cloudapi and any(map(agent.cannot_follow, agent.plan.decisions)):
             agent.sources.ask_cloudapi()
             _inform(agent, since)
         yield agent
-    finally:
-        agent.close()
 
 
-def _inform(agent: "Agent", since: float) -> None:
+def _inform(agent: Agent, since: float) -> None:
     agent.step(act=False)
     while not agent.is_informed(since) and time.monotonic() < since + _PREVIEW_TIMEOUT:
         agent.wait(since + _PREVIEW_TIMEOUT)

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, TypedDict
 
 NFS_PORT = 2049
 PORTMAPPER_PORT = 111
@@ -113,6 +113,13 @@ class Wanted(NamedTuple):
     # False while a list is unknown or has an entry with no usable name: then a volume's absence
     # proves nothing, and nothing is unmounted.
     complete: bool = True
+
+
+class Listing(TypedDict):
+    """One list's entry for a volume, as it was written."""
+
+    origin: str
+    fields: Mapping[str, object]
 
 
 class Candidate(NamedTuple):
@@ -228,6 +235,20 @@ class Finding(NamedTuple):
     detail: str = ""
     offer: Optional[Offer] = None
     identity: Optional[Identity] = None  # what was learned of the volume there
+
+
+class Move(NamedTuple):
+    mounts: tuple[Mount, ...]  # one group
+    address: str
+    planned: bool = False  # the old address still answers
+
+
+class AddressStatus(TypedDict):
+    address: str
+    interface: Optional[str]
+    kind: str
+    state: str
+    reason: Optional[str]
 
 
 class Check(NamedTuple):

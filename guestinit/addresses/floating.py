@@ -14,7 +14,7 @@ from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.sources import Sources
 
-_EVERY = 60
+_EVERY, _MOST_REST = 60, 5
 _SPACING = 0.2  # our own changes wake us too
 _PAST_TENSE = {"attach": "attached", "restore": "restored", "detach": "detached"}
 
@@ -33,11 +33,11 @@ def check_list(value: str) -> None:
 
 class Floating:
     def __init__(
-        self, config: Config, backend: str, record: Callable[..., None], wake: Callable[[], None]
+        self, config: Config, backend: str, record: Callable[..., None], jobs: Jobs
     ) -> None:
         self.addresses = Addresses(config, backend)
         self.outcome = Outcome()
-        self.jobs = Jobs(wake)
+        self._jobs, self._running = jobs, jobs.running("addresses")
         self._add_event = record
         self._inputs: Optional[Inputs] = None
         self._due = 0.0
@@ -46,8 +46,15 @@ class Floating:
     def hurry(self) -> None:
         self._due = min(self._due, self._ended + _SPACING)
 
+    def network_changed(self) -> None:
+        """Some guests' networks never stop changing, so passes that find nothing to do are kept
+        to a tenth of the time."""
+        is_idle = not (self.outcome.actions or self._running)
+        rest = min(9 * (self._ended - self._started), _MOST_REST) if is_idle and self._inputs else 0
+        self._due = min(self._due, self._ended + max(rest, _SPACING))
+
     def next_due(self) -> float:
-        return self._due if self.addresses.config.addresses_enabled and not self.jobs else math.inf
+        return math.inf if self._running else self._due
 
     def is_behind(self, since: float) -> bool:
         return self.addresses.config.addresses_enabled and self._started < since
@@ -55,9 +62,10 @@ class Floating:
     def start(self, current: Inputs, act: bool) -> None:
         if not (act and self.addresses.config.addresses_enabled):
             self.outcome, self._inputs, self._due = Outcome(), None, math.inf
-        elif not self.jobs and (current != self._inputs or time.monotonic() >= self._due):
+        elif not self._running and (current != self._inputs or time.monotonic() >= self._due):
             self._inputs, self._due, self._started = current, math.inf, time.monotonic()
-            self.jobs.start("addresses", partial(self.addresses.reconcile, *current), self._finish)
+            work = partial(self.addresses.reconcile, *current)
+            self._jobs.start("addresses", None, work, self._finish)
 
     def _finish(self, result: "Future[Outcome]") -> None:
         if error := result.exception():

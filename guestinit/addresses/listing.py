@@ -8,7 +8,7 @@ from typing import Any, Callable, NamedTuple, Optional
 from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, Floating, Status
 from guestinit.config import Entry
 from guestinit.inputs import values
-from guestinit.inputs.text import InputError, fold, load_objects, quote, trim
+from guestinit.inputs.text import InputError, about, fold, load_objects, quote, trim
 from guestinit.model import ADDRESSES_KEY, Problem
 from guestinit.runtime.terminal import printable
 
@@ -59,10 +59,8 @@ def parse(written: Mapping[str, object]) -> Floating:
     }
     parsed = {}
     for name in filter(fields.__contains__, parsers):
-        try:
+        with about(f"{name} "):
             parsed[name] = parsers[name](fields[name])
-        except InputError as error:
-            raise InputError(f"{name} {error}") from None
     entry = Floating(**parsed)
     if entry.gateway and entry.gateway.version != entry.address.version:
         raise InputError(f"gateway {entry.gateway} is not an IPv{entry.address.version} address")

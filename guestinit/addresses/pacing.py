@@ -2,10 +2,13 @@
 
 import random
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from typing import Optional
 
+from cachetools import LRUCache, TTLCache
+
 from guestinit.addresses.model import IP, Address, Failure, Placed
+from guestinit.runtime.backoff import doubling, in_proportion
 
 _FREE_CHANGES = 4  # a network manager that restarts may wipe an address more than once
 _LONGEST_PAUSE = 60
@@ -20,23 +23,17 @@ class Pacing:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._changes: dict[_Key, tuple[int, float]] = {}  # how many, and when the last was
-        self._failures: dict[_Key, tuple[Failure, float]] = {}  # the last, and when the first was
+        # How many changes there have been and when the last was; the last failure, and since when.
+        self._changes: TTLCache[_Key, tuple[int, float]] = TTLCache(1024, _CALM, clock)
+        self._failures: LRUCache[_Key, tuple[Failure, float]] = LRUCache(1024)
 
     def record(self, placed: Placed, failure: Optional[Failure]) -> None:
         key, now = _key(placed), self._clock()
         if failure is None or failure.touched:
-            count, last = self._changes.get(key, (0, now))
-            self._changes[key] = (count + 1 if now - last < _CALM else 1, now)
+            self._changes[key] = self._changes.get(key, (0, now))[0] + 1, now
         _, since = self._failures.pop(key, (None, now))
         if failure:
             self._failures[key] = (failure, since)
-
-    def keep(self, listed: Collection[Address]) -> None:
-        """Forgets every address but these."""
-        for memory in (self._changes, self._failures):
-            for key in [key for key in memory if key[0] not in listed]:
-                del memory[key]
 
     def failure(self, placed: Placed) -> Optional[Failure]:
         return self._failures.get(_key(placed), (None, 0))[0]
@@ -46,14 +43,14 @@ class Pacing:
         count, last = self._changes.get(_key(placed), (0, 0))
         if count < _FREE_CHANGES:
             return 0
-        length = min(2.0 ** min(count - _FREE_CHANGES, 10), _LONGEST_PAUSE)
+        length = doubling(count - _FREE_CHANGES + 1, 1, _LONGEST_PAUSE)
         return max(0, last + length - self._clock())
 
     def retry(self, placed: Placed) -> float:
         """Soon at first, as in a hand-over. Jitter parts two guests that want one address."""
         now = self._clock()
         _, since = self._failures.get(_key(placed), (None, now))
-        wait = min(max((now - since) / 10, 1), _LONGEST_RETRY) * random.uniform(0.5, 1.5)
+        wait = in_proportion(0.4 * (now - since), 1, _LONGEST_RETRY) * random.uniform(0.5, 1.5)
         return max(wait, self.pause(placed))
 
 

@@ -2,9 +2,10 @@
 
 import contextlib
 import ipaddress
+import pkgutil
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, cast
 
 from guestinit.addresses import listing, nics, plan
 from guestinit.addresses.backend import Backend
@@ -14,15 +15,16 @@ from guestinit.addresses.pacing import Pacing
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.inputs.text import InputError
-from guestinit.model import ADDRESSES_KEY, Problem
+from guestinit.model import ADDRESSES_KEY, AddressStatus, Problem, is_address
 
 NOT_ON_LX = "the platform does not let an LX zone change its addresses; use a VM or a native zone"
+_BACKENDS = {"ipadm": "ipadm:Ipadm", "netlink": "linux.backend:Netlink"}  # loaded when needed
 _RETRY = 10
 _ROUNDS = 4  # attach, detach, attach what had to leave first, and look once more
 
 
 class Outcome(NamedTuple):
-    statuses: tuple[dict[str, Optional[str]], ...] = ()
+    statuses: tuple[AddressStatus, ...] = ()
     actions: tuple[dict[str, str], ...] = ()  # "attach", "restore" or "detach"
     problems: tuple[Problem, ...] = ()
     retry: Optional[float] = None  # seconds until another pass may achieve more
@@ -73,10 +75,13 @@ class Addresses:
     ) -> Outcome:
         if not self.config.addresses_enabled:
             return Outcome()
-        work = _Pass(self._read(listed, act), nics.read(described), _parse_servers(servers))
+        # A zone may know a server by name alone.
+        addresses = set(map(ipaddress.ip_address, filter(is_address, servers)))
+        work = _Pass(self._read(listed, act), nics.read(described), addresses)
         if self._backend_name == "none":
             return _refusal(work, NOT_ON_LX, None)
-        backend = self._backend = self._backend or _load(self._backend_name)
+        kind = pkgutil.resolve_name(f"guestinit.addresses.{_BACKENDS[self._backend_name]}")
+        backend = self._backend = self._backend or kind()
         try:
             return self._apply(backend, work) if act else self._foresee(backend, work)
         except (GuestinitError, OSError) as error:
@@ -112,7 +117,6 @@ class Addresses:
         return self._report(backend, work, planned)
 
     def _apply(self, backend: Backend, work: _Pass) -> Outcome:
-        self._pacing.keep({entry.address for entry in work.listing.wanted.values()})
         tried: set[IP] = set()
         judged = False
         for round_ in range(1, _ROUNDS + 1):
@@ -164,7 +168,7 @@ class Addresses:
             elif held.address.ip in work.stuck:
                 explain(held.address.ip, "detaching", work.stuck[held.address.ip])
         return Outcome(
-            tuple(status._asdict() for status in statuses.values()),
+            tuple(cast(AddressStatus, status._asdict()) for status in statuses.values()),
             tuple(work.actions),
             tuple(dict.fromkeys(problems)),
             min(retries, default=None),
@@ -201,25 +205,8 @@ def _refusal(work: _Pass, reason: str, retry: Optional[float]) -> Outcome:
         for entry in work.listing.wanted.values()
     ]
     problems = (Problem("addresses", reason),) if blocked or retry else ()
-    statuses = tuple(status._asdict() for status in (*blocked, *work.listing.invalid.values()))
+    statuses = tuple(
+        cast(AddressStatus, status._asdict())
+        for status in (*blocked, *work.listing.invalid.values())
+    )
     return Outcome(statuses, tuple(work.actions), work.listing.problems + problems, retry)
-
-
-def _parse_servers(servers: Collection[str]) -> set[IP]:
-    found = set()
-    for server in servers:
-        with contextlib.suppress(ValueError):  # a zone may know a server by name alone
-            found.add(ipaddress.ip_address(server))
-    return found
-
-
-def _load(name: str) -> Backend:
-    if name == "ipadm":
-        from guestinit.addresses.ipadm import Ipadm
-
-        return Ipadm()
-    if name == "netlink":
-        from guestinit.addresses.linux.backend import Netlink
-
-        return Netlink()
-    raise ValueError(f"unknown address backend {name}")

@@ -8,42 +8,15 @@ from pathlib import Path
 from typing import Any, Optional
 
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.runtime import locks
+from guestinit.runtime.locks import Lock
 
 _LOCK, _SOCKET = "lock", "control/sock"
 _LINK = "control.sock"  # commands connect here, where an older daemon has the socket itself
 _MOST_BYTES = 4096
 
 
-class Lock:
-    """Ends with its process."""
-
-    def __init__(self, run_dir: Path) -> None:
-        self._path = run_dir / _LOCK
-        self._descriptor: Optional[int] = None
-
-    def hold(self) -> bool:
-        """Takes it if it is free. Call it again and again: a deleted lock excludes nobody."""
-        if self._descriptor is not None:
-            with suppress(OSError):
-                if os.path.samestat(os.fstat(self._descriptor), self._path.stat()):
-                    return True
-            self.release()
-        try:
-            descriptor = locks.open_lock(self._path)
-        except OSError:
-            # On a disk that takes no file, every copy settles on the same folder.
-            descriptor = os.open(next(filter(Path.is_dir, self._path.parents)), os.O_RDONLY)
-        if not locks.acquire(descriptor):
-            os.close(descriptor)
-            return False
-        self._descriptor = descriptor
-        return True
-
-    def release(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-        self._descriptor = None
+def lock(run_dir: Path) -> Lock:
+    return Lock(run_dir / _LOCK)
 
 
 class Listener:

@@ -15,6 +15,7 @@ from guestinit.agent.publish import Publisher
 from guestinit.config import Config
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.runtime import child
+from guestinit.runtime.locks import Lock
 from guestinit.runtime.logs import cause
 from guestinit.sources import Caller
 
@@ -33,19 +34,18 @@ def run(load: Callable[[], Config]) -> None:
     for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda number, _: signals.add(number))
     _notify("READY=1")
-    lock = control.Lock(config.run_dir)
+    lock = control.lock(config.run_dir)
     # `boot` may be at work, and what it notes must be read after it has finished.
-    while not lock.hold():
+    while not lock.hold(0.2):
         if signals - {signal.SIGHUP}:
             return
         _notify("WATCHDOG=1")
-        time.sleep(0.1)
     Daemon(load, config, lock, signals).serve()
 
 
 class Daemon:
     def __init__(
-        self, load: Callable[[], Config], config: Config, lock: control.Lock, signals: set[int]
+        self, load: Callable[[], Config], config: Config, lock: Lock, signals: set[int]
     ) -> None:
         self._load = load
         self._lock = lock
@@ -62,9 +62,10 @@ class Daemon:
         while not self._signals - {signal.SIGHUP} and failures < _MOST_FAILED_PASSES:
             try:
                 self._turn()
-                self._report_success()
-                failures = 0
                 self._rest()
+                if self._agent.is_current():  # a pass that only began to look proves nothing
+                    self._report_success()
+                    failures = 0
             except Exception as error:  # the mounts need a daemon more than it needs to be right
                 failures += 1
                 self._report_failure(error)
@@ -98,8 +99,7 @@ class Daemon:
         if signal.SIGHUP in self._signals:
             self._signals.discard(signal.SIGHUP)
             self._reload()
-        if not self._lock.hold():
-            time.sleep(0.5)  # our lock file was deleted, and a command got in first
+        if not self._lock.hold(0.5):  # our lock file was deleted, and a command got in first
             return
         self._listen()
         while accepted := self._listener.accept():
@@ -128,21 +128,15 @@ class Daemon:
             self._publisher.errors["control socket"] = f"commands cannot reach the daemon: {error}"
 
     def _receive(self, client: socket.socket, request: dict[str, Any]) -> None:
-        command = request.get("command")
-        if command == "quit":
+        if request.get("command") == "quit":
             self._signals.add(signal.SIGTERM)
-        elif command != "ping":
-            self._reload(announce=False)
-        if command in ("ping", "quit"):
+        if request.get("command") in ("ping", "quit"):
             return control.reply(client, {})
-        if command == "reload":  # answered after the next step, when it is in force
-            self._requests[client] = requests.Request(0, lambda: True)
-            return None
+        self._reload(announce=False)
         try:
             self._requests[client] = requests.begin(self._agent, request)
         except (LookupError, TypeError, ValueError):
             control.reply(client, ConfigError("the daemon does not understand this request"))
-        return None
 
     def _reload(self, announce: bool = True) -> None:
         old, errors = self._agent.config, self._publisher.errors

@@ -8,6 +8,7 @@ import math
 import select
 import time
 from collections.abc import Iterable
+from concurrent.futures import Future
 from functools import partial
 from typing import Optional
 
@@ -18,8 +19,8 @@ from guestinit.config import Config
 from guestinit.model import Check, Identity, MountTable, Question, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
 from guestinit.plan.facts import where
-from guestinit.runtime import child, threads
-from guestinit.runtime.waker import Waker
+from guestinit.runtime import child
+from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.sources import Caller, Sources
 from guestinit.status.events import Events
 from guestinit.volumes import mountpoints
@@ -31,51 +32,47 @@ from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.upkeep import Upkeep
 
+_CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
+
 
 class Agent:
     def __init__(self, config: Config, brand: Brand, caller: Caller) -> None:
         self.config, self.brand, self._caller = config, brand, caller
-        threads.take_long_turns()
         self.waker = Waker()
+        self.jobs = jobs = Jobs(self.waker.wake)
         self.machine = machine = brand.machine()
-        wake = self.waker.wake
         events = Events(config.state_dir, machine.identity)
         self.sources = self._open_sources()
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
         self.outages = Outages(events.add, brand.has_locks)
-        self.prober = Prober(brand, self.identities, wake, self._reconnected)
-        self.dispatcher = Dispatcher(Performer(brand, self.claims), wake, self._action_ended)
-        self.upkeep = Upkeep(brand, self.identities, wake)
-        self.floating = Floating(config, brand.address_backend, events.add, wake)
+        self.prober = Prober(brand, self.identities, jobs, self._reconnected)
+        self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
+        self.upkeep = Upkeep(brand, self.identities, jobs)
+        self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
         self._network = brand.subscribe_to_network()
         self._table = MountTable()
         self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
-        self._look_due = 0.0
+        self._observe_due = 0.0
+        # A table that was read before the latest action or request must not be acted on.
+        self._changes, self._changes_seen = 1, 0
         self._tick_due = 0.0
-        self._acts = False
         self._looked_up: frozenset[str] = frozenset()
 
     def step(self, act: bool = True) -> bool:
         """Takes in what has arrived, and starts what is due. True if it planned afresh."""
-        self._acts = act
-        arrivals = (self.dispatcher, self.prober, self.upkeep.jobs, self.floating.jobs)
-        changed = any([each.collect() for each in arrivals])  # noqa: C419 - all must be called
-        changed |= self._poll_sources()
-        now = time.monotonic()
-        if now >= self._look_due:
-            # In step with the probes, and less often where the kernel tells us of most changes.
-            period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
-            self._look_due = (now // period + 1) * period
-            self._table, self._listed, changed = self.brand.observe(), None, True
-            child.reap()
+        self.upkeep.is_allowed = act
+        changed = self.jobs.collect() | self._poll_sources()
+        self._observe()
+        if not self.is_current():
+            return False
         if changed:
             self._replan(act)
             if self._poll_sources():  # new trouble is acted on at once
                 self._replan(act)
         if act:
-            for decision in self.dispatcher.start(self.plan.decisions, self.upkeep.jobs):
+            for decision in self.dispatcher.start(self.plan.decisions):
                 if decision.volume and decision.action:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
@@ -87,37 +84,36 @@ class Agent:
 
     def next_due(self) -> float:
         """When `step` will have something to start, if nothing arrives before."""
-        parts = (self.sources, self.prober, self.dispatcher, self.floating)
-        return min(self._look_due, *(part.next_due() for part in parts))
+        parts = (self.prober, self.dispatcher, self.floating) if self.is_current() else ()
+        observe = math.inf if self.jobs.running("observe") else self._observe_due
+        return min(observe, self.sources.next_due(), *(part.next_due() for part in parts))
 
     def wait(self, until: float, readers: Iterable[int] = ()) -> None:
         """Sleeps until there is something for `step` to do, or one of `readers` is readable."""
-        until = min(until, self.next_due())
-        kernel, connections = self.brand.wakeups(), self.prober.idle_connections()
+        until = min(until, self.next_due(), time.monotonic() + IDLE_PROBE)
+        kernel = {} if self.jobs.running("observe") else self.brand.wakeups()  # which it clears
+        connections = self.prober.idle_connections() if self.is_current() else {}
         network = [self._network.fileno()] if self._network else []
         poller = select.poll()
-        for descriptor in (self.waker.reader.fileno(), *connections, *network, *readers):
-            poller.register(descriptor, select.POLLIN)
-        for descriptor, mask in kernel.items():
-            poller.register(descriptor, mask)
+        for descriptor in (self.waker.reader.fileno(), *kernel, *connections, *network, *readers):
+            poller.register(descriptor, kernel.get(descriptor, select.POLLIN))
         while True:
-            tick = self._tick_due if self._table.nfs else math.inf
+            tick = self._tick_due if self.brand.stalls and self._table.nfs else math.inf
             ready = dict(poller.poll(max(min(until, tick) - time.monotonic(), 0) * 1000))
             now = time.monotonic()
             if (now >= tick and self._notice_stalls(now)) or ready or now >= until:
                 break
-        threads.sit_out_rush()
         self.waker.drain()
         if hung_up := {connections[descriptor] for descriptor in ready.keys() & connections.keys()}:
             self.prober.hurry(lambda question: question.address in hung_up)
         if ready.keys() & kernel.keys():
-            self._look_due = 0
+            self._observe_due = 0
         if self._network and network[0] in ready and self._network.has_news():
             self.sources.network_changed()
             self.prober.hurry_after_network_change()
-            self.floating.hurry()
+            self.floating.network_changed()
             self.upkeep.tidy_again()
-            self._look_due = 0
+            self._observe_due = 0
 
     def refresh(self) -> float:
         """Looks at everything again. Returns the time to give to `is_settled`."""
@@ -125,16 +121,19 @@ class Agent:
         self.prober.hurry()
         self.dispatcher.retry_now()
         self.floating.hurry()
-        self._look_due = 0
+        self.look_again()
         return time.monotonic()
 
     def look_again(self) -> None:
-        self._look_due = 0
+        self._changes, self._observe_due = self._changes + 1, 0
+
+    def is_current(self) -> bool:
+        return self._changes_seen == self._changes
 
     def ask_for_remount(self, name: str, force: bool) -> None:
         self.remounts[name] = force
         self.dispatcher.retry_now()
-        self._look_due = 0
+        self.look_again()
 
     def reconfigure(self, config: Config) -> None:
         old = self.config
@@ -143,14 +142,14 @@ class Agent:
             self.sources.close()
             self.sources = self._open_sources()
         self.floating.hurry()
-        self._look_due = 0
+        self.look_again()
 
     def is_working(self) -> bool:
-        return bool(self.dispatcher.running or self.upkeep.jobs or self.floating.jobs)
+        return any(map(self.jobs.running, _CHANGING)) or not self.is_current()
 
     def is_informed(self, since: float) -> bool:
         """Whether the kernel, the sources and the servers have all been heard since then."""
-        return self._look_due > 0 and not self.sources.busy() and self.prober.is_answered(since)
+        return self.is_current() and not self.sources.busy() and self.prober.is_answered(since)
 
     def is_settled(self, since: float) -> bool:
         """Whether what followed from that has been done, too."""
@@ -186,10 +185,22 @@ class Agent:
         self.prober.close()
 
     def _open_sources(self) -> Sources:
-        transport = self.brand.transport()
-        return Sources(
-            self.config, self.machine, transport, self.waker.wake, self._caller, floating.check_list
-        )
+        guest = (self.config, self.machine, self.brand.transport())
+        return Sources(*guest, self.waker.wake, self._caller, floating.check_list, self.jobs)
+
+    def _observe(self) -> None:
+        """In a job, since a brand may have to run a program."""
+
+        def finish(changes: int, outcome: "Future[MountTable]") -> None:
+            self._table, self._listed, self._changes_seen = outcome.result(), None, changes
+            child.reap()
+
+        now = time.monotonic()
+        if now >= self._observe_due and not self.jobs.running("observe"):
+            # In step with the probes, and less often where the kernel tells us of most changes.
+            period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
+            self._observe_due = (now // period + 1) * period
+            self.jobs.start("observe", None, self.brand.observe, partial(finish, self._changes))
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
@@ -252,20 +263,21 @@ class Agent:
         self.identities.save()
 
     def _notice_stalls(self, now: float) -> bool:
-        stalled = self.brand.stalled()
-        self._tick_due = now + self.brand.stall_interval()
-        if stalled:
+        began = time.thread_time()
+        if stalled := self.brand.stalls and self.brand.stalls.look():
             self.prober.hurry_the_stalled(stalled)
+        # The counters of hundreds of mounts take long to read, and get a twentieth of a core.
+        self._tick_due = now + min(max(20 * (time.thread_time() - began), 0.25), 1)
         return bool(stalled)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
-        if self._acts and question.mount and notes.root:
+        if question.mount and notes.root:
             name = question.name or where(question.mount)
             told = partial(self.outages.reclaiming, name, question.address)
             self.upkeep.reclaim_locks(question.mount, notes.root.handle, told)
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
-        self._look_due = 0
+        self.look_again()
         if action.asked:
             self.remounts.pop(decision.name, None)
         if done is None:

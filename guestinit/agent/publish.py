@@ -5,16 +5,15 @@ import time
 from concurrent import futures
 from functools import partial
 from pathlib import Path
-from typing import Optional
 
 from guestinit.agent.loop import Agent
-from guestinit.runtime import threads
+from guestinit.runtime import jobs
 from guestinit.runtime.logs import Complaints
 from guestinit.runtime.store import write_atomically
 from guestinit.status import documents, metrics, published
-from guestinit.status.documents import Document
+from guestinit.status.documents import Status
 
-_PROMPT_WRITE, _LAST_WRITE = 0.02, 2  # seconds that we wait for the metrics file
+_WRITE_TIMEOUT = 2
 
 
 class Publisher:
@@ -26,66 +25,57 @@ class Publisher:
         self._complained: dict[str, str] = {}
         self._gist: object = None
         self._written = -math.inf
-        self._writing: Optional[tuple[float, futures.Future[None]]] = None  # and since when
+        self._metrics_begun = -math.inf
 
-    def document(self) -> Document:
-        agent, outages = self._agent, self._agent.outages
+    def document(self) -> Status:
+        agent, outages, addresses = self._agent, self._agent.outages, self._agent.floating.outcome
+        volumes = [
+            documents.volume_status(d, outages.moves[d.name], outages.stall_seconds[d.name])
+            for d in agent.decisions()
+        ]
         own = {**self.errors, **agent.upkeep.errors}
-        return documents.status(
-            agent.brand.name,
-            self._daemon,
-            0.0,
-            volumes=[
-                documents.volume_status(
-                    d, outages.moves[d.name], outages.stall_seconds.get(d.name, 0)
-                )
-                for d in agent.decisions()
-            ],
-            addresses=list(agent.floating.outcome.statuses),
-            problems=documents.problems(agent.config, agent.wanted, agent.floating.outcome)
-            + [{"subject": subject, "message": message} for subject, message in own.items()],
-            **documents.sources(agent.sources.report()),
-        )
+        problems = documents.problems(agent.config, agent.wanted, addresses, own.items())
+        report = agent.sources.report()
+        status = documents.status(agent.brand.name, volumes, addresses.statuses, problems, report)
+        return {**status, "daemon": self._daemon}
 
-    def publish(self, last: bool = False) -> Document:
-        document, now = self.document(), time.monotonic()
+    def publish(self, last: bool = False) -> Status:
+        status, now = self.document(), time.monotonic()
         # Readers work the times out for themselves.
-        gist = {**document, "metadata": [document["metadata"][key] for key in ("budget", "error")]}
+        gist = {**status, "metadata": {**status["metadata"], "age": None, "next_fetch": None}}
         if gist == self._gist and now < self._written + published.HEARTBEAT and not last:
-            return document
+            return status
         self._gist, self._written = gist, now
-        published.write(
-            self._agent.config, self._agent.machine, document, self._daemon and not last
-        )
+        published.write(self._agent.config, self._agent.machine, status, self._daemon and not last)
         if path := self._agent.config.metrics_file:
-            self._write_metrics(path, document, _LAST_WRITE if last else _PROMPT_WRITE)
+            self._write_metrics(path, status, last)
         if self._daemon:
-            self._complained = _complaints(document, self._complained)
+            self._complained = _complaints(status, self._complained)
             self._complaints.update(self._complained)
-        return document
+        return status
 
-    def _write_metrics(self, path: Path, document: Document, timeout: float) -> None:
-        """On a thread, since the file may be on a volume. One that is stuck gets no successor."""
-        now, earlier = time.monotonic(), self._writing
-        if earlier is None or futures.wait([earlier[1]], timeout * (now < earlier[0] + 1)).done:
-            content = metrics.render(document).encode()
-            self._writing = (
-                now,
-                threads.submit(partial(write_atomically, path, content, durable=False)),
-            )
-            futures.wait([self._writing[1]], timeout)
-        assert self._writing
-        began, write = self._writing
-        if write.done():
-            self.errors.pop("metrics", None)
-            if error := write.exception():
-                why = error.strerror if isinstance(error, OSError) else error
-                self.errors["metrics"] = f"cannot write {path}: {why}"
-        elif now > began + _LAST_WRITE:
-            self.errors["metrics"] = f"cannot write {path}: its file system does not answer"
+    def _write_metrics(self, path: Path, status: Status, last: bool) -> None:
+        """In a job, since the file may be on a volume."""
+
+        def note(outcome: "futures.Future[None]") -> bool:
+            earlier = self.errors.pop("metrics", None)
+            if error := outcome.exception():
+                self.errors["metrics"] = f"cannot write {path}: {getattr(error, 'strerror', error)}"
+            return self._gist is None or self.errors.get("metrics") != earlier
+
+        write = partial(write_atomically, path, metrics.render(status).encode(), durable=False)
+        if last:
+            futures.wait([jobs.submit(write)], _WRITE_TIMEOUT)
+        elif not self._agent.jobs.running("metrics"):
+            self._metrics_begun = time.monotonic()
+            self._agent.jobs.start("metrics", None, write, note)
+        else:
+            self._gist = None  # to be published again
+            if time.monotonic() > self._metrics_begun + _WRITE_TIMEOUT:
+                self.errors["metrics"] = f"cannot write {path}: its file system does not answer"
 
 
-def _complaints(document: Document, before: dict[str, str]) -> dict[str, str]:
+def _complaints(document: Status, before: dict[str, str]) -> dict[str, str]:
     found = {problem["subject"]: problem["message"] for problem in document["problems"]}
     found |= {name: each["error"] for name, each in document["sources"].items() if each["error"]}
     for volume in document["volumes"]:

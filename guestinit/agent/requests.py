@@ -1,11 +1,12 @@
 """What a command wants of the agent, and when that is done. The same in a daemon and without."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from guestinit.agent.loop import Agent
 from guestinit.errors import ConfigError, GuestinitError
+from guestinit.plan import Decision
 
 
 class Request(NamedTuple):
@@ -17,14 +18,22 @@ class Request(NamedTuple):
 
 
 def begin(agent: Agent, request: Mapping[str, Any]) -> Request:
+    if request["command"] == "reload":  # the daemon has, and answers once it is in force
+        return Request(time.monotonic() + 5, agent.is_current)
     deadline = time.monotonic() + float(request["timeout"])
     if request["command"] == "boot":
         return Request(deadline, lambda: _has_booted(agent))
     since = agent.refresh()
     if request["command"] == "remount":
-        remount = _Remount(agent, str(request["volume"]), request["force"] is True, since, deadline)
-        return Request(deadline, remount.finished)
+        remount = _remount(agent, str(request["volume"]), request["force"] is True, since, deadline)
+        return Request(deadline, remount.__next__)
     return Request(deadline, lambda: agent.is_settled(since))
+
+
+def decision_on(agent: Agent, name: str) -> Decision:
+    if found := [decision for decision in agent.plan.decisions if decision.name == name]:
+        return found[0]
+    raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
 
 
 def _has_booted(agent: Agent) -> bool:
@@ -39,37 +48,23 @@ def _has_booted(agent: Agent) -> bool:
     return not (awaited or unread or agent.is_working() or agent.floating.is_behind(0))
 
 
-class _Remount:
-    """First looks at the sources, so that it mounts from where the volume is now."""
-
-    def __init__(self, agent: Agent, name: str, force: bool, since: float, deadline: float) -> None:
-        self._agent, self._name, self._force = agent, name, force
-        self._since, self._deadline = since, deadline
-        self._asked = False
-
-    def finished(self) -> bool:
-        agent, name = self._agent, self._name
-        decision = next((d for d in agent.plan.decisions if d.name == name), None)
-        if not self._asked:
-            if agent.sources.busy():
-                return False
-            if decision is None or decision.volume is None:
-                raise ConfigError(
-                    f"{name} cannot be remounted: {decision.reason}"
-                    if decision
-                    else f"there is no volume {name}; `guestinit status` lists them"
-                )
-            self._asked = True
-            agent.ask_for_remount(name, self._force)
-            return False
-        if name not in agent.remounts:
-            if failure := decision and agent.dispatcher.failure_of(decision.mountpoint):
-                raise GuestinitError(f"cannot remount {name}: {failure}")
-            return agent.is_settled(self._since)
+def _remount(agent: Agent, name: str, force: bool, since: float, deadline: float) -> Iterator[bool]:
+    """Yields False until it is done. It first asks the sources where the volume is now."""
+    while agent.sources.busy() or not agent.is_current():
+        yield False
+    if (decision := decision_on(agent, name)).volume is None:
+        raise ConfigError(f"{name} cannot be remounted: {decision.reason}")
+    agent.ask_for_remount(name, force)
+    while name in agent.remounts:
+        now = (each for each in agent.plan.decisions if each.name == name)
+        decision = next(now, decision._replace(action=None))
         # A request must not outlive its command, or it could force a mount days later.
-        is_hopeless = agent.is_settled(self._since) and not (decision and decision.action)
-        if is_hopeless or time.monotonic() >= self._deadline:
+        if (agent.is_settled(since) and not decision.action) or time.monotonic() >= deadline:
             del agent.remounts[name]
             agent.look_again()
-            raise GuestinitError(f"cannot remount {name}: {decision and decision.reason}")
-        return False
+            raise GuestinitError(f"cannot remount {name}: {decision.reason}")
+        yield False
+    if failure := agent.dispatcher.failure_of(decision.mountpoint):
+        raise GuestinitError(f"cannot remount {name}: {failure}")
+    while True:
+        yield agent.is_settled(since)

@@ -24,26 +24,14 @@ def detect(system: str, version: str) -> str:
 
 
 def load(config: Config, root: Path = Path("/")) -> Brand:
-    name = _chosen(config)
+    name = config.brand
+    if name == "auto":
+        name = detect(os.uname().sysname, os.uname().version)
+    if name not in BRANDS:
+        raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
     brand: type[Brand] = getattr(import_module(f"{__name__}.{name}"), BRANDS[name])
     return brand(config, root)
 
 
 def machine(config: Config) -> Machine:
-    """As `load(config).machine()`, but without loading all that a VM needs to move a mount."""
-    if _chosen(config) != "kvm":
-        return load(config).machine()
-
-    from guestinit.linux.machine import identify
-
-    return identify(Path("/"), config.run_dir)
-
-
-def _chosen(config: Config) -> str:
-    name = config.brand
-    if name == "auto":
-        uname = os.uname()
-        name = detect(uname.sysname, uname.version)
-    if name not in BRANDS:
-        raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
-    return name
+    return load(config).machine()

@@ -1,10 +1,9 @@
 """What the agent needs from a kind of guest."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
-from typing import ClassVar, Optional, Protocol
+from typing import TYPE_CHECKING, ClassVar, Optional
 
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
@@ -15,16 +14,15 @@ from guestinit.model import (
     Machine,
     Mount,
     MountTable,
+    Move,
     Offer,
     Volume,
     Witness,
 )
 
-
-class Subscription(Protocol):
-    def fileno(self) -> int: ...
-
-    def has_news(self) -> bool: ...
+if TYPE_CHECKING:  # a zone loads nothing of Linux
+    from guestinit.linux.stalls import Stalls
+    from guestinit.linux.subscriptions import Subscription
 
 
 class Brand(ABC):
@@ -36,10 +34,12 @@ class Brand(ABC):
     name: ClassVar[str]
     versions: ClassVar[tuple[int, ...]]  # NFS versions to try when a volume names none, in order
     address_backend: ClassVar[str]  # how floating addresses are attached: netlink, ipadm or none
+    stalls: Optional["Stalls"] = None  # where the kernel counts its requests
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
         self.root = root  # system files are read from beneath it
+        self.staging = config.run_dir.resolve() / "staging"  # for mounts that last a moment
 
     @abstractmethod
     def machine(self) -> Machine:
@@ -49,42 +49,37 @@ class Brand(ABC):
     def metadata_transport(self) -> str:
         """What `transport = "auto"` means here: `none`, `unix:PATH` or `serial:PATH`."""
 
-    @abstractmethod
-    def observe(self) -> MountTable: ...
-
     def transport(self) -> str:
         """The way to the metadata, as configured or else as this kind of guest has it."""
         configured = self.config.metadata.transport
         return self.metadata_transport() if configured == "auto" else configured
 
-    def stalled(self) -> set[str]:
-        """The mountpoints whose I/O has begun to wait since the last call."""
-        return set()
-
-    def stall_interval(self) -> float:
-        """Seconds until `stalled` is worth calling again."""
-        return math.inf
-
     def wakeups(self) -> Mapping[int, int]:
         """Descriptors, with their poll events, that fire when `observe` would change."""
         return {}
 
-    def subscribe_to_network(self) -> Optional[Subscription]:
-        """Rings when a link, address or route changes."""
+    def subscribe_to_network(self) -> Optional["Subscription"]:
+        """Has news when a link, address or route changes."""
         return None
 
     def has_locks(self, mount: Mount) -> bool:
         return False
 
+    def requirements(self) -> Sequence[Check]:
+        """Those without which nothing can be mounted."""
+        return ()
+
     def lack(self) -> Optional[str]:
-        """What is missing without which nothing can be mounted, and how to get it."""
-        return None
+        return "; ".join(f"{c.detail}: {c.fix}" for c in self.requirements() if not c.ok) or None
 
     def displaced(self) -> Collection[str]:
         """The mountpoints on which the platform no longer mounts, because `tidy` took them over."""
         return ()
 
     # For workers
+
+    @abstractmethod
+    def observe(self) -> MountTable: ...
 
     @abstractmethod
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
@@ -97,9 +92,8 @@ class Brand(ABC):
     @abstractmethod
     def holders(self, mount: Mount) -> Sequence[Holder]: ...
 
-    @abstractmethod
-    def seal(self, directory: str, sealed: bool) -> None:
-        """Makes a bare mountpoint refuse writes, root's too, where its file system can."""
+    def seal(self, directory: str, sealed: bool) -> None:  # noqa: B027
+        """Makes a bare mountpoint refuse writes. A zone may not clear ZFS's immutable flag."""
 
     @abstractmethod
     def checks(self) -> Sequence[Check]:
@@ -117,13 +111,9 @@ class Brand(ABC):
         """True if the mount's server has restarted, and the kernel has been told to reclaim."""
         return False
 
-    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> None:
-        """Moves one `Mount.group` with its files open, and returns once I/O gets through."""
+    def move(self, moves: Sequence[Move]) -> None:
+        """Moves each `Mount.group` with its files open, and returns once I/O gets through."""
         raise GuestinitError(f"a {self.name} guest moves a volume only by remounting it")
-
-    def recover_replies(self, address: str) -> None:
-        """After a planned move to this address, sees to the calls that it cut off. Blocks."""
-        return
 
     def flush(self, mount: Mount, timeout: float) -> bool:
         """Writes out a busy mount's data, if it can. Only for a server that answers."""

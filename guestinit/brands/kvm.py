@@ -4,7 +4,7 @@ import errno
 import os
 import select
 from collections.abc import Mapping, Sequence
-from functools import cached_property, partial
+from functools import partial
 from pathlib import Path
 from typing import Optional
 
@@ -24,7 +24,7 @@ from guestinit.linux import (
     subscriptions,
 )
 from guestinit.linux.repoint import resend
-from guestinit.linux.repoint.repointer import Move, Repointer
+from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
@@ -33,14 +33,14 @@ from guestinit.model import (
     Machine,
     Mount,
     MountTable,
+    Move,
     Offer,
     Volume,
     Witness,
 )
 from guestinit.nfs import locks
-from guestinit.runtime import child
-from guestinit.runtime.batches import Batches
-from guestinit.runtime.store import Store
+from guestinit.runtime import child, jobs
+from guestinit.runtime.store import Store, read_text
 
 _REDIRECTED = "redirected from "
 _CONFIRM_TIMEOUT = 4
@@ -56,16 +56,16 @@ def _redirected_from(mount: Mount) -> str:
 
 def _await_io(moves: Sequence[Move]) -> None:
     paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
+    child.call(f"I/O on {paths[0]}", _CONFIRM_TIMEOUT, _touch, paths)
 
-    def touch() -> None:
-        for path in paths:
-            try:
-                os.statvfs(path)  # never comes from a cache
-            except OSError as error:
-                if error.errno not in _ANSWERS:
-                    raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None
 
-    child.call(touch, _CONFIRM_TIMEOUT, f"I/O on {paths[0]}")
+def _touch(paths: Sequence[str]) -> None:
+    for path in paths:
+        try:
+            os.statvfs(path)  # never comes from a cache
+        except OSError as error:
+            if error.errno not in _ANSWERS:
+                raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None
 
 
 class Kvm(Brand):
@@ -76,23 +76,23 @@ class Kvm(Brand):
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
         libc.use_one_heap()
-        self._evidence = evidence.Evidence(root / "proc", self._tables)
-        self._stalls = Stalls(root / "proc")
+        self._evidence = evidence.Evidence(root / "proc")
+        self.stalls: Stalls = Stalls(root / "proc")
         self._redirects = redirect.Redirects()
-        self._repoints = Batches(self._repoint)
+        self._repointer = Repointer(root, Store(config.run_dir, self.machine().boot))
+        self._mount_changes: Optional[int] = None
         self._has_nft = redirect.is_installed()
 
     def machine(self) -> Machine:
         return machine.identify(self.root, self.config.run_dir)
 
     def metadata_transport(self) -> str:
-        if machine.read(self.root / "sys/class/dmi/id/product_name").startswith("SmartDC"):
+        if read_text(self.root / "sys/class/dmi/id/product_name").startswith("SmartDC"):
             return f"serial:{self.root / 'dev/ttyS1'}"
         return "none"
 
     def observe(self) -> MountTable:
-        mounts, others, _ = tables = self._tables()
-        self._evidence.note(tables)
+        mounts, others, _ = self._tables()
         strategy = self.config.strategy
         repointed: dict[tuple[str, str], Mount] = {}
         if strategy in ("auto", "repoint") and self._repointer.is_supported():
@@ -110,13 +110,9 @@ class Kvm(Brand):
 
         return MountTable(tuple(map(place, mounts)), others)
 
-    def stalled(self) -> set[str]:
-        return self._stalls.look()
-
-    def stall_interval(self) -> float:
-        return self._stalls.interval
-
     def wakeups(self) -> Mapping[int, int]:
+        if self._mount_changes is None:
+            self._mount_changes = os.open(self.root / "proc/self/mountinfo", os.O_RDONLY)
         wakeups = {self._mount_changes: select.POLLPRI}
         if self._redirects.subscription:
             wakeups[self._redirects.subscription.fileno()] = select.POLLIN
@@ -126,31 +122,36 @@ class Kvm(Brand):
         return subscriptions.network()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
-        mounting.mount(volume, address, offer)
+        mounting.mount(volume, address, offer, self.staging)
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
-        mounting.unmount(mount.mountpoint, force)
+        flags = libc.MNT_FORCE | libc.MNT_DETACH if force else 0
+        mounting.unmount(mount.mountpoint, flags | libc.UMOUNT_NOFOLLOW)
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
         return holders.find(self.root / "proc", mount.mountpoint, _HOLDERS_TIMEOUT)
 
     def seal(self, directory: str, sealed: bool) -> None:
-        child.call(partial(libc.set_immutable, directory, sealed), 5, f"sealing {directory}")
+        child.call(f"sealing {directory}", 5, libc.set_immutable, directory, sealed)
 
     def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
-        return self._evidence.gather(mounts)
+        return self._evidence.gather(mounts, self._tables())
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         return evidence.describe(mount, name)
 
-    def move(self, mounts: Sequence[Mount], address: str, planned: bool = False) -> None:
-        move = Move(mounts, address, planned)
-        if original := _redirected_from(mounts[0]):
-            self._redirects.point(original, address, {mount.port for mount in mounts})
-            _await_io([move])
+    def move(self, moves: Sequence[Move]) -> None:
+        redirected = {old: m for m in moves if (old := _redirected_from(m.mounts[0]))}
+        if repointed := [move for move in moves if not _redirected_from(move.mounts[0])]:
+            self._repointer.move(repointed, self._tables().mounts)
+        for original, move in redirected.items():
+            self._redirects.point(original, move.address, {mount.port for mount in move.mounts})
+        _await_io(moves)
+        self._repointer.confirm(repointed)
+        for original in redirected:
             self._redirects.confirm(original)
-        else:
-            self._repoints.do(move)
+        for move in (move for move in moves if move.planned):
+            jobs.submit(partial(self._recover_replies, move.address))
 
     def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         # Version 4's kernel client finds out for itself.
@@ -159,19 +160,18 @@ class Kvm(Brand):
         watched = locks.statd_name(self.root, mount.first_address)
         return locks.reclaim_if_restarted(watched, mount.address, root)
 
-    def recover_replies(self, address: str) -> None:
+    def _recover_replies(self, address: str) -> None:
         mounts = [mount for mount in self.observe().nfs if mount.address == address]
         # Version 4 answers a copy, with an order to wait that nothing can cut short.
         if mount := next((mount for mount in mounts if mount.version == 3), None):
             paths = {each.mountpoint for each in mounts}
-            resend.recover(partial(self._stalls.counters, paths), partial(self.reconnect, mount))
+            resend.recover(partial(self.stalls.counters, paths), partial(self.reconnect, mount))
 
     def has_locks(self, mount: Mount) -> bool:
-        return mount.device in nfsfs.parse_locks(machine.read(self.root / "proc/locks"))
+        return mount.device in nfsfs.parse_locks(read_text(self.root / "proc/locks"))
 
     def flush(self, mount: Mount, timeout: float) -> bool:
-        path = mount.mountpoint
-        child.call(partial(libc.sync_file_system, path), timeout, f"flushing {path}")
+        child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
         return True
 
     def reconnect(self, mount: Mount) -> None:
@@ -180,6 +180,7 @@ class Kvm(Brand):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         self._repointer.save()
         mounts = self._tables().mounts
+        mounting.clear(self.staging, mounts)
         if self._rules():
             self._redirects.keep_only({mount.address for mount in mounts})
         in_use = {(mount.address, mount.port) for mount in mounts}
@@ -188,14 +189,12 @@ class Kvm(Brand):
         # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
 
-    def lack(self) -> Optional[str]:
-        missing = [check for check in mounting.checks(self.root) if not check.ok]
-        return "; ".join(f"{check.detail}: {check.fix}" for check in missing) or None
+    def requirements(self) -> Sequence[Check]:
+        return mounting.checks(self.root)
 
     def checks(self) -> Sequence[Check]:
-        version = tuple(int(n) for n in os.uname().release.split(".")[:2] if n.isdigit())
         ways = {
-            "repoint": self._repointer.is_supported() or version >= (5, 14),
+            "repoint": self._repointer.is_supported() or machine.kernel_version() >= (5, 14),
             "redirect": self._has_nft,
             "remount": self.config.strategy == "remount",
         }
@@ -204,26 +203,13 @@ class Kvm(Brand):
         if not usable:
             fix = "install nftables and conntrack, or use Linux 5.14 or later"
             moves = Check("moves", False, "only by remounting an idle volume", fix)
-        return [*mounting.checks(self.root), moves, *wiring.checks(self.root)]
-
-    def _repoint(self, moves: Sequence[Move]) -> None:
-        self._repointer.move(moves, self._tables().mounts)
-        _await_io(moves)
-        self._repointer.confirm(moves)
+        return [*self.requirements(), moves, *wiring.checks(self.root)]
 
     def _tables(self) -> nfsfs.Tables:
         table = (self.root / "proc/self/mountinfo").read_bytes()
-        return nfsfs.parse_tables(table, machine.read(self.root / "proc/fs/nfsfs/volumes"))
+        return nfsfs.parse_tables(table, read_text(self.root / "proc/fs/nfsfs/volumes"))
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.
         in_use = (self.root / "sys/module/nft_nat").exists() or self._redirects.subscription
         return self._redirects.rules() if self._has_nft and in_use else {}
-
-    @cached_property
-    def _repointer(self) -> Repointer:
-        return Repointer(self.root, Store(self.config.run_dir, self.machine().boot, durable=False))
-
-    @cached_property
-    def _mount_changes(self) -> int:
-        return os.open(self.root / "proc/self/mountinfo", os.O_RDONLY)

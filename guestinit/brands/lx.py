@@ -1,24 +1,18 @@
 """An LX zone: Linux's system calls and /proc, on an illumos kernel."""
 
 import contextlib
-import ctypes
-import os
 import time
 from collections.abc import Sequence
-from errno import EBUSY
 from pathlib import Path
 
-from guestinit.brands import lx_locks, wiring
-from guestinit.brands.zone import Line, Zone
-from guestinit.errors import BusyError, GuestinitError
+from guestinit.brands import wiring
+from guestinit.brands.zone import Zone
+from guestinit.errors import GuestinitError
 from guestinit.illumos import mnttab
-from guestinit.linux import holders, mountinfo
-from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
-from guestinit.runtime import child
-
-# The only flag that LX takes. It refuses MNT_DETACH, and UMOUNT_NOFOLLOW too.
-_MNT_FORCE = 1
-_libc = ctypes.CDLL(None, use_errno=True)
+from guestinit.linux import holders, libc, mountinfo, mounting
+from guestinit.linux.mountinfo import Line
+from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume, nfs_source
+from guestinit.runtime.store import read_text
 
 
 class Lx(Zone):
@@ -39,32 +33,37 @@ class Lx(Zone):
         return holders.find(self.root / "proc", mount.mountpoint, self.lookup_timeout)
 
     def checks(self) -> Sequence[Check]:
-        locks = lx_locks.check(self.root, bool(self._locking()))
+        locks = Check("lock manager", True, "lx_lockd is running, or no mount needs it")
+        if self._locking(self.observe()) and not self._has_lockd():
+            has_program = mounting.program(self.root)
+            fix = "start rpcbind" if has_program else mounting.PROGRAM_FIX
+            detail = "lx_lockd is not running, so NFS locks fail"
+            locks = Check("lock manager", True, detail, f"{fix}, then restart guestinit", True)
         return [*super().checks(), locks, *wiring.checks(self.root)]
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        """NFS locks fail until the kernel has started lx_lockd, which it does after a mount by
+        Linux's mount.nfs and not by the native program. So one export is mounted that way too."""
+        mounting.clear(self.staging, table.nfs)
         ours = {volume.mountpoint for volume in volumes}
-        mounts = [mount for mount in self._locking() if mount.mountpoint in ours]
-        if mounts and (helper := lx_locks.helper(self.root)) and not lx_locks.is_running(self.root):
-            lx_locks.start(helper, mounts[-1], self._scratch, self._unmount_scratch)
+        mount = next((mount for mount in self._locking(table) if mount.mountpoint in ours), None)
+        if mount and mounting.program(self.root) and not self._has_lockd():
+            source = nfs_source(mount.address, mount.export)
+            options = f"ro,nosuid,nodev,noexec,retry=0,vers={mount.version},port={mount.port}"
+            try:
+                with mounting.staged(source, options, self.staging, self.root):
+                    pass
+            except GuestinitError as error:
+                raise GuestinitError(f"NFS locks will fail without lx_lockd: {error}") from error
 
-    def observe(self) -> MountTable:
-        table = super().observe()
-        return table._replace(nfs=tuple(m for m in table.nfs if m.mountpoint != str(self._scratch)))
+    def _has_lockd(self) -> bool:
+        processes = holders.processes(self.root / "proc")
+        return any(read_text(Path(process, "comm")) == "lx_lockd" for process in processes)
 
-    @property
-    def _scratch(self) -> Path:
-        return self.config.run_dir.resolve() / "lockd"
-
-    def _unmount_scratch(self) -> None:
-        for mount in super().observe().nfs:
-            if mount.mountpoint == str(self._scratch):
-                self._detach(mount, force=False)
-
-    def _locking(self) -> list[Mount]:
+    def _locking(self, table: MountTable) -> list[Mount]:
         """The mounts whose locks go to their server."""
         local = {line.mountpoint for line in self._lines() if {"llock", "nolock"} & {*line.options}}
-        return [mount for mount in self.observe().nfs if mount.mountpoint not in local]
+        return [mount for mount in table.nfs if mount.mountpoint not in local]
 
     def _lines(self) -> Sequence[Line]:
         # To write mountinfo, LX looks up every mountpoint: it can wait on a dead server, and
@@ -77,13 +76,5 @@ class Lx(Zone):
         return mountinfo.parse(self._read("proc/self/mountinfo"))
 
     def _detach(self, mount: Mount, force: bool) -> None:
-        def detach() -> int:
-            failed = _libc.umount2(os.fsencode(mount.mountpoint), _MNT_FORCE if force else 0)
-            return ctypes.get_errno() if failed else 0
-
-        task = f"{'forcibly ' if force else ''}unmounting {mount.mountpoint}"
-        errno = child.call(detach, self.unmount_timeout, task)
-        if errno == EBUSY:
-            raise BusyError(f"{mount.mountpoint} is in use")
-        if errno:
-            raise GuestinitError(f"cannot unmount {mount.mountpoint}: {os.strerror(errno)}")
+        # LX refuses every flag but this one.
+        mounting.unmount(mount.mountpoint, libc.MNT_FORCE if force else 0, self.unmount_timeout)

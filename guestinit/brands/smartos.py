@@ -8,16 +8,19 @@ import time
 from collections.abc import Collection, Sequence
 from concurrent import futures
 from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
 from typing import Callable
 
-from guestinit.brands.zone import Line, Zone, complaint
+from guestinit.brands.zone import Zone, complaint
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.illumos import mnttab, nfsstat, run_folder, vfstab
+from guestinit.illumos import mnttab, run_folder, vfstab
+from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
-from guestinit.runtime import child, threads
+from guestinit.runtime import child, jobs
 from guestinit.runtime.store import write_atomically
+from guestinit.runtime.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -38,7 +41,8 @@ class SmartOS(Zone):
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
         run_folder.migrate(root, config.run_dir)
-        self._negotiated: tuple[object, dict[str, int]] = (None, {})
+        # Only this shows which version a mount negotiated. It is asked once for each table.
+        self._nfsstat = lru_cache(1)(lambda _: self._ask("usr/bin/nfsstat", "-m"))
 
     def machine(self) -> Machine:
         # illumos has no boot id, but each boot of a zone mounts /proc afresh.
@@ -86,17 +90,17 @@ class SmartOS(Zone):
     def checks(self) -> Sequence[Check]:
         return [*super().checks(), *(self._service(*item) for item in _SERVICES.items())]
 
-    def _lines(self) -> Sequence[mnttab.Line]:
+    def _lines(self) -> Sequence[Line]:
         return mnttab.parse(self._read("etc/mnttab"))
 
     def _version(self, line: Line) -> int:
         if "vers" in line.options:
             return super()._version(line)
-        # It reads only the kernel's counters, and is asked again only when the table changes.
-        if self._negotiated[0] != (lines := self._lines()):
-            with suppress(GuestinitError):
-                self._negotiated = lines, nfsstat.versions(self._ask("usr/bin/nfsstat", "-m"))
-        return self._negotiated[1].get(f"{line.mountpoint} from {line.source}", 3)
+        heading = re.escape(f"{line.mountpoint} from {line.source}")
+        with suppress(GuestinitError):
+            listing = self._nfsstat(tuple((each.device, each.time) for each in self._lines()))
+            return 4 if re.search(rf"(?m)^{heading}\n Flags:\s+vers=4", listing) else 3
+        return 3
 
     def _fuser(self, path: str) -> tuple[str, str]:
         """The asking process's id, and the answer.
@@ -117,7 +121,7 @@ class SmartOS(Zone):
         task = f"{'forcibly ' if force else ''}unmounting {mount.mountpoint}"
         # Once the mount is gone, umount still tries to tell the server, which may be dead. The
         # thread waits that out, and we do not.
-        outcome = threads.submit(lambda: child.run(argv, self.unmount_timeout, task))
+        outcome = jobs.submit(lambda: child.run(argv, self.unmount_timeout, task))
         while not futures.wait([outcome], 0.05).done:
             if not self._is_mounted(mount):
                 return
@@ -129,9 +133,7 @@ class SmartOS(Zone):
 
     def _leads_to(self, path: str) -> str:
         try:
-            return child.call(
-                lambda: os.path.realpath(path), self.lookup_timeout, f"following {path}"
-            )
+            return str(child.call(f"following {path}", self.lookup_timeout, os.path.realpath, path))
         except GuestinitError:
             return path
 
@@ -143,7 +145,7 @@ class SmartOS(Zone):
         except GuestinitError:
             return {}
         return {
-            int(pid): "".join(c if c.isprintable() else "?" for c in os.path.basename(command))
+            int(pid): printable(os.path.basename(command))
             for pid, command in re.findall(r"(?m)^ *([0-9]+) +(.*\S)", rows)
         }
 

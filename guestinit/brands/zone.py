@@ -6,16 +6,15 @@ import os
 from abc import abstractmethod
 from collections.abc import Sequence
 from pathlib import Path
-from typing import ClassVar, Optional, Union
+from typing import ClassVar, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.illumos import mnttab, options
+from guestinit.illumos import options
 from guestinit.linux import mountinfo
+from guestinit.linux.mountinfo import Line
 from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, Witness, nfs_source
 from guestinit.runtime import child
-
-Line = Union[mnttab.Line, mountinfo.Line]
 
 
 class Zone(Brand):
@@ -40,23 +39,10 @@ class Zone(Brand):
         return f"unix:{socket}" if socket.parent.is_dir() else "none"
 
     def observe(self) -> MountTable:
-        lines = self._lines()
-        top = {line.mountpoint: line for line in lines}
-        remote = (line for line in lines if line.fstype in mountinfo.NFS_TYPES)
-        return MountTable(
-            nfs=tuple(self._mount(line, top[line.mountpoint]) for line in remote),
-            others={
-                line.mountpoint: line.fstype
-                for line in lines
-                if line.fstype not in mountinfo.NFS_TYPES
-            },
-        )
+        return mountinfo.table(self._lines(), self._complete)
 
-    def lack(self) -> Optional[str]:
-        program = self._native(self.mount_command[0])
-        if os.access(program, os.X_OK):
-            return None
-        return f"{program} is missing, so this cannot be a Triton {self.name} zone"
+    def requirements(self) -> Sequence[Check]:
+        return [self._present("mount program", self.mount_command[0])]
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         if "," in volume.export:
@@ -84,10 +70,6 @@ class Zone(Brand):
     def unmount(self, mount: Mount, force: bool = False) -> None:
         if not self._is_mounted(mount):
             return
-        # The call names a path, so it would take whatever is on top.
-        top = [line for line in self._lines() if line.mountpoint == mount.mountpoint][-1:]
-        if any(line.device != mount.device for line in top):
-            raise BusyError(f"another file system is mounted on top of {mount.mountpoint}")
         # illumos flushes before it looks for users, so with a dead server a busy mount would hang
         # rather than refuse.
         if not force and self.holders(mount):
@@ -108,30 +90,19 @@ class Zone(Brand):
             return Witness(b"", found.st_ino, False, path, owner, *times)
         return None
 
-    def seal(self, directory: str, sealed: bool) -> None:
-        """Does nothing: clearing ZFS's immutable flag takes privileges that no zone has."""
-
     def checks(self) -> Sequence[Check]:
-        program = self._native(self.mount_command[0])
-        folder = self._native(".zonecontrol")
-        fix = f'if this is not a Triton {self.name} zone, set brand = "auto"'
-        return [
-            present("mount program", program, not self.lack(), fix),
-            present("zone control directory", folder, folder.is_dir(), fix),
-        ]
+        return [*self.requirements(), self._present("zone control directory", ".zonecontrol")]
 
-    def _mount(self, line: Line, top: Line) -> Mount:
-        host, export = mountinfo.split_source(line.source)
-        return Mount(
-            mountpoint=line.mountpoint,
-            export=export,
-            address=_canonical(host),
-            device=line.device,
-            mode=line.mode,
-            version=self._version(line),
-            port=_port(line.options.get("port", "")) or NFS_PORT,
-            covered_by="" if top is line else top.fstype,
-        )
+    def _present(self, name: str, native: str) -> Check:
+        fix = f'if this is not a Triton {self.name} zone, set brand = "auto"'
+        found = os.path.exists(path := self._native(native))
+        return Check(name, found, str(path) if found else f"{path} is missing", fix)
+
+    def _complete(self, line: Line, mount: Mount) -> Mount:
+        listed = line.options.get("port", "")
+        port = int(listed) if listed.isdecimal() and len(listed) <= 5 else 0
+        address, version = _canonical(mount.address), self._version(line)
+        return mount._replace(address=address, version=version, port=port or NFS_PORT)
 
     def _version(self, line: Line) -> int:
         """The table shows only the options that were given, and every Triton server speaks 3."""
@@ -161,14 +132,6 @@ class Zone(Brand):
 
 def complaint(result: child.Result) -> str:
     return " ".join(result.output.split()) or f"no message, and exit status {result.status}"
-
-
-def present(name: str, path: Path, found: bool, fix: str) -> Check:
-    return Check(name, True, str(path)) if found else Check(name, False, f"no {path}", fix)
-
-
-def _port(text: str) -> Optional[int]:
-    return int(text) if text.isdecimal() and len(text) <= 5 else None
 
 
 def _canonical(host: str) -> str:

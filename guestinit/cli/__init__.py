@@ -1,7 +1,5 @@
 """The `guestinit` command. A subcommand parses, calls and prints."""
 
-import gc
-import importlib
 import io
 import logging
 import os
@@ -13,48 +11,54 @@ from typing import NoReturn, Optional
 import click
 
 from guestinit import __version__
-from guestinit.cli import output
+from guestinit.cli import (
+    address,
+    cleaning,
+    control,
+    doctor,
+    fstab,
+    history,
+    looking,
+    operator,
+    output,
+    passes,
+    waiting,
+)
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import settings, text, values
 from guestinit.runtime import logs
 
 log = logging.getLogger(__name__)
 
-# Each is imported only when it is asked for, so that `status` starts fast.
-COMMANDS = {
-    "status": "looking:status",
-    "explain": "looking:explain",
-    "plan": "looking:plan",
-    "wait": "waiting:wait",
-    "events": "history:events",
-    "doctor": "checkup:doctor",
-    "refresh": "passes:refresh",
-    "pause": "control:pause",
-    "resume": "control:resume",
-    "pin": "control:pin",
-    "unpin": "control:unpin",
-    "remount": "control:remount",
-    "address": "address:command",
-    "boot": "passes:boot",
-    "run": "passes:run",
-    "shutdown": "passes:shutdown",
-    "import-fstab": "fstab:import_fstab",
-    "clean": "cleaning:clean",
-    "operator": "operator:command",
+COMMANDS: dict[str, click.Command] = {
+    str(command.name): command
+    for some in (
+        (
+            looking.status,
+            looking.explain,
+            looking.plan,
+            waiting.wait,
+            history.events,
+            doctor.doctor,
+        ),
+        (
+            passes.refresh,
+            control.pause,
+            control.resume,
+            control.pin,
+            control.unpin,
+            control.remount,
+        ),
+        (address.command, passes.boot, passes.run, passes.shutdown),
+        (fstab.import_fstab, cleaning.clean, operator.command),
+    )
+    for command in some
 }
 
 
-class _LazyGroup(click.Group):
+class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
-        return list(COMMANDS)
-
-    def get_command(self, ctx: click.Context, cmd_name: str) -> Optional[click.Command]:
-        if cmd_name not in COMMANDS:
-            return None
-        module, _, attribute = COMMANDS[cmd_name].partition(":")
-        command: click.Command = getattr(importlib.import_module(f"{__name__}.{module}"), attribute)
-        command.name = cmd_name
-        return command
+        return list(COMMANDS)  # in the order of their use
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -65,7 +69,12 @@ class _LazyGroup(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group("guestinit", cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})
+@click.group(
+    "guestinit",
+    cls=_Group,
+    commands=COMMANDS,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
 @click.option(
     "--config",
     type=click.Path(path_type=Path, readable=False),
@@ -94,9 +103,7 @@ def main(args: Optional[Sequence[str]] = None) -> NoReturn:
             stream.reconfigure(errors="backslashreplace")
     os.umask(0o022)  # whatever root's shell has, other users must be able to read the status
     logs.setup(daemon=False)
-    code = _exit_code(args)
-    gc.freeze()  # a last collection would be a tenth of a short command's time
-    sys.exit(code)
+    sys.exit(_exit_code(args))
 
 
 def _exit_code(args: Optional[Sequence[str]]) -> int:

@@ -5,12 +5,17 @@ from typing import Optional
 import click
 
 from guestinit import brands, front, status
+from guestinit.addresses import listing
+from guestinit.addresses.backend import IN_USE
+from guestinit.addresses.plan import KEPT
+from guestinit.addresses.reconciler import NOT_ON_LX
 from guestinit.cli import output, progress
-from guestinit.cli.common import Load, Report, json_option, require_root
+from guestinit.cli.common import Load, json_option, require_root
 from guestinit.config import Config, Entry
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import overrides, values
-from guestinit.inputs.text import InputError
+from guestinit.inputs.text import InputError, about
+from guestinit.model import AddressStatus
 
 _MOVE_TIME = 5  # seconds; a move takes one or two
 
@@ -65,14 +70,9 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
       guestinit address attach 198.51.100.7/24
       guestinit address attach 2001:db8::7/64 --interface eth1 --gateway fe80::1
     """
-    from guestinit.addresses import listing
-    from guestinit.addresses.backend import IN_USE
-
     config = load()
-    try:
+    with about("", ConfigError):
         entry = listing.parse(given)
-    except InputError as error:
-        raise ConfigError(str(error)) from None
     ip = str(entry.address.ip)
     fields = {name: str(value) for name, value in entry._asdict().items() if value}
     _require_possible(config)
@@ -83,7 +83,7 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
     statuses = _apply(load(), ip, f"attaching {ip}")
     if not statuses:
         raise GuestinitError(f"{ip} is listed, but was not attached; see `guestinit status`")
-    state, reason = statuses[0]["state"], statuses[0]["reason"]
+    state, reason = statuses[0]["state"], statuses[0]["reason"] or ""
     if is_new and state == "blocked" and not reason.endswith(IN_USE):
         # Left listed, a slip such as the guest's own address could take effect at the next boot.
         overrides.remove_address(config.path, ip)
@@ -107,13 +107,9 @@ def detach(load: Load, address: str, as_json: bool) -> None:
     Example:
       guestinit address detach 198.51.100.7
     """
-    from guestinit.addresses.plan import KEPT
-
     config = load()
-    try:
+    with about("address ", ConfigError):
         ip = values.address(address.partition("/")[0])
-    except InputError as error:
-        raise ConfigError(f"address {error}") from None
     _require_possible(config)
     _refuse_if_written(config, ip, "remove it there, then run `guestinit refresh`")
     _settled_addresses(config)
@@ -127,8 +123,6 @@ def detach(load: Load, address: str, as_json: bool) -> None:
 
 
 def _require_possible(config: Config) -> None:
-    from guestinit.addresses.reconciler import NOT_ON_LX
-
     if brands.load(config).address_backend == "none":
         raise GuestinitError(NOT_ON_LX)
     if not config.addresses_enabled:
@@ -148,10 +142,8 @@ def _refuse_if_written(config: Config, ip: str, advice: str) -> None:
             raise GuestinitError(f"{ip} is listed in {entry.subject}; {advice}")
 
 
-def _refuse_past_limits(config: Config, known: list[Report], ip: str, new: Entry) -> None:
+def _refuse_past_limits(config: Config, known: list[AddressStatus], ip: str, new: Entry) -> None:
     """One address too many would have the agent refuse the whole list."""
-    from guestinit.addresses import listing
-
     entries = {
         values.without_prefix(a["address"]): Entry("", {"address": a["address"], "kind": a["kind"]})
         for a in known
@@ -164,7 +156,7 @@ def _refuse_past_limits(config: Config, known: list[Report], ip: str, new: Entry
         raise GuestinitError(f"{ip} was not attached: {str(error).partition(': ')[2]}") from None
 
 
-def _settled_addresses(config: Config) -> list[Report]:
+def _settled_addresses(config: Config) -> list[AddressStatus]:
     report = status.current(config)
     moving = [volume["name"] for volume in report["volumes"] if volume["state"] == "moving"]
     if moving:
@@ -174,13 +166,13 @@ def _settled_addresses(config: Config) -> list[Report]:
     return list(report["addresses"])
 
 
-def _apply(config: Config, ip: str, doing: str) -> list[Report]:
+def _apply(config: Config, ip: str, doing: str) -> list[AddressStatus]:
     with progress.shown(doing) as tell:
         report = front.refresh(config, tell)
     return [each for each in report["addresses"] if values.without_prefix(each["address"]) == ip]
 
 
-def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:
+def _finish(addresses: list[AddressStatus], as_json: bool, if_none: str = "") -> None:
     if as_json:
         output.emit_json({"format": 1, "addresses": addresses})
     elif addresses:
@@ -189,8 +181,7 @@ def _finish(addresses: list[Report], as_json: bool, if_none: str = "") -> None:
         output.say(*(f"{a['address']}: {a['reason']}" for a in addresses if a["reason"]))
     else:
         output.say(if_none)
-    if any(a["state"] != "attached" or a["reason"] for a in addresses):
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(any(a["state"] != "attached" or a["reason"] for a in addresses))
 
 
 def _names(entry: Entry) -> str:

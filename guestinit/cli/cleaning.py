@@ -46,7 +46,7 @@ def clean(load: Load, everything: bool) -> None:
     """
     config = load()
     require_root("clean")
-    lock = control.Lock(config.run_dir)
+    lock = control.lock(config.run_dir)
     if not lock.hold():
         raise GuestinitError(
             "guestinit is running, and would write its files again; "
@@ -81,7 +81,7 @@ def _own_files(config: Config, brand: Brand) -> Iterator[Path]:
     # Notes on this boot's mounts are needed to unmount them, and count for no other boot.
     notes = Store(config.run_dir, brand.machine().boot)
     for path in sorted({*config.state_dir.glob("*"), *config.run_dir.glob("*")}):
-        if path.is_file() and not path.is_symlink() and not notes.read(path.name, bool):
+        if path.is_file() and not path.is_symlink() and not notes.read(path.name, dict):
             with path.open("rb") as file:
                 if path.name in EVENT_FILES or _OURS.match(file.read(64)):
                     yield path

@@ -1,8 +1,8 @@
 """Parameters and checks that several commands share."""
 
 import os
-from collections.abc import Mapping, Sequence
-from typing import Any, Callable, Optional, TypeVar
+from collections.abc import Sequence
+from typing import Any, Callable, TypeVar
 
 import click
 
@@ -15,7 +15,8 @@ from guestinit.model import LOCAL
 
 F = TypeVar("F", bound=Callable[..., Any])
 Load = Callable[[], Config]
-Report = Mapping[str, Any]
+
+json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
 def checked(parse: Callable[[object], object]) -> Callable[..., object]:
@@ -23,15 +24,13 @@ def checked(parse: Callable[[object], object]) -> Callable[..., object]:
 
     def callback(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
         try:
+            if value is None:
+                return None
             return tuple(map(parse, value)) if isinstance(value, tuple) else parse(value)
         except InputError as error:
             raise click.BadParameter(str(error)) from None
 
     return callback
-
-
-def json_option(command: F) -> F:
-    return click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)
 
 
 def timeout_option(default: int) -> Callable[[F], F]:
@@ -42,14 +41,6 @@ def timeout_option(default: int) -> Callable[[F], F]:
         callback=checked(values.duration),
         help=f"Stop waiting after this long. Default: {default}.",
     )
-
-
-def volume_argument(command: F) -> F:
-    return _volumes("volume", 1)(command)  # type: ignore[no-any-return]
-
-
-def volumes_argument(command: F) -> F:
-    return _volumes("volumes", -1, "[VOLUME]...")(command)  # type: ignore[no-any-return]
 
 
 def require_root(what: str) -> None:
@@ -71,19 +62,17 @@ def no_such_volume(name: str, known: Sequence[str]) -> str:
     return f"no volume is named {name}{hint}"
 
 
-def _volumes(name: str, count: int, metavar: Optional[str] = None) -> Any:
-    return click.argument(
-        name,
-        nargs=count,
-        metavar=metavar,
-        callback=checked(values.volume_name),
-        shell_complete=_complete_volume,
-    )
-
-
 def _complete_volume(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     try:
         known = known_volumes(settings.load(ctx.find_root().params.get("config")))
     except (GuestinitError, OSError):
         return []
     return [name for name in known if name.startswith(typed)]
+
+
+_NAMES: dict[str, Any] = {
+    "callback": checked(values.volume_name),
+    "shell_complete": _complete_volume,
+}
+volume_argument = click.argument("volume", **_NAMES)
+volumes_argument = click.argument("volumes", nargs=-1, metavar="[VOLUME]...", **_NAMES)

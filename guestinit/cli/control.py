@@ -128,8 +128,9 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     with progress.shown(f"remounting {volume}"):
         result = front.remount(config, volume, force)
     report.show(result)
-    if not any(v["name"] == volume and v["state"] == "mounted" for v in result["volumes"]):
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(
+        not any(v["name"] == volume and v["state"] == "mounted" for v in result["volumes"])
+    )
 
 
 def _confirm(volume: str, holders: Sequence[str], yes: bool) -> None:

@@ -11,7 +11,7 @@ from guestinit.errors import ConfigError
 from guestinit.inputs import fstab, text
 
 
-@click.command()
+@click.command("import-fstab")
 @click.argument(
     "file", required=False, type=click.Path(path_type=Path, readable=False, allow_dash=True)
 )
@@ -33,8 +33,7 @@ def import_fstab(file: Optional[Path]) -> None:
     click.echo(result.toml().encode(), nl=False)
     for remark in (*result.notes, *result.faults):
         output.note(f"{file}: {remark}")
-    if result.faults:
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(result.faults)
     if not result.tables:
         output.note(f"{file}: no NFS line to import")
 

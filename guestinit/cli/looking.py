@@ -2,15 +2,16 @@
 
 import click
 
+from guestinit import front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import (
     Load,
-    Report,
     json_option,
     volume_argument,
 )
 from guestinit.inputs.text import quote
 from guestinit.status import current
+from guestinit.status.documents import Explanation, Plan, Row
 
 
 @click.command()
@@ -41,8 +42,6 @@ def plan(load: Load, as_json: bool) -> None:
     Example:
       guestinit --config ./trial.toml plan
     """
-    from guestinit import front
-
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.plan(config)
@@ -50,8 +49,7 @@ def plan(load: Load, as_json: bool) -> None:
         output.emit_json(result)
     else:
         _show_plan(result)
-    if result["problems"] or result["held"]:
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(result["problems"] or result["held"])
 
 
 @click.command()
@@ -68,8 +66,6 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     Example:
       guestinit explain data
     """
-    from guestinit import front
-
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.explain(config, volume)
@@ -77,11 +73,10 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
         output.emit_json(result)
     else:
         _show_explanation(result)
-    if result["volume"]["state"] != "mounted":
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(result["volume"]["state"] != "mounted")
 
 
-def _show_plan(result: Report) -> None:
+def _show_plan(result: Plan) -> None:
     columns = ("name", "nfsvolume", "mountpoint", "mode", "options", "origin")
     rows = [[volume[column] or None for column in columns] for volume in result["volumes"]]
     if rows:
@@ -103,7 +98,7 @@ def _show_plan(result: Report) -> None:
         )
 
 
-def _show_explanation(result: Report) -> None:
+def _show_explanation(result: Explanation) -> None:
     volume, wanted = result["volume"], result["wanted"]
     place = f" at {volume['address']}" if volume["address"] else ""
     reason = f": {volume['reason']}" if volume["reason"] else ""
@@ -130,5 +125,5 @@ def _show_explanation(result: Report) -> None:
     output.say("", f"Next: {result['next']}")
 
 
-def _outcome(candidate: Report) -> str:
+def _outcome(candidate: Row) -> str:
     return str(candidate["outcome"]) + (f" ({candidate['detail']})" if candidate["detail"] else "")

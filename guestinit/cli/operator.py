@@ -2,7 +2,6 @@
 
 import signal
 import sys
-import uuid
 from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any, Callable, Optional
@@ -13,26 +12,16 @@ from guestinit.cli import common, output
 from guestinit.cli.common import F
 from guestinit.errors import GuestinitError
 from guestinit.inputs import endpoints, values
-from guestinit.inputs.text import InputError, quote
+from guestinit.inputs.text import InputError
 from guestinit.runtime import logs
+from guestinit.runtime.terminal import is_terminal
 
 if TYPE_CHECKING:
     from guestinit.operator.sync import Options, Report
 
 
 def _vm(value: object) -> str:
-    try:
-        return str(uuid.UUID(values.string(value)))
-    except ValueError:
-        raise InputError(f"{quote(value)} is not a UUID") from None
-
-
-def _url(value: object) -> str:
-    # The guest's settings suggest https, which these services do not speak.
-    try:
-        return endpoints.url(value)
-    except InputError:
-        raise InputError("is not of the form http://HOST[:PORT]") from None
+    return str(click.UUID(values.string(value)))
 
 
 def _interval(value: object) -> float:
@@ -45,15 +34,14 @@ def _interval(value: object) -> float:
 def _option(
     name: str, metavar: str, parse: Callable[[object], object], **more: Any
 ) -> Callable[[F], F]:
-    check = common.checked(lambda value: None if value is None else parse(value))
-    return click.option(name, metavar=metavar, callback=check, **more)
+    return click.option(name, metavar=metavar, callback=common.checked(parse), **more)
 
 
 def _service_option(service: str) -> Callable[[F], F]:
     return _option(
         f"--{service.lower()}",
         "URL",
-        _url,
+        endpoints.url,
         required=True,
         envvar=f"GUESTINIT_{service}_URL",
         show_envvar=True,
@@ -155,7 +143,7 @@ def _serve(options: "Options", interval: float, as_json: bool) -> int:
 
 
 def _progress(items: Iterable[Any], label: str, length: Optional[int]) -> Iterator[Any]:
-    if not logs.stderr_is_terminal():
+    if not is_terminal(sys.stderr):
         yield from items
         return
     with click.progressbar(items, length, label, show_pos=True, file=sys.stderr) as bar:

@@ -10,7 +10,7 @@ from typing import Optional
 
 import click
 
-from guestinit.runtime.terminal import printable
+from guestinit.runtime.terminal import is_terminal, printable
 
 OK = 0
 FAILED = 1
@@ -45,7 +45,7 @@ def table(rows: Iterable[Sequence[object]], coloured: Optional[int] = None) -> N
     """Aligned columns. The states in column `coloured` get their colour, on a terminal."""
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(_width, column)), _WIDEST_COLUMN) for column in zip(*cells)]
-    paint = _wants_colour()
+    paint = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
     lines = []
     for row in cells:
         padded = [
@@ -58,6 +58,11 @@ def table(rows: Iterable[Sequence[object]], coloured: Optional[int] = None) -> N
         click.echo("\n".join(lines))
 
 
+def exit_if_unwell(trouble: object) -> None:
+    if trouble:
+        raise click.exceptions.Exit(ATTENTION)
+
+
 def abandon() -> None:
     """Drops output that cannot be written, which Python would otherwise try again at exit."""
     try:
@@ -68,13 +73,6 @@ def abandon() -> None:
             os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
-def _wants_colour() -> bool:
-    is_terminal = bool(sys.stdout and sys.stdout.isatty()) and os.environ.get("TERM") != "dumb"
-    return is_terminal and not os.environ.get("NO_COLOR")
-
-
 def _width(text: str) -> int:
-    if text.isascii():
-        return len(text)
     visible = (c for c in text if not unicodedata.combining(c))
     return sum(2 if unicodedata.east_asian_width(c) in "WF" else 1 for c in visible)

@@ -86,5 +86,4 @@ def shutdown(load: Load, timeout: float) -> None:
         result = front.shutdown(config, timeout)
     for volume in result["volumes"]:
         output.say(f"{volume['name']}: {volume['reason'] or volume['state']}")
-    if result["health"] != "ok":
-        click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(result["health"] != "ok")

@@ -7,49 +7,48 @@ import sys
 import threading
 import time
 from collections.abc import Iterator, Sequence
+from concurrent import futures
 from typing import Callable
 
-from guestinit.cli.common import Report
-from guestinit.runtime import logs
-from guestinit.runtime.terminal import printable
+from guestinit.runtime import jobs, logs
+from guestinit.runtime.terminal import is_terminal, printable
+from guestinit.status.documents import Status
 
 _TICK = 0.2
 
 
 @contextlib.contextmanager
-def shown(doing: str, names: Sequence[str] = ()) -> Iterator[Callable[[Report], None]]:
+def shown(doing: str, names: Sequence[str] = ()) -> Iterator[Callable[[Status], None]]:
     """Yields a function to call with each new status document."""
-    if not logs.stderr_is_terminal():
+    if not is_terminal(sys.stderr):
         yield lambda report: None
         return
     started = time.monotonic()
     done = threading.Event()
     text = doing
 
-    def update(report: Report) -> None:
+    def update(report: Status) -> None:
         nonlocal text
         text = _summary(report, names) or doing
 
     def draw() -> None:
-        with contextlib.suppress(OSError):
-            for spinner in itertools.cycle("|/-\\"):
-                line = printable(f"{spinner} {time.monotonic() - started:.0f} s  {text}")
-                width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
-                _write(line[: width - 1])
-                if done.wait(_TICK):
-                    break
-            _write("")
+        spinner = itertools.cycle("|/-\\")
+        while not done.is_set():
+            line = printable(f"{next(spinner)} {time.monotonic() - started:.0f} s  {text}")
+            width = os.get_terminal_size(sys.stderr.fileno()).columns or 80
+            _write(line[: width - 1])
+            done.wait(_TICK)
+        _write("")
 
-    thread = threading.Thread(target=draw, daemon=True)
-    thread.start()
+    drawing = jobs.submit(draw)
     try:
         yield update
     finally:
         done.set()
-        thread.join(1)
+        futures.wait([drawing], 1)
 
 
-def _summary(report: Report, names: Sequence[str]) -> str:
+def _summary(report: Status, names: Sequence[str]) -> str:
     volumes = [volume for volume in report["volumes"] if not names or volume["name"] in names]
     late = [volume for volume in volumes if volume["state"] != "mounted"]
     if not late:

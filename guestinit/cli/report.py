@@ -3,25 +3,23 @@
 from collections.abc import Iterator
 from typing import Optional
 
-import click
-
 from guestinit.cli import output
-from guestinit.cli.common import Report
 from guestinit.runtime.logs import span
+from guestinit.status.documents import Status
 
 _MOST_NAMES = 5
 
 
-def finish(report: Report, as_json: bool = False) -> None:
+def finish(report: Status, as_json: bool = False) -> None:
     """Prints it, and ends the command with the exit code that it calls for."""
     if as_json:
         output.emit_json(report)
     else:
         show(report)
-    click.get_current_context().exit(output.OK if report["health"] == "ok" else output.ATTENTION)
+    output.exit_if_unwell(report["health"] != "ok")
 
 
-def show(report: Report) -> None:
+def show(report: Status) -> None:
     volumes = [
         (v["name"], v["state"], v["address"], v["mountpoint"], v["origin"])
         for v in report["volumes"]
@@ -39,7 +37,7 @@ def show(report: Report) -> None:
             output.say("", *paragraph)
 
 
-def _troubles(report: Report) -> Iterator[str]:
+def _troubles(report: Status) -> Iterator[str]:
     # One dead server is one paragraph, however many volumes it has.
     sharing: dict[tuple[str, Optional[str]], list[str]] = {}
     for volume in report["volumes"]:
@@ -67,7 +65,7 @@ def _troubles(report: Report) -> Iterator[str]:
         yield "  next: guestinit doctor"
 
 
-def _footer(report: Report) -> Iterator[str]:
+def _footer(report: Status) -> Iterator[str]:
     metadata = report["metadata"]
     if metadata["age"] is not None or metadata["error"]:
         read = "never read" if metadata["age"] is None else f"read {span(metadata['age'])} ago"

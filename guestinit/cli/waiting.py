@@ -8,12 +8,13 @@ import click
 
 from guestinit import brands, status
 from guestinit.cli import output, progress
-from guestinit.cli.common import Load, Report, no_such_volume, timeout_option, volumes_argument
+from guestinit.cli.common import Load, no_such_volume, timeout_option, volumes_argument
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.nfs.dialect import NFS_PROGRAM, NULL
 from guestinit.nfs.rpc import Connection
 from guestinit.runtime.logs import span
+from guestinit.status.documents import Status
 
 _POLL = 0.25
 _TIMEOUT = 1
@@ -52,10 +53,10 @@ def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
         output.note(line)
     if not current["daemon"]:
         output.note("the daemon is not running: start it, or run `guestinit refresh`")
-    click.get_current_context().exit(output.ATTENTION)
+    output.exit_if_unwell(missing)
 
 
-def _missing(current: Report, names: Sequence[str], has_metadata: bool) -> list[str]:
+def _missing(current: Status, names: Sequence[str], has_metadata: bool) -> list[str]:
     volumes = {volume["name"]: volume for volume in current["volumes"]}
     if not names:
         # An empty list means "none" only once the sources have been read.
@@ -75,7 +76,7 @@ def _missing(current: Report, names: Sequence[str], has_metadata: bool) -> list[
     return missing
 
 
-def _silent(config: Config, current: Report, names: Sequence[str]) -> Iterator[str]:
+def _silent(config: Config, current: Status, names: Sequence[str]) -> Iterator[str]:
     """With no daemon to watch them, being in the mount table does not show that they answer."""
     wanted = (volume for volume in current["volumes"] if not names or volume["name"] in names)
     name_at = {volume["mountpoint"]: volume["name"] for volume in wanted if volume["ready"]}

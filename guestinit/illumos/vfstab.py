@@ -7,16 +7,17 @@ because `mdata:fetch` looks for its first field. One that only says "no" to moun
 
 import re
 from collections.abc import Collection
+from posixpath import normpath
 
 # Exactly what mdata:fetch prints. A line in any other form is an administrator's.
-_PLATFORM_LINE = re.compile(r"([^#\s]\S*:/\S* - (/.*) nfs - )yes( r[ow])")
+_PLATFORM_LINE = re.compile(r"([^#\s]\S*:/\S* - /*(/.*) nfs - )yes( r[ow])")
 # The record for undoing stands in the file itself, so that it cannot be lost apart from it.
 _NOTE = "# guestinit (format 1) mounts this volume; `guestinit clean` restores: "
 
 
 def platform_mountpoints(text: str) -> set[str]:
     """Of the platform's lines that are still on."""
-    return {_normal(line[2]) for line in map(_PLATFORM_LINE.fullmatch, text.split("\n")) if line}
+    return {normpath(line[2]) for line in map(_PLATFORM_LINE.fullmatch, text.split("\n")) if line}
 
 
 def disabled_mountpoints(text: str) -> set[str]:
@@ -35,7 +36,7 @@ def disable(text: str, mountpoints: Collection[str]) -> str:
     result: list[str] = []
     for row in rows:
         match = _PLATFORM_LINE.fullmatch(row)
-        if match and _normal(match[2]) in mountpoints:
+        if match and normpath(match[2]) in mountpoints:
             if result[-1:] != [_NOTE + row]:
                 result.append(_NOTE + row)
             row = _turned_off(row)
@@ -59,7 +60,3 @@ def restore(text: str) -> str:
 def _turned_off(row: str) -> str:
     match = _PLATFORM_LINE.fullmatch(row)
     return f"{match[1]}no{match[3]}" if match else row
-
-
-def _normal(path: str) -> str:
-    return "/" + "/".join(part for part in path.split("/") if part not in ("", "."))

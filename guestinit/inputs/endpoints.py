@@ -30,10 +30,11 @@ def url(value: object) -> str:
     try:
         parts = urlsplit(text)
         usable = parts.scheme in ("https", "http") and parts.hostname and parts.port != 0
+        (parts.hostname or "").encode("idna")
     except ValueError:
         usable = False
     if not usable or not re.fullmatch(r"[!-~]+", text) or set(text) & set("@?#"):
-        raise InputError("is not of the form https://HOST[:PORT]")
+        raise InputError("is not of the form https://HOST[:PORT] or http://HOST[:PORT]")
     return f"{parts.scheme}://{parts.netloc.lower()}{parts.path}"
 
 

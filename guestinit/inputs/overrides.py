@@ -15,8 +15,8 @@ from guestinit.config import EVERY_VOLUME
 from guestinit.errors import GuestinitError
 from guestinit.inputs import text, values
 from guestinit.inputs.text import InputError
-from guestinit.runtime import locks
-from guestinit.runtime.store import write_atomically
+from guestinit.runtime.locks import locked
+from guestinit.runtime.store import WRONG_SHAPE, write_atomically
 
 log = logging.getLogger(__name__)
 
@@ -54,7 +54,7 @@ def read(config_path: Path) -> Overrides:
         )
     except (FileNotFoundError, NotADirectoryError):
         return Overrides()
-    except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+    except WRONG_SHAPE:
         raise InputError("it is not as guestinit wrote it") from None
 
 
@@ -62,13 +62,10 @@ def update(config_path: Path, change: Callable[[Overrides], Overrides]) -> bool:
     """Applies a change under a lock, and says whether it made a difference."""
     path = location(config_path)
     try:
-        lock = locks.open_lock(path.with_name(".overrides.lock"))
-        try:
-            if not locks.acquire(lock, time.monotonic() + _LOCK_WAIT):
+        with locked([path.parent], ".overrides.lock", _LOCK_WAIT) as won:
+            if not won:
                 raise GuestinitError(f"another command is still changing {path}")
             return _rewrite(config_path, change)
-        finally:
-            os.close(lock)
     except OSError as error:
         raise GuestinitError(f"cannot change {path}: {error.strerror}") from error
 
@@ -132,11 +129,6 @@ def _rewrite(config_path: Path, change: Callable[[Overrides], Overrides]) -> boo
         os.link(path, kept)
         log.warning("%s was unusable (%s); it is kept as %s", path, damage, kept.name)
     if damage or new != old:
-        document = {
-            "format": FORMAT,
-            "pins": dict(new.pins),
-            "paused": sorted(new.paused),
-            "addresses": new.addresses,
-        }
+        document = {"format": FORMAT, **new._asdict(), "paused": sorted(new.paused)}
         write_atomically(path, json.dumps(document, indent=2).encode() + b"\n")
     return new != old

@@ -7,6 +7,7 @@ from typing import Optional
 
 from guestinit.inputs import values
 from guestinit.inputs.text import InputError, quote
+from guestinit.model import nfs_source
 
 # Nothing may be mounted on or beneath these, on Linux or illumos,
 _SYSTEM_TREES = (
@@ -27,19 +28,6 @@ _SYSTEM_DIRECTORIES = {
 }
 _LONGEST_PATH = 1023  # illumos's, and the MOUNT protocol's
 _LONGEST_PART = 255
-
-
-def mountpoint_fault(path: str) -> Optional[str]:
-    """Why nothing may be mounted there, if anything speaks against it."""
-    try:
-        _check_mountpoint(path)
-    except InputError as error:
-        return f"mountpoint {error}"
-    return None
-
-
-def mountpoint(value: object) -> str:
-    return _check_mountpoint(values.string(value))
 
 
 def nfsvolume(value: object, trusted: bool) -> tuple[str, str]:
@@ -64,8 +52,19 @@ def nfsvolume(value: object, trusted: bool) -> tuple[str, str]:
     return values.host(server), export
 
 
-def _check_mountpoint(text: str) -> str:
-    path = _normal(text)
+def place(filesystem_path: object) -> Optional[tuple[str, str]]:
+    """The address and export in VOLAPI's or CloudAPI's field, or None if it has none yet."""
+    try:
+        # Triton joins the two with a colon, and would put no brackets round an IPv6 address.
+        host, _, export = values.string(filesystem_path).partition(":/")
+        source = nfs_source(values.address(host), "/" + export)
+        return nfsvolume(source, trusted=False) if export else None
+    except InputError:
+        return None
+
+
+def mountpoint(value: object) -> str:
+    path = _normal(text := values.string(value))
     tree = path + "/"
     if path in _SYSTEM_DIRECTORIES or tree in _SYSTEM_TREES:
         raise InputError(f"{path} is a system directory")

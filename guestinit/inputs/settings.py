@@ -106,10 +106,8 @@ def _fold(table: Mapping[str, object]) -> dict[str, object]:
 def _setting(name: str, value: object, file: Path) -> object:
     if name not in SETTINGS:
         raise InputError(f"unknown setting {quote(name)}{_meant(name)}")
-    try:
+    with text.about(f"{name} "):
         parsed = SETTINGS[name](value)
-    except InputError as error:
-        raise InputError(f"{name} {error}") from None
     return file.parent / parsed if isinstance(parsed, Path) else parsed
 
 

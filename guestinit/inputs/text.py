@@ -2,21 +2,21 @@
 
 import json
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 from guestinit.config import Entry
 from guestinit.errors import GuestinitError
+from guestinit.runtime import nesting
 from guestinit.runtime.terminal import printable
 
 MOST_BYTES = 1 << 20
-MOST_DEPTH = 32
 MOST_ENTRIES = 1024
 
 _PADDING = "\ufeff\u200b\u2060"  # invisible, and picked up by copying from a web page
-_JSON_TOKEN = re.compile(r'"[^"]*"?|[\[\]{}]')
 
 
 class InputError(GuestinitError):
@@ -32,6 +32,15 @@ class Clash:
 
     def __repr__(self) -> str:
         return "two different values"
+
+
+@contextmanager
+def about(prefix: str, kind: type[GuestinitError] = InputError) -> Iterator[None]:
+    """Says at the start of an InputError's message what it is about."""
+    try:
+        yield
+    except InputError as error:
+        raise kind(printable(f"{prefix}{error}")) from None
 
 
 def quote(value: object) -> str:
@@ -75,19 +84,22 @@ def fold(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
 
 
 def load_json(text: str) -> Any:
-    _check_size(len(text))
     _check_size(len(text.encode(errors="replace")))
-    _check_shape(text)
     try:
-        return json.loads(trim(text), object_pairs_hook=fold, parse_int=_integer, strict=False)
+        document = json.loads(trim(text), object_pairs_hook=fold, parse_int=_integer, strict=False)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"not valid JSON at {where}: {_explain(error)}") from None
+    except RecursionError:
+        raise InputError(nesting.TOO_DEEP) from None
+    if nesting.is_too_deep(document):
+        raise InputError(nesting.TOO_DEEP)
+    return document
 
 
 def load_objects(key: str, text: str) -> tuple[Entry, ...]:
     """A metadata value's entries. One that is not an object has no fields."""
-    try:
+    with about(f"{key}: "):
         # An owner blanks a key to empty it. From the platform, a blank is a failed answer.
         if len(text) <= MOST_BYTES and not trim(text) and key.startswith("guestinit:"):
             return ()
@@ -95,9 +107,8 @@ def load_objects(key: str, text: str) -> tuple[Entry, ...]:
         items = [value] if isinstance(value, dict) else value
         if not isinstance(items, list):
             raise InputError(f"expected a JSON array of objects, not {quote(value)}")
-        _check_count(len(items))
-    except InputError as error:
-        raise InputError(f"{key}: {error}") from None
+        if len(items) > MOST_ENTRIES:
+            raise InputError(f"more entries than the limit of {MOST_ENTRIES:,}")
     return tuple(
         Entry(f"{key}[{index}]", item if isinstance(item, dict) else {})
         for index, item in enumerate(items)
@@ -107,27 +118,6 @@ def load_objects(key: str, text: str) -> tuple[Entry, ...]:
 def _check_size(size: int) -> None:
     if size > MOST_BYTES:
         raise InputError("larger than the limit of 1 MiB")
-
-
-def _check_count(count: int) -> None:
-    if count > MOST_ENTRIES:
-        raise InputError(f"more entries than the limit of {MOST_ENTRIES:,}")
-
-
-def _check_shape(text: str) -> None:
-    """Refuses before the parser spends stack or memory on it."""
-    depth = entries = 0
-    is_array = trim(text).startswith("[")
-    for match in _JSON_TOKEN.finditer(text.replace("\\\\", "").replace('\\"', "")):
-        if match[0] in ("[", "{"):
-            depth += 1
-            if depth > MOST_DEPTH:
-                raise InputError(f"nested deeper than the limit of {MOST_DEPTH}")
-            if depth == 2 and is_array:
-                entries += 1
-                _check_count(entries)
-        elif match[0] in ("]", "}"):
-            depth -= 1
 
 
 def _integer(digits: str) -> float:

@@ -2,10 +2,10 @@
 
 import re
 import sys
-from itertools import accumulate
 from typing import Any
 
-from guestinit.inputs.text import MOST_DEPTH, InputError
+from guestinit.inputs.text import InputError
+from guestinit.runtime import nesting
 from guestinit.runtime.terminal import printable
 
 if sys.version_info >= (3, 11):
@@ -13,33 +13,32 @@ if sys.version_info >= (3, 11):
 else:
     import tomli as tomllib
 
-_STRING_OR_COMMENT = re.compile(
-    r'(?s:""".*?(?:"{3,5}|\Z)' r"|'''.*?(?:'{3,5}|\Z))" r'|"[^"\n]*"?' r"|'[^'\n]*'?|#.*"
-)
-_LONG_DOTTED_KEY = re.compile(rf"(?:\.[^.=,\n]*){{{MOST_DEPTH}}}")
+# The parser's memory grows steeply with a dotted key or a number.
+_ENDLESS_KEY = re.compile(r"""(?:\.[\w "'-]+){1000}""")
+_ENDLESS_WORD = re.compile(r"\b\w{10001}")
 
 
 def parse(text: str) -> dict[str, Any]:
-    # The parser recurses into brackets, and needs quadratic memory for a dotted key.
-    bare = _STRING_OR_COMMENT.sub("", text.replace("\\\\", "").replace('\\"', ""))
-    depths = accumulate(1 if c in "[{" else -1 for c in bare if c in "[]{}")
-    if any(depth > MOST_DEPTH for depth in depths) or _LONG_DOTTED_KEY.search(bare):
-        raise InputError(f"nested deeper than the limit of {MOST_DEPTH}")
-    if re.search(r"\w{200}", bare):
-        raise InputError("a name or number is longer than the limit of 200 characters")
+    if _ENDLESS_WORD.search(text):
+        raise InputError("a name or number is longer than the limit of 10,000 characters")
     try:
-        return tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"not valid TOML: {printable(str(error)[:200])}{_hint(bare)}") from None
+        if not _ENDLESS_KEY.search(text) and not nesting.is_too_deep(found := tomllib.loads(text)):
+            return found
+    except RecursionError:
+        pass
+    except ValueError as error:
+        raise InputError(f"not valid TOML: {printable(str(error)[:200])}{_hint(text)}") from None
+    raise InputError(nesting.TOO_DEEP)
 
 
-def _hint(bare: str) -> str:
-    if re.search("[\u2018\u2019\u201c\u201d]", bare):
+def _hint(text: str) -> str:
+    text = re.sub("#.*", "", text)
+    if re.search("[\u2018\u2019\u201c\u201d]", text):
         return '; use straight quotes (")'
-    if "\xa0" in bare:
+    if "\xa0" in text:
         return "; replace the no-break spaces with plain ones"
-    if len(re.findall(r"(?m)^\[volume\]", bare)) > 1:
+    if len(re.findall(r"(?m)^\[volume\]", text)) > 1:
         return "; each volume begins with [[volume]]"
-    if re.search(r"= *(?!true|false)[A-Za-z/]", bare):
+    if re.search(r"= *(?!true|false)[A-Za-z/]", text):
         return "; text goes in quotes"
     return ""

@@ -1,20 +1,19 @@
 """What the kernel knows of a mount's files, and gives up without asking the server."""
 
 import errno
-import math
 import os
 import struct
 import threading
-import time
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import Callable, NamedTuple, Optional
+from typing import Optional
+
+from cachetools import TTLCache
 
 from guestinit.errors import HungError
 from guestinit.linux import holders, libc, mountinfo
-from guestinit.linux.nfsfs import Superblock, Tables
+from guestinit.linux.nfsfs import Tables
 from guestinit.model import Identity, Mount, Witness, ancestors, is_beneath
 from guestinit.runtime import child
 
@@ -23,61 +22,44 @@ _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type
 _TIMEOUT, _NESTED_TIMEOUT = 10, 1
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
 
-
-class _Search(NamedTuple):
-    files: Mapping[str, list[Witness]]  # by device
-    roots: Mapping[tuple[str, str], Optional[Witness]]  # by mountpoint and device
-    nested: Collection[str]  # mountpoints whose roots were left out
-    superblocks: Mapping[str, Superblock]
+# Open files by device, and roots by mountpoint and device.
+_Search = tuple[Mapping[str, list[Witness]], Mapping[tuple[str, str], Optional[Witness]]]
 
 
 class Evidence:
-    def __init__(self, proc: Path, read_tables: Callable[[], Tables]) -> None:
+    def __init__(self, proc: Path) -> None:
         self._proc = proc
-        self._read_tables = read_tables
         self._lock = threading.Lock()
-        self._found = _Search({}, {}, frozenset(), {})
-        self._scope: object = None
-        self._searched: object = None  # the scope at the last search
-        self._expires = -math.inf
+        self._searches: TTLCache[object, _Search] = TTLCache(1, _FRESH_FOR)
 
-    def note(self, tables: Tables) -> None:
-        """A new mount makes a search out of date. Another volume's move does not."""
-        self._scope = [(m.mountpoint, m.device) for m in tables.mounts], tables.superblocks
-
-    def gather(self, asked: Sequence[Mount]) -> dict[str, Identity]:
-        now = time.monotonic()  # the wait for our turn does not count
+    def gather(self, asked: Sequence[Mount], tables: Tables) -> dict[str, Identity]:
+        # A new mount makes a search out of date. Another volume's move does not.
+        scope = *((m.mountpoint, m.device) for m in tables.mounts), *tables.superblocks.items()
         with self._lock:
-            if now > self._expires or self._searched != self._scope:
-                scope, work = self._scope, partial(_search, self._proc, self._read_tables())
-                self._found = child.call(work, _TIMEOUT, "reading file handles")
-                self._searched, self._expires = scope, time.monotonic() + _FRESH_FOR
-            files, roots, nested, superblocks = self._found
+            if (found := self._searches.get(scope)) is None:
+                found = child.call("reading file handles", _TIMEOUT, _search, self._proc, tables)
+                self._searches[scope] = found
+        files, roots = found
 
         identities = {}
-        for mount in asked:
-            top = roots.get((mount.mountpoint, mount.device))
-            if mount.mountpoint in nested:
+        for mount in (mount for mount in asked if mount.device in tables.superblocks):
+            path, block = mount.mountpoint, tables.superblocks[mount.device]
+            top = roots.get((path, mount.device))
+            if path and (path, mount.device) not in roots:
                 with suppress(HungError):
-                    task = f"reaching {mount.mountpoint}"
-                    top = child.call(partial(describe, mount), _NESTED_TIMEOUT, task)
-            if block := superblocks.get(mount.device):
-                opened = tuple(f for f in files[mount.device] if not top or f.fileid != top.fileid)
-                root, changed = top if top and top.handle else None, top.changed if top else None
-                identities[mount.device] = Identity(
-                    block.version, block.fsid, root, changed, opened
-                )
+                    top = child.call(f"reaching {path}", _NESTED_TIMEOUT, describe, mount)
+            opened = tuple(f for f in files[mount.device] if not top or f.fileid != top.fileid)
+            root, changed = top if top and top.handle else None, top.changed if top else None
+            identities[mount.device] = Identity(block.version, block.fsid, root, changed, opened)
         return identities
 
 
 def _search(proc: Path, tables: Tables) -> _Search:
-    mounts, _, superblocks = tables
     # The way to a nested mount leads through another server, which may be the dead one.
-    paths = {mount.mountpoint for mount in mounts}
-    nested = {path for path in paths if not paths.isdisjoint(ancestors(path))}
-    direct = (mount for mount in mounts if mount.mountpoint and mount.mountpoint not in nested)
+    paths = {mount.mountpoint for mount in tables.mounts}
+    direct = [m for m in tables.mounts if m.mountpoint and not paths & {*ancestors(m.mountpoint)}]
     roots = {(mount.mountpoint, mount.device): describe(mount) for mount in direct}
-    return _Search(open_files(proc, superblocks), roots, nested, superblocks)
+    return open_files(proc, tables.superblocks), roots
 
 
 def unwrap(kernel_handle: bytes) -> Witness:
@@ -110,37 +92,24 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
     found: dict[tuple[str, int], Witness] = {}
     tables: dict[str, list[mountinfo.Line]] = {}  # by mount namespace
 
-    def note(process: str, link: str, target: str, is_writing: Callable[[], bool]) -> None:
+    # Most are the kernel's threads, which have no program.
+    programs = [each for each in holders.processes(proc) if holders.target_of(f"{each}/exe")]
+    marks = [b" %02x:%02x " % tuple(map(int, device.split(":"))) for device in devices]
+    for use in holders.uses(programs, marks):
         with suppress(OSError):
-            cached = libc.cached_stat(link)
-            key = cached.device, cached.inode
-            if cached.device not in devices:
-                return
-            if key not in found:
-                if (namespace := holders.target_of(f"{process}/ns/mnt")) not in tables:
-                    tables[namespace] = _table(process)
-                path = _on_server(target, cached.device, tables[namespace])
-                found[key] = _witness(link, cached, path)
-            if is_writing():
+            is_local = use.path.startswith(("/dev/", "/proc/", "/sys/"))
+            if is_local or (cached := libc.cached_stat(use.link)).device not in devices:
+                continue
+            if (key := (cached.device, cached.inode)) not in found:
+                if (namespace := holders.target_of(f"{use.process}/ns/mnt")) not in tables:
+                    tables[namespace] = _table(use.process)
+                path = _on_server(use.path, cached.device, tables[namespace])
+                found[key] = _witness(use.link, cached, path)
+            if use.is_writing():
                 found[key] = found[key]._replace(writing=True)
 
-    def note_mappings(process: str) -> list[None]:
-        for file in holders.mappings(process, marks):
-            if file.device in devices:
-                note(process, file.link, file.path, partial(bool, file.writing))
-        return []
-
-    # Most are the kernel's threads, which have no program.
-    programs = [
-        each for each in holders.processes(proc).values() if holders.target_of(f"{each}/exe")
-    ]
-    for process, link, target in _links(programs):
-        note(process, link, target, partial(_is_open_for_writing, link))
-    marks = [b" %02x:%02x " % tuple(map(int, device.split(":"))) for device in devices]
-    holders.unless_stuck(note_mappings, programs)
-
     files: dict[str, list[Witness]] = {device: [] for device in devices}
-    for (device, _), file in found.copy().items():
+    for (device, _), file in found.items():
         files[device].append(file)
     return {
         device: [file for file in some if file.writing][:_MOST_WRITERS]
@@ -149,18 +118,12 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
     }
 
 
-def _is_open_for_writing(link: str) -> bool:
-    """A descriptor's link has the permissions that the file was opened with."""
-    return "/fd/" in link and bool(os.lstat(link).st_mode & 0o200)
-
-
 def _table(process: str) -> list[mountinfo.Line]:
     """A process of our own namespace may have another root, which its links do not show."""
     ours = f"{os.path.dirname(process)}/self"
     is_ours = holders.target_of(f"{process}/ns/mnt") == holders.target_of(f"{ours}/ns/mnt")
-    return mountinfo.parse(
-        os.fsdecode(Path(ours if is_ours else process, "mountinfo").read_bytes())
-    )
+    table = Path(ours if is_ours else process, "mountinfo")
+    return mountinfo.parse(os.fsdecode(table.read_bytes()))
 
 
 def _on_server(target: str, device: str, table: Sequence[mountinfo.Line]) -> str:
@@ -170,15 +133,3 @@ def _on_server(target: str, device: str, table: Sequence[mountinfo.Line]) -> str
             rest = os.path.relpath(target, line.mountpoint)
             return os.path.normpath(os.path.join(mountinfo.split_source(line.source)[1], rest))
     return ""
-
-
-def _links(programs: Iterable[str]) -> Iterator[tuple[str, str, str]]:
-    """Every descriptor that may be on NFS, and one link to each program and working directory."""
-    shared = {}
-    for process in programs:
-        for link, target in holders.open_paths(process):
-            if "/fd/" not in link:
-                shared[target] = process, link, target
-            elif not target.startswith(("/dev/", "/proc/", "/sys/")):
-                yield process, link, target
-    yield from shared.values()

@@ -2,33 +2,35 @@
 
 import os
 import re
-import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
+from concurrent import futures
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 from guestinit.errors import GuestinitError
 from guestinit.model import Holder, is_beneath
-from guestinit.runtime import child
+from guestinit.runtime import child, jobs
+from guestinit.runtime.store import read_text
+from guestinit.runtime.terminal import printable
 
-T = TypeVar("T")
-
-_MAPPING = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) (....) \S+ ([0-9a-f]+):([0-9a-f]+) \S+ +(/.*)")
+_MAPPING = re.compile(rb"([0-9a-f]+)-([0-9a-f]+) (....) \S+ \S+ \S+ +(/.*)")
 _STUCK_AFTER = 0.3  # seconds
 
 
-class Mapping(NamedTuple):
+class Use(NamedTuple):
+    process: str  # its folder
     link: str
     path: str
-    device: str
-    writing: bool
+    mapped_to_write: bool = False
+
+    def is_writing(self) -> bool:
+        """A descriptor's link has the permissions that the file was opened with."""
+        return self.mapped_to_write or ("/fd/" in self.link and os.lstat(self.link)[0] & 0o200 > 0)
 
 
-def processes(proc: Path) -> dict[int, str]:
-    """Each one's folder, by its id."""
-    return {int(pid): f"{proc}/{pid}" for pid in os.listdir(proc) if pid.isdigit()}
+def processes(proc: Path) -> list[str]:
+    return [f"{proc}/{pid}" for pid in os.listdir(proc) if pid.isdigit()]
 
 
 def target_of(link: str) -> str:
@@ -38,75 +40,49 @@ def target_of(link: str) -> str:
         return ""
 
 
-def open_paths(process: str) -> Iterator[tuple[str, str]]:
-    """Each of its links that names a file, and that name."""
-    links = [f"{process}/cwd", f"{process}/exe"]
-    with suppress(OSError):
-        links += [f"{process}/fd/{number}" for number in os.listdir(f"{process}/fd")]
-    return ((link, target) for link in links if (target := target_of(link)).startswith("/"))
+def uses(folders: list[str], marks: Iterable[bytes]) -> Iterator[Use]:
+    """Each file that these processes have open, run, work in or map. A map is read through only
+    if it holds one of `marks`. For a child, whose exit ends the threads that are left over."""
+    for process in folders:
+        links = [f"{process}/cwd", f"{process}/exe"]
+        with suppress(OSError):
+            links += [f"{process}/fd/{number}" for number in os.listdir(f"{process}/fd")]
+        yield from (Use(process, k, path) for k in links if (path := target_of(k)).startswith("/"))
 
+    # A map cannot be read while one of the process's threads waits for a page from a dead server
+    # and another waits to change the map. That one must not hide the rest.
+    waiting, found = folders[:], list[Use]()
 
-def mappings(process: str, marks: Iterable[bytes]) -> Iterator[Mapping]:
-    """Its mapped files, if any of `marks` is in its map. For `unless_stuck`."""
-    with open(f"{process}/maps", "rb", 0) as file:
-        text = file.read()
-    for start, end, access, major, minor, path in (
-        _MAPPING.findall(text) if any(mark in text for mark in marks) else ()
-    ):
-        link = f"{process}/map_files/{int(start, 16):x}-{int(end, 16):x}"
-        device = f"{int(major, 16)}:{int(minor, 16)}"
-        yield Mapping(link, os.fsdecode(path), device, access[1::2] == b"ws")
-
-
-def unless_stuck(look: Callable[[str], Iterable[T]], folders: Iterable[str]) -> list[T]:
-    """What `look` finds in each process. Only for a child, whose exit ends the threads left over.
-
-    A process's map cannot be read while one of its threads waits for a page from a dead server
-    and another waits to change the map. That one must not hide the rest.
-    """
-    waiting, found = list(folders), list[T]()
-
-    def work() -> None:
+    def read_maps() -> None:
         while waiting:
-            with suppress(OSError, IndexError):
-                found.extend(look(waiting.pop()))
+            with suppress(OSError):
+                found.extend(_mappings(waiting.pop(), marks))
 
     while waiting:
-        worker, left = threading.Thread(target=work, daemon=True), None
-        worker.start()
-        while worker.is_alive() and left != (left := len(waiting)):
-            worker.join(_STUCK_AFTER)
-    return found[:]
+        reader, left = jobs.submit(read_maps), None
+        while not reader.done() and left != (left := len(waiting)):
+            futures.wait([reader], _STUCK_AFTER)
+    yield from found[:]
 
 
 def find(proc: Path, mountpoint: str, timeout: float) -> list[Holder]:
     """Nobody, if they cannot be found in time."""
     try:
-        task = f"finding the users of {mountpoint}"
-        return child.call(partial(_holders, proc, mountpoint), timeout, task)
+        return child.call(f"finding the users of {mountpoint}", timeout, _holders, proc, mountpoint)
     except (GuestinitError, OSError):
         return []
 
 
+def _mappings(process: str, marks: Iterable[bytes]) -> Iterator[Use]:
+    with open(f"{process}/maps", "rb", 0) as file:
+        text = file.read()
+    for start, end, access, path in _MAPPING.findall(text) if any(m in text for m in marks) else ():
+        link = f"{process}/map_files/{int(start, 16):x}-{int(end, 16):x}"
+        yield Use(process, link, os.fsdecode(path), access[1::2] == b"ws")
+
+
 def _holders(proc: Path, mountpoint: str) -> list[Holder]:
-    def is_on_it(path: str) -> bool:
-        return path == mountpoint or is_beneath(path, mountpoint)
-
-    def if_mapping(process: str) -> list[str]:
-        files = mappings(process, [os.fsencode(mountpoint)])
-        return [process] if any(is_on_it(file.path) for file in files) else []
-
-    everybody = processes(proc)
-    mappers = set(unless_stuck(if_mapping, everybody.values()))
-    pids = [
-        pid
-        for pid, process in everybody.items()
-        if process in mappers or any(is_on_it(target) for _, target in open_paths(process))
-    ]
-    found = []
-    for pid in sorted(pids):
-        # Not cmdline: reading that waits for a process that is stuck in a page fault.
-        with suppress(OSError):
-            command = (proc / str(pid) / "comm").read_bytes().decode(errors="replace").strip()
-            found.append(Holder(pid, "".join(c if c.isprintable() else "?" for c in command)))
-    return found
+    found = uses(processes(proc), [os.fsencode(mountpoint)])
+    users = {Path(use.process) for use in found if is_beneath(f"{use.path}/", mountpoint)}
+    # Not cmdline: reading that waits for a process that is stuck in a page fault.
+    return sorted(Holder(int(user.name), printable(read_text(user / "comm"))) for user in users)

@@ -10,16 +10,15 @@ from typing import NamedTuple
 
 from guestinit.runtime import folders
 
-MNT_FORCE, MNT_DETACH = 0x1, 0x2
+MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 0x1, 0x2, 0x8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
 _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
-_UMOUNT_NOFOLLOW = 0x8
-_PR_SET_PDEATHSIG = 1
-_M_ARENA_MAX = -8
+_MS_BIND = 0x1000
+_PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
 _GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
@@ -60,17 +59,22 @@ def file_handle(path: str, follow: bool = True) -> bytes:
     return buffer.raw[8 : 8 + struct.unpack_from("=I", buffer)[0]]
 
 
+def bind(source: str, folder: str) -> None:
+    with folders.opened(folder, to_read=False) as descriptor:
+        target = b"/proc/self/fd/%d" % descriptor
+        _check(
+            _libc.mount(os.fsencode(source), target, None, ctypes.c_ulong(_MS_BIND), None), folder
+        )
+
+
 def unmount(path: str, flags: int = 0) -> None:
     """Unlike the umount program, does not call a mountd that may have moved."""
-    _check(_libc.umount2(os.fsencode(path), flags | _UMOUNT_NOFOLLOW), path)
+    _check(_libc.umount2(os.fsencode(path), flags), path)
 
 
 def sync_file_system(path: str) -> None:
-    descriptor = os.open(path, os.O_RDONLY | os.O_DIRECTORY)
-    try:
+    with folders.opened(path) as descriptor:
         _check(_libc.syncfs(descriptor), path)
-    finally:
-        os.close(descriptor)
 
 
 def die_with_parent() -> None:

@@ -1,8 +1,10 @@
 """`/proc/self/mountinfo`, as Linux writes it and as an LX zone imitates it."""
 
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
+
+from guestinit.model import Mount, MountTable
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -21,6 +23,7 @@ class Line(NamedTuple):
     fstype: str
     source: str
     options: Mapping[str, str]  # the superblock's; "" for a flag
+    time: int = 0  # when it was mounted, in seconds since 1970, which only illumos tells
 
 
 def parse(text: str) -> list[Line]:
@@ -47,6 +50,18 @@ def parse(text: str) -> list[Line]:
             )
         )
     return lines
+
+
+def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> MountTable:
+    """`complete` adds what its kernel knows of each NFS mount."""
+    top, mounts = {line.mountpoint: line for line in lines}, []
+    for line in (line for line in lines if line.fstype in NFS_TYPES):
+        host, export = split_source(line.source)
+        cover = "" if top[line.mountpoint] is line else top[line.mountpoint].fstype
+        mount = Mount(line.mountpoint, export, host, line.device, line.mode, covered_by=cover)
+        mounts.append(complete(line, mount))
+    others = {line.mountpoint: line.fstype for line in lines if line.fstype not in NFS_TYPES}
+    return MountTable(tuple(mounts), others)
 
 
 def split_source(source: str) -> tuple[str, str]:

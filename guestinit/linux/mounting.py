@@ -3,37 +3,39 @@
 import errno
 import os
 import shutil
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Optional
 
 from guestinit.errors import BusyError, GuestinitError
-from guestinit.linux import libc, machine
-from guestinit.model import Check, Offer, Volume, nfs_source
-from guestinit.runtime import child
+from guestinit.linux import libc
+from guestinit.model import Check, Mount, Offer, Volume, nfs_source
+from guestinit.runtime import child, folders
+from guestinit.runtime.store import read_text
 
 _MOUNT_TIMEOUT = 25
 _UNMOUNT_TIMEOUT = 10
-_PROGRAM_FIX = "install nfs-common (Debian, Ubuntu) or nfs-utils"
+PROGRAM_FIX = "install nfs-common (Debian, Ubuntu) or nfs-utils"
 _KERNEL_FIX = "install the kernel's nfs, nfsv3 and nfsv4 modules"
 
 
 def checks(root: Path) -> list[Check]:
     """Whether this guest can mount NFS at all."""
-    program = _program()
+    found = program()
     modules = root / "lib/modules" / os.uname().release / "kernel/fs/nfs"
-    has_client = "nfs" in machine.read(root / "proc/filesystems").split() or modules.is_dir()
+    has_client = "nfs" in read_text(root / "proc/filesystems").split() or modules.is_dir()
+    client = "the kernel has one" if has_client else "this kernel has no NFS client"
     return [
-        Check("mount.nfs", True, program)
-        if program
-        else Check("mount.nfs", False, "mount.nfs is missing", _PROGRAM_FIX),
-        Check("NFS client", True, "the kernel has one")
-        if has_client
-        else Check("NFS client", False, "this kernel has no NFS client", _KERNEL_FIX),
+        Check("mount.nfs", bool(found), found or "mount.nfs is missing", PROGRAM_FIX),
+        Check("NFS client", has_client, client, _KERNEL_FIX),
     ]
 
 
-def _program() -> Optional[str]:
-    return shutil.which("mount.nfs", path=child.search_path())
+def program(root: Path = Path("/")) -> Optional[str]:
+    places = (root / folder.lstrip("/") for folder in child.search_path().split(":"))
+    return shutil.which("mount.nfs", path=":".join(map(str, places)))
 
 
 def options(volume: Volume, address: str, offer: Offer) -> list[str]:
@@ -56,25 +58,58 @@ def options(volume: Volume, address: str, offer: Offer) -> list[str]:
     return [*chosen, "retry=0"]
 
 
-def mount(volume: Volume, address: str, offer: Offer) -> None:
-    mount_nfs = _program()
-    if mount_nfs is None:
-        raise GuestinitError(f"mount.nfs is missing: {_PROGRAM_FIX}")
+def mount(volume: Volume, address: str, offer: Offer, staging: Path) -> None:
+    """mount.nfs takes a path, in which a user who owns a folder on the way could put a symlink.
+    Such a volume is mounted in `staging`, and from there on its folder's descriptor."""
+    path, task = volume.mountpoint, f"mounting {volume.mountpoint}"
     source, listed = nfs_source(address, volume.export), ",".join(options(volume, address, offer))
-    argv = [mount_nfs, source, volume.mountpoint, "-n", "-o", listed]
-    result = child.run(argv, _MOUNT_TIMEOUT, f"mounting {volume.mountpoint}", libc.die_with_parent)
+    if child.call(task, _MOUNT_TIMEOUT, folders.is_roots, path):
+        return _mount_nfs(source, path, listed, task)
+    with staged(source, listed, staging) as stage:
+        return child.call(task, _MOUNT_TIMEOUT, libc.bind, stage, path)
+
+
+@contextmanager
+def staged(source: str, listed: str, staging: Path, root: Path = Path("/")) -> Iterator[str]:
+    """A mount that lasts for a moment, in a folder of root's own."""
+    staging.mkdir(mode=0o700, parents=True, exist_ok=True)
+    stage = tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=staging)
+    try:
+        _mount_nfs(source, stage, listed, f"mounting {source}", root)
+        yield stage
+    finally:
+        _remove_stage(stage)
+
+
+def clear(staging: Path, mounts: Sequence[Mount]) -> None:
+    """Removes what an agent that was killed has left there."""
+    for stage in (Path(mount.mountpoint) for mount in mounts):
+        if stage.parent == staging and not stage.name.startswith(f"{os.getpid()}-"):
+            _remove_stage(str(stage))
+
+
+def unmount(mountpoint: str, flags: int, timeout: float = _UNMOUNT_TIMEOUT) -> None:
+    task = f"{'forcibly ' if flags & libc.MNT_FORCE else ''}unmounting {mountpoint}"
+    try:
+        child.call(task, timeout, libc.unmount, mountpoint, flags)
+    except OSError as error:
+        if error.errno == errno.EBUSY:
+            raise BusyError(f"{mountpoint} is in use") from error
+        raise GuestinitError(f"cannot unmount {mountpoint}: {error.strerror}") from error
+
+
+def _mount_nfs(source: str, path: str, listed: str, task: str, root: Path = Path("/")) -> None:
+    if (mount_nfs := program(root)) is None:
+        raise GuestinitError(f"mount.nfs is missing: {PROGRAM_FIX}")
+    argv = [mount_nfs, source, path, "-n", "-o", listed]
+    result = child.run(argv, _MOUNT_TIMEOUT, task, libc.die_with_parent)
     if result.status and "No such device" in result.output:
         raise GuestinitError(f"this kernel has no NFS client: {_KERNEL_FIX}")
     if result.status:
         raise GuestinitError("; ".join(result.output.splitlines()) or "mount.nfs failed")
 
 
-def unmount(mountpoint: str, force: bool) -> None:
-    flags = libc.MNT_FORCE | libc.MNT_DETACH if force else 0
-    try:
-        task = f"unmounting {mountpoint}"
-        child.call(lambda: libc.unmount(mountpoint, flags), _UNMOUNT_TIMEOUT, task)
-    except OSError as error:
-        if error.errno == errno.EBUSY:
-            raise BusyError(f"{mountpoint} is in use") from error
-        raise GuestinitError(f"cannot unmount {mountpoint}: {error.strerror}") from error
+def _remove_stage(stage: str) -> None:
+    with suppress(GuestinitError):
+        unmount(stage, 0)
+    os.rmdir(stage)

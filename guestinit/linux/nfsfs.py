@@ -32,9 +32,24 @@ class Tables(NamedTuple):
 
 @lru_cache(maxsize=1)  # they seldom change
 def parse_tables(mount_table: bytes, volumes: str) -> Tables:
-    lines, superblocks = mountinfo.parse(os.fsdecode(mount_table)), parse_volumes(volumes)
-    others = {x.mountpoint: x.fstype for x in lines if x.fstype not in mountinfo.NFS_TYPES}
-    return Tables(tuple(mounts(lines, superblocks)), others, superblocks)
+    """The NFS mounts that we can see, then the superblocks that we cannot."""
+    superblocks = parse_volumes(volumes)
+
+    def complete(line: mountinfo.Line, mount: Mount) -> Mount:
+        # After a move only `addr` is new: the source keeps the old address.
+        address = line.options.get("addr", mount.address)
+        fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
+        return _placed(mount, superblocks.get(line.device, fallback), address)
+
+    seen, others = mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
+    devices = {mount.device for mount in seen}
+    now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
+    hidden = (
+        _placed(Mount("", "", "", device), block, now_at.get(block[:2], block.first_address))
+        for device, block in superblocks.items()
+        if device not in devices
+    )
+    return Tables((*seen, *hidden), others, superblocks)
 
 
 def parse_volumes(text: str) -> dict[str, Superblock]:
@@ -51,39 +66,10 @@ def parse_volumes(text: str) -> dict[str, Superblock]:
     }
 
 
-def mounts(lines: Sequence[mountinfo.Line], superblocks: Mapping[str, Superblock]) -> list[Mount]:
-    """The NFS mounts that we can see, then the superblocks that we cannot."""
-    seen, top = [], {line.mountpoint: line for line in lines}
-    for line in lines:
-        if line.fstype in mountinfo.NFS_TYPES:
-            host, export = mountinfo.split_source(line.source)
-            # After a move only `addr` is new: the source keeps the old address.
-            address = line.options.get("addr", host)
-            fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
-            block = superblocks.get(line.device, fallback)
-            mount = _mount(line.device, block, address, line.mountpoint, export, line.mode)
-            cover = top[line.mountpoint]
-            seen.append(mount if cover is line else mount._replace(covered_by=cover.fstype))
-    devices = {mount.device for mount in seen}
-    now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
-    return seen + [
-        _mount(device, block, now_at.get((block.version, block.first_address), block.first_address))
-        for device, block in superblocks.items()
-        if device not in devices
-    ]
-
-
-def _mount(
-    device: str,
-    block: Superblock,
-    address: str,
-    mountpoint: str = "",
-    export: str = "",
-    mode: str = "rw",
-) -> Mount:
-    port = block.port or NFS_PORT
-    return Mount(
-        mountpoint, export, address, device, mode, block.version, port, block.first_address
+def _placed(mount: Mount, block: Superblock, address: str) -> Mount:
+    version, first, port, _ = block
+    return mount._replace(
+        address=address, version=version, port=port or NFS_PORT, first_address=first
     )
 
 

@@ -2,16 +2,18 @@
 
 import contextlib
 import errno
+import os
 import socket
 import struct
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator
 from typing import NamedTuple
 
-from guestinit.linux import netlink
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
+_ACK, _DUMP, _ERROR, _DONE = 0x5, 0x301, 2, 3
+_HEADER = struct.Struct("=IHH8x")
 _ID_SIZE = 48
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
 
@@ -31,13 +33,13 @@ def connections() -> list[Connection]:
     return [
         _parse(message)
         for family in (socket.AF_INET, socket.AF_INET6)
-        for message in _exchange(_LIST, netlink.DUMP, family, bytes(_ID_SIZE))
+        for message in _exchange(_LIST, _DUMP, family, bytes(_ID_SIZE))
     ]
 
 
 def destroy(connection: Connection) -> None:
     """Raises OSError on a kernel built without CONFIG_INET_DIAG_DESTROY."""
-    _exchange(_DESTROY, netlink.ACK, connection.family, connection.socket_id)
+    list(_exchange(_DESTROY, _ACK, connection.family, connection.socket_id))
 
 
 def _parse(message: bytes) -> Connection:
@@ -48,14 +50,22 @@ def _parse(message: bytes) -> Connection:
     return Connection(source, source_port, destination, port, family, socket_id)
 
 
-def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> list[bytes]:
+def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[bytes]:
     body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _OPEN_STATES) + socket_id
-    try:
-        return [
-            reply for _, reply in netlink.exchange(_NETLINK_SOCK_DIAG, kind, flags, body) if reply
-        ]
-    except FileNotFoundError:  # the socket has gone by itself, or the kernel lacks this family
-        return []
+    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as sock:
+        sock.settimeout(5)
+        sock.send(_HEADER.pack(_HEADER.size + len(body), kind, flags) + body)
+        while data := memoryview(sock.recv(65536)):
+            while data:
+                length, reply, _ = _HEADER.unpack_from(data)
+                if reply in (_ERROR, _DONE):
+                    code = -struct.unpack_from("=i", data, _HEADER.size)[0]
+                    # ENOENT: the socket has gone by itself, or the kernel lacks this family.
+                    if code not in (0, errno.ENOENT):
+                        raise OSError(code, os.strerror(code))
+                    return
+                yield bytes(data[_HEADER.size : length])
+                data = data[length + -length % 4 :]
 
 
 def nfs_connections(servers: Iterable[Server]) -> list[Connection]:

@@ -2,12 +2,12 @@
 
 import os
 import re
-import time
 from collections.abc import Container
 from pathlib import Path
 from typing import Optional
 
 from guestinit.linux import mountinfo
+from guestinit.runtime.store import read_text
 
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
@@ -15,8 +15,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
-_QUIET_AFTER, _IDLE_AFTER = 4, 20
-_MOST_OF_A_CORE = 0.05  # the counters of hundreds of mounts take long to read
+_QUIET_AFTER = 4
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -39,32 +38,21 @@ def _path(mountpoint: bytes) -> str:
 class Stalls:
     def __init__(self, proc: Path) -> None:
         self._mountstats = proc / "self/mountstats"
-        self._totals = str(proc / "net/rpc/nfs")
-        self._totals_file: Optional[int] = None
-        self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
+        self._totals = proc / "net/rpc/nfs"
+        self._at_rest: Optional[str] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
-        self._cost = 0.0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
-
-    @property
-    def interval(self) -> float:
-        """Seconds until the next look. Waking up is most of what an idle daemon costs."""
-        if self._quiet_looks > _IDLE_AFTER:
-            return 1
-        return min(max(0.25, self._cost / _MOST_OF_A_CORE), 1)
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
         # The totals grow with every call that is begun, and cost far less to read.
-        totals = self._read_totals()
+        totals = read_text(self._totals)[:128]
         if totals and totals == self._at_rest:
             self._quiet_looks += 1
             return set()
         was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
-        began = time.thread_time()
         counters = parse_counters(self._mountstats.read_bytes())
-        self._cost = time.thread_time() - began
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
@@ -86,14 +74,3 @@ class Stalls:
         """Those of these mounts' transports. Any thread may ask."""
         found = parse_counters(self._mountstats.read_bytes())
         return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
-
-    def _read_totals(self) -> Optional[bytes]:
-        try:
-            if self._totals_file is None:
-                self._totals_file = os.open(self._totals, os.O_RDONLY)
-            return os.pread(self._totals_file, 128, 0)  # they come first
-        except OSError:  # the NFS client is not loaded, or has been loaded again
-            if self._totals_file is not None:
-                os.close(self._totals_file)
-            self._totals_file = None
-            return None

@@ -3,19 +3,15 @@
 import socket
 
 _ROUTE, _NETFILTER = 0, 12
-_LINKS_ADDRESSES_ROUTES = 0x1 | 0x10 | 0x40 | 0x100 | 0x400
+_LINKS_ADDRESSES_ROUTES_RULES = 0x1 | 0x10 | 0x100 | 0x40 | 0x400 | 0x80 | 0x40000
 _NFTABLES = 1 << 6
 
 
 class Subscription:
     def __init__(self, protocol: int, groups: int) -> None:
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
-        try:
-            self._socket.setblocking(False)
-            self._socket.bind((0, groups))
-        except OSError:
-            self._socket.close()
-            raise
+        self._socket.setblocking(False)
+        self._socket.bind((0, groups))
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -33,7 +29,7 @@ class Subscription:
 
 
 def network() -> Subscription:
-    return Subscription(_ROUTE, _LINKS_ADDRESSES_ROUTES)
+    return Subscription(_ROUTE, _LINKS_ADDRESSES_ROUTES_RULES)
 
 
 def firewall() -> Subscription:

@@ -9,8 +9,10 @@ import threading
 import time
 from collections.abc import Iterator
 from concurrent import futures
+from functools import partial
 
 from guestinit.mdata.protocol import MetadataError
+from guestinit.runtime import jobs
 
 # POSIX locks belong to a process, and closing any descriptor of the port drops them. So this
 # process has the port open at most once.
@@ -35,7 +37,7 @@ def serial_port(path: str, timeout: float) -> Iterator[int]:
         raise busy
     locked: futures.Future[int] = futures.Future()
     done = threading.Event()
-    threading.Thread(target=_hold, args=(path, locked, done), daemon=True).start()
+    jobs.submit(partial(_hold, path, locked, done))
     try:
         if not futures.wait([locked], max(0.05, deadline - time.monotonic())).done:
             raise busy

@@ -5,13 +5,14 @@ locks would be lost in silence, unless somebody passes the news on during the gr
 """
 
 import time
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs.rpc import Connection, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
+from guestinit.runtime.store import read_text
 
 _STATD = 100024
 _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
@@ -24,9 +25,8 @@ def statd_name(system: Path, address: str) -> str:
     """statd files a server under the name that its address had then, and now knows no other."""
     for folder in _STATD_FOLDERS:
         for record in (system / folder).glob("*"):
-            with suppress(OSError):
-                if address.encode() in record.read_bytes().split():
-                    return record.name
+            if address in read_text(record).split():
+                return record.name
     return address
 
 

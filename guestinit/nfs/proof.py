@@ -9,7 +9,7 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cached_property
+from functools import cache
 from typing import Optional, TypeVar
 
 from guestinit.model import ROOT_USER, Finding, Identity, User, Verdict, Witness, is_beneath
@@ -47,33 +47,27 @@ class Export:
     def __init__(self, dialect: Dialect, path: str, root: Optional[Witness] = None) -> None:
         self._dialect = dialect
         self._path = path
-        self._known_root = root
-
-    @cached_property
-    def root(self) -> bytes:
-        known = self._known_root
-        return known.handle if known else self._dialect.open_export(self._path)[0]
-
-    @cached_property
-    def top(self) -> Attributes:
-        return self._dialect.attributes(self.root, times=True)
+        # Not cached_property: before Python 3.12 its one lock makes all wait for a silent server.
+        self.root = cache(lambda: root.handle if root else dialect.open_export(path)[0])
+        self.top = cache(lambda: dialect.attributes(self.root(), times=True))
+        self._owner = cache(self._find_owner)
 
     def survey(self) -> Identity:
         """Notes the root and a few of the files in it."""
         witnesses = []
         for name in self.names():
             with suppress(RefusedError, NotReadyError):
-                handle = self._lookup(self.root, name, ROOT_USER)
+                handle = self._lookup(self.root(), name, ROOT_USER)
                 found = self._attributes(handle, ROOT_USER)
-                if found.fsid == self.top.fsid:
+                if found.fsid == self.top().fsid:
                     witnesses.append(Witness(handle, found.fileid))
-        root = Witness(self.root, self.top.fileid)
+        root = Witness(self.root(), self.top().fileid)
         version = self._dialect.version
-        return Identity(version, self.top.fsid, root, self.top.changed, tuple(witnesses))
+        return Identity(version, self.top().fsid, root, self.top().changed, tuple(witnesses))
 
     def names(self) -> list[bytes]:
         with suppress(RefusedError):
-            names = self._as(ROOT_USER, lambda user: self._dialect.names(self.root, user))
+            names = self._as(ROOT_USER, lambda user: self._dialect.names(self.root(), user))
             return [name for name in names if name not in _NO_PROOF][:_WITNESSES]
         return []
 
@@ -107,7 +101,7 @@ class Export:
         try:
             with suppress(GoneError):
                 way.extend(self._walk(parts, witness.owner))
-            folder = way[: len(parts) or 1][-1] if way else self.root
+            folder = way[: len(parts) or 1][-1] if way else self.root()
             changed = self._attributes(folder, witness.owner, times=True).changed
         except RefusedError:
             return False
@@ -121,7 +115,7 @@ class Export:
         return list(filter(None, os.fsencode(witness.path[len(self._path) :]).split(b"/")))
 
     def _walk(self, parts: list[bytes], owner: User) -> Iterator[bytes]:
-        yield (handle := self.root)
+        yield (handle := self.root())
         for part in parts:
             yield (handle := self._lookup(handle, part, owner))
 
@@ -136,15 +130,14 @@ class Export:
         try:
             return call(ROOT_USER)
         except (GoneError, DeniedError):
-            user = self._owner if owner == ROOT_USER else owner
+            user = self._owner() if owner == ROOT_USER else owner
             if user == ROOT_USER:
                 raise
         return call(user)
 
-    @cached_property
-    def _owner(self) -> User:
+    def _find_owner(self) -> User:
         with suppress(RefusedError):
-            return self._dialect.owner(self.root)
+            return self._dialect.owner(self.root())
         return ROOT_USER
 
 
@@ -164,7 +157,7 @@ def judge(
     export = Export(dialect, path, root)
     proven = bool(root and has_random_id(root.handle))
     try:
-        if root and export.top.fileid != root.fileid and not proven:
+        if root and export.top().fileid != root.fileid and not proven:
             return Finding(Verdict.DIFFERENT, "its root directory is another")
     except GoneError:
         return Finding(Verdict.DIFFERENT, "it does not know the volume's root directory")
@@ -186,11 +179,11 @@ def judge(
     if proven:
         return Finding(Verdict.SAME)
     lacks_all_noted = notes and notes.witnesses and {*notes.witnesses} <= {*missing}
-    if notes and lacks_all_noted and export.top.changed <= (notes.changed or 0):
+    if notes and lacks_all_noted and export.top().changed <= (notes.changed or 0):
         return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
     # If we emptied the volume ourselves, the kernel knows better than the notes.
     lacks_some = known and not {*known[0].witnesses}.isdisjoint(missing)
-    if path and not lacks_some and any(export.top.changed == each.changed for each in known):
+    if path and not lacks_some and any(export.top().changed == each.changed for each in known):
         return Finding(Verdict.SAME)
     if cached and _knows_a_cached_file(export, cached):
         # The kernel will forget it, perhaps before the volume is free to be remounted.

@@ -28,7 +28,7 @@ _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is
 
 def _is_unchanged(dialect: Dialect, remembered: Identity) -> bool:
     with suppress(GoneError):
-        root = Export(dialect, "", remembered.root).top
+        root = Export(dialect, "", remembered.root).top()
         return (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
     return False
 
@@ -177,7 +177,7 @@ class Server:
                 # The server may still have our volume, and export another at its path.
                 if finding.verdict.is_acceptable and found.version == remembered.version:
                     ours, its = (
-                        Export(dialect, path, each.root).top for each in (remembered, found)
+                        Export(dialect, path, each.root).top() for each in (remembered, found)
                     )
                     return (
                         finding if (ours.fsid, ours.fileid) == (its.fsid, its.fileid) else another

@@ -59,7 +59,7 @@ class Client:
     ) -> Any:
         def attempt() -> Any:
             self._pace.wait()
-            return web.request(method, self._url, target, body=body, timeout=TIMEOUT)
+            return web.request(method, self._url + target, body=body, timeout=TIMEOUT)
 
         def is_worth_retrying(error: BaseException) -> bool:
             return (

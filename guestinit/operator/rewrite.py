@@ -8,7 +8,7 @@ from typing import Callable, NamedTuple, Optional
 
 from guestinit.config import Entry
 from guestinit.inputs import paths, values
-from guestinit.inputs.text import InputError, load_objects, quote, trim
+from guestinit.inputs.text import InputError, about, load_objects, quote, trim
 from guestinit.model import OWNER_KEY, PLATFORM_KEYS, Problem, is_beneath, nfs_source
 from guestinit.operator.vmapi import Guest
 from guestinit.operator.volapi import Stored
@@ -154,16 +154,12 @@ def _address(volume: Stored) -> str:
 
 
 def _name(entry: Entry) -> str:
-    try:
+    with about("name "):
         return values.volume_name(entry.fields.get("name"))
-    except InputError as error:
-        raise InputError(f"name {error}") from None
 
 
 def _source(entry: Entry) -> tuple[str, str, str]:
     """`nfsvolume` as written, its host and its export."""
-    try:
+    with about("nfsvolume "):
         written = values.string(entry.fields.get("nfsvolume"))
         return (written, *paths.nfsvolume(written, trusted=False))
-    except InputError as error:
-        raise InputError(f"nfsvolume {error}") from None

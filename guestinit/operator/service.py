@@ -7,11 +7,10 @@ from typing import Callable, NoReturn
 
 from guestinit.operator.client import Pace
 from guestinit.operator.sync import Options, Report, sync
+from guestinit.runtime.backoff import doubling
 from guestinit.runtime.logs import Complaints
 
 log = logging.getLogger(__name__)
-
-_MOST_DOUBLINGS = 4
 
 
 def serve(options: Options, interval: float, on_pass: Callable[[Report], None]) -> NoReturn:
@@ -34,7 +33,7 @@ def serve(options: Options, interval: float, on_pass: Callable[[Report], None]) 
 
 def rest(interval: float, failures: int, retry_after: float) -> float:
     """Seconds until the next pass."""
-    longest = interval * 2.0 ** min(failures, _MOST_DOUBLINGS)
+    longest = doubling(failures + 1, interval, 16 * interval)
     return max(retry_after, random.uniform(interval, 1.1 * longest))
 
 

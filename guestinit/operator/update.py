@@ -1,6 +1,7 @@
 """Writes the fixes, a few guests at a time, and waits for their jobs."""
 
 import heapq
+import itertools
 import time
 from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Callable, NamedTuple, Optional
 from guestinit.model import OWNER_KEY
 from guestinit.operator.rewrite import Change, Rewrite
 from guestinit.operator.vmapi import Guest, Vmapi
+from guestinit.runtime.backoff import doubling
 from guestinit.runtime.web import WebError
 
 _TIMEOUT = 30.0  # seconds for somebody else's job, which a tenant could keep coming
@@ -57,12 +59,12 @@ class Updater(NamedTuple):
             if pause is None:
                 yield update
             else:
-                heapq.heappush(active, (_due_in(pause), index, steps))
+                heapq.heappush(active, (time.monotonic() + pause, index, steps))
 
     def _steps(self, update: Update) -> Iterator[float]:
         """One guest's update. It yields the seconds to wait whenever it must."""
         # A job under way is the owner's edit, which ours would undo, or an interrupted pass's.
-        deadline = _due_in(min(_TIMEOUT, self.job_timeout))
+        deadline = time.monotonic() + min(_TIMEOUT, self.job_timeout)
         while jobs := self.vmapi.unfinished_updates(update.vm):
             if time.monotonic() >= deadline or not (yield from self._wait(jobs[0], deadline)):
                 update.state, update.reason = "failed", f"busy with job {jobs[0]}"
@@ -83,7 +85,7 @@ class Updater(NamedTuple):
         for texts in filter(None, (owners, platforms)):
             update.jobs.append(self.vmapi.merge(update.vm, texts))
             update.state = "submitted"
-        deadline = _due_in(self.job_timeout)
+        deadline = time.monotonic() + self.job_timeout
         for job in update.jobs:
             result = yield from self._wait(job, deadline)
             if result is None:
@@ -95,14 +97,9 @@ class Updater(NamedTuple):
         update.state = "updated"
 
     def _wait(self, job: str, deadline: float) -> Generator[float, None, Optional[str]]:
-        pause = 0.25
-        while True:
-            yield min(pause, deadline - time.monotonic())
+        for polls in itertools.count(1):
+            yield min(doubling(polls, 0.25, 4), deadline - time.monotonic())
             result = self.vmapi.job_result(job)
             if result or time.monotonic() >= deadline:
-                return result
-            pause = min(2 * pause, 4.0)
-
-
-def _due_in(seconds: float) -> float:
-    return time.monotonic() + seconds
+                break
+        return result

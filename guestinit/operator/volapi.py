@@ -1,8 +1,9 @@
 """What VOLAPI says of the volumes, read once in a pass."""
 
+from functools import cache
 from typing import Any, NamedTuple, Optional
 
-from guestinit.inputs.filesystem_path import place
+from guestinit.inputs.paths import place
 from guestinit.operator.client import Client
 from guestinit.runtime.web import TooLargeError, WebError
 
@@ -28,7 +29,7 @@ class Catalog:
     def __init__(self, client: Client) -> None:
         self._client = client
         self._all: Optional[_Index] = None
-        self._narrow: dict[tuple[str, ...], tuple[_Index, bool]] = {}
+        self._read_once = cache(self._read)
 
     def read_all(self) -> Optional[set[str]]:
         """The VMs that use a volume, or None if there are too many volumes to tell."""
@@ -46,12 +47,6 @@ class Catalog:
             if not whole:
                 index, _ = self._read_once(owner_uuid=owner, name=name)
         return index.get((owner, name), [])
-
-    def _read_once(self, **filters: str) -> tuple[_Index, bool]:
-        key = tuple(filters.values())
-        if key not in self._narrow:
-            self._narrow[key] = self._read(**filters)
-        return self._narrow[key]
 
     def _read(self, **filters: str) -> tuple[_Index, bool]:
         """The volumes, and whether that is all of them."""

@@ -1,6 +1,7 @@
 """Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
 
 from collections.abc import Mapping
+from functools import cache
 from typing import NamedTuple, Optional
 
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
@@ -20,8 +21,7 @@ class Follower:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         # Worked out once for a group, however many volumes are in it.
-        self._passages: dict[tuple[str, str], _Passage] = {}
-        self._anchors: dict[str, list[Volume]] = {}
+        self._weighed, self._anchors = cache(self._weigh_group), cache(self._listed_at)
 
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
         here = self._facts.ask_about_mount(mount, mount.address)
@@ -111,13 +111,15 @@ class Follower:
 
     def _is_anchored(self, volume: Volume, mount: Mount) -> bool:
         """Whether a volume on the same transports wants them here, and would pull them back."""
+        anchors = self._anchors(mount.group, mount.address)
+        return any(anchor.origin == PIN or volume.origin != PIN for anchor in anchors)
+
+    def _listed_at(self, group: str, address: str) -> list[Volume]:
         facts = self._facts
-        if mount.address in facts.observed.leaving:
-            return False
-        if mount.group not in self._anchors:
-            volumes = filter(None, map(facts.volume_of, facts.groups[mount.group].values()))
-            self._anchors[mount.group] = [v for v in volumes if facts.lists(v, mount.address)]
-        return any(v.origin == PIN or volume.origin != PIN for v in self._anchors[mount.group])
+        volumes = filter(None, map(facts.volume_of, facts.groups[group].values()))
+        return [
+            v for v in volumes if facts.lists(v, address) and address not in facts.observed.leaving
+        ]
 
     def _members(self, mount: Mount) -> tuple[Mount, ...]:
         return (mount, *(m for m in self._facts.groups[mount.group].values() if m != mount))
@@ -127,10 +129,7 @@ class Follower:
             return _Passage(obstacle="this guest can move it only by remounting")
         if (":" in address) != (":" in mount.address):
             return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
-        key = (mount.group, address)
-        if key not in self._passages:
-            self._passages[key] = self._weigh_group(mount.group, address)
-        return self._passages[key]
+        return self._weighed(mount.group, address)
 
     def _weigh_group(self, group: str, address: str) -> _Passage:
         """Everything on the transports goes along, ours or not, so each must be known there."""

@@ -13,6 +13,7 @@ import threading
 import time
 import warnings
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, Callable, NamedTuple, NoReturn, Optional, TypeVar, cast
 
 from guestinit.errors import GuestinitError, HungError
@@ -24,12 +25,11 @@ warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GRACE = 0.2  # seconds that a killed child gets to go
-_MOST_OUTPUT = 1 << 24
+_MOST_OUTPUT = 1 << 25
 _MARK = "guestinit reply "
 
 # Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
 _stuck: dict[str, Callable[[], bool]] = {}
-_stuck_lock = threading.Lock()
 _running: dict[int, float] = {}  # each with the time that it gets to finish, when we exit
 _exiting = threading.Event()
 
@@ -74,7 +74,7 @@ def run(
     return Result(process.returncode, output.decode(errors="replace").strip())
 
 
-def call(function: Callable[[], T], timeout: float, task: str) -> T:
+def call(task: str, timeout: float, function: Callable[..., T], *arguments: object) -> T:
     """Calls a function in a forked child, which starts far sooner than a new interpreter.
 
     Other threads' locks are copied as they stand, so the function must neither log nor import.
@@ -85,7 +85,7 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
         try:
             pid = os.fork()
             if pid == 0:
-                _serve(function, writer, timeout)
+                _serve(partial(function, *arguments), writer, timeout)
         finally:
             os.close(writer)
         reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
@@ -94,7 +94,7 @@ def call(function: Callable[[], T], timeout: float, task: str) -> T:
     return cast(T, _unpack(reply, f"{task} was killed"))
 
 
-def call_fresh(function: str, argument: object, timeout: float, task: str) -> Any:
+def call_fresh(task: str, timeout: float, function: str, argument: object) -> Any:
     """Calls "MODULE:NAME" in a new interpreter, so that its libraries stay out of the daemon."""
     # It finds modules where we do, and never in the current directory.
     path = list(filter(None, sys.path))
@@ -123,9 +123,10 @@ def kill_all() -> None:
 
 def reap() -> None:
     """Forgets the stuck children that the kernel has let go."""
-    with _stuck_lock:
-        for task in [task for task, gone in _stuck.items() if gone()]:
-            del _stuck[task]
+    for task, gone in _stuck.copy().items():
+        with contextlib.suppress(ChildProcessError):  # another thread was quicker
+            if gone():
+                _stuck.pop(task, None)
 
 
 def _refuse_if_stuck(task: str) -> None:
@@ -141,7 +142,7 @@ def _main() -> None:
     function = getattr(importlib.import_module(module), name)
     argument = pickle.loads(bytes.fromhex(sys.argv[2]))
     # To unpack any other error, the daemon might have to import the library that defines it.
-    print(_MARK + _pack(lambda: function(argument), GuestinitError).hex(), flush=True)
+    print(_MARK + _pack(partial(function, argument), GuestinitError).hex(), flush=True)
 
 
 def _pack(function: Callable[[], object], passed_on: type[Exception]) -> bytes:
@@ -219,5 +220,4 @@ def _kill(task: str, pid: int, gone: Callable[[], bool]) -> None:
             send(pid, signal.SIGKILL)
     time.sleep(_GRACE)
     if not gone():
-        with _stuck_lock:
-            _stuck[task] = gone
+        _stuck[task] = gone

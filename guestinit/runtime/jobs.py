@@ -1,14 +1,31 @@
-"""Background work, one job per key, whose results return to the main loop."""
+"""Background work, whose results return to the main loop."""
 
-from collections import deque
-from collections.abc import Hashable
+import contextlib
+import socket
+import threading
+from collections import defaultdict, deque
+from collections.abc import Collection, Hashable
 from concurrent.futures import Future
-from functools import partial
 from typing import Any, Callable, TypeVar
 
-from guestinit.runtime import threads
-
 T = TypeVar("T")
+
+
+def submit(work: Callable[[], T]) -> "Future[T]":
+    """On a thread of its own: in a pool it could wait behind stuck work, or hold up an exit."""
+    outcome: Future[T] = Future()
+
+    def perform() -> None:
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
+    try:
+        threading.Thread(target=perform, daemon=True).start()
+    except RuntimeError as error:  # at the limit of tasks, or of memory
+        outcome.set_exception(error)
+    return outcome
 
 
 class Jobs:
@@ -16,31 +33,50 @@ class Jobs:
 
     def __init__(self, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._running: dict[Hashable, Callable[[Future[Any]], None]] = {}
-        self._done: deque[tuple[Hashable, Future[Any]]] = deque()
+        self._running: dict[str, dict[Hashable, Callable[[Any], object]]] = defaultdict(dict)
+        self._done: deque[tuple[str, Hashable, Future[Any]]] = deque()
 
-    def __contains__(self, key: Hashable) -> bool:
-        return key in self._running
-
-    def __len__(self) -> int:
-        return len(self._running)
+    def running(self, kind: str) -> Collection[Hashable]:
+        return self._running[kind].keys()
 
     def start(
-        self, key: Hashable, work: Callable[[], T], finish: "Callable[[Future[T]], None]"
+        self,
+        kind: str,
+        key: Hashable,
+        work: Callable[[], T],
+        finish: "Callable[[Future[T]], object]" = lambda _: None,
     ) -> None:
-        """Does nothing while a job with this key is running."""
-        if key not in self._running:
-            self._running[key] = finish
-            threads.submit(work).add_done_callback(partial(self._ended, key))
+        """Does nothing while this job is running. `finish` may return False for "no news"."""
+
+        def ended(outcome: "Future[T]") -> None:
+            self._done.append((kind, key, outcome))
+            self._wake()
+
+        if key not in self._running[kind]:
+            self._running[kind][key] = finish
+            submit(work).add_done_callback(ended)
 
     def collect(self) -> bool:
-        """Finishes the jobs that have ended, and says whether there were any."""
-        ended = len(self._done)
-        for _ in range(ended):
-            key, outcome = self._done.popleft()
-            self._running.pop(key)(outcome)
-        return ended > 0
+        """Finishes the jobs that have ended, and says whether any brought news."""
+        news = False
+        for _ in range(len(self._done)):
+            kind, key, outcome = self._done.popleft()
+            news |= self._running[kind].pop(key)(outcome) is not False
+        return news
 
-    def _ended(self, key: Hashable, outcome: "Future[Any]") -> None:
-        self._done.append((key, outcome))
-        self._wake()
+
+class Waker:
+    """Lets jobs and signal handlers end the main loop's `poll`."""
+
+    def __init__(self) -> None:
+        self.reader, self.writer = socket.socketpair()
+        self.reader.setblocking(False)
+        self.writer.setblocking(False)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # if it is full, the loop is awake already
+            self.writer.send(b"!")
+
+    def drain(self) -> None:
+        with contextlib.suppress(BlockingIOError):
+            self.reader.recv(65536)

@@ -9,10 +9,13 @@ import time
 import traceback
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Callable, Optional
+from itertools import islice
+from typing import Callable, Optional, Union
+
+from cachetools import LRUCache
 
 from guestinit.errors import GuestinitError
-from guestinit.runtime.terminal import printable
+from guestinit.runtime.terminal import is_terminal, printable
 
 log = logging.getLogger(__name__)
 
@@ -22,32 +25,25 @@ _FIRST_SUMMARY = 900
 _RAREST_SUMMARY = 86400
 _LINES_AN_HOUR = 6  # about one subject, however its error flaps or changes
 _MOST_SUBJECTS = 4096
+_PRIORITIES = {"INFO": syslog.LOG_INFO, "WARNING": syslog.LOG_WARNING}
 
 
 def setup(daemon: bool) -> None:
     """Sends the log to the journal, to syslog or to plain stderr, whichever somebody can read."""
     handler: logging.Handler = logging.StreamHandler()
-    if _stderr_is_journal():
+    if _identity(2) == os.environ.get("JOURNAL_STREAM"):
         layout = "<{priority}>{text}"
-    elif daemon and _stderr_goes_nowhere():
+    elif daemon and (sys.stderr is None or _identity(2) == _identity(os.devnull)):
         handler, layout = _Syslog(), "{text}"
     elif daemon:
         layout = "{time} {level}: {text}"
     else:
         # On a terminal, a line of progress may be in the way.
-        layout = (ERASE_LINE if stderr_is_terminal() else "") + "guestinit: {text}"
+        layout = (ERASE_LINE if is_terminal(sys.stderr) else "") + "guestinit: {text}"
     handler.setFormatter(_OneLine(layout))
     logging.raiseExceptions = False
     logging.basicConfig(handlers=[handler], level=logging.ERROR, force=True)
-    logging.getLogger("guestinit").setLevel(logging.DEBUG if debugging() else logging.INFO)
-
-
-def debugging() -> bool:
-    return bool(os.environ.get("GUESTINIT_DEBUG"))
-
-
-def stderr_is_terminal() -> bool:
-    return bool(sys.stderr and sys.stderr.isatty()) and os.environ.get("TERM") != "dumb"
+    logging.getLogger("guestinit").setLevel(logging.INFO)
 
 
 def span(seconds: float) -> str:
@@ -83,16 +79,17 @@ class Complaints:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock
-        self._known: dict[str, _Complaint] = {}
+        self._known: LRUCache[str, _Complaint] = LRUCache(_MOST_SUBJECTS)
 
     def update(self, current: Mapping[str, str]) -> None:
         """`current` holds every subject that is failing now, with its message."""
         now = self._clock()
-        for subject in [subject for subject in self._known if subject not in current]:
-            self._recover(subject, now)
-        for subject, message in current.items():
-            if subject in self._known or len(self._known) < _MOST_SUBJECTS:
-                self._complain(subject, message, now)
+        for subject, known in [each for each in self._known.items() if each[0] not in current]:
+            if known.told is not None and known.since is not None:
+                log.info("%s: recovered after %s", subject, span(now - known.since))
+            known.told = known.since = None
+        for subject, message in islice(current.items(), _MOST_SUBJECTS):
+            self._complain(subject, message, now)
 
     def _complain(self, subject: str, message: str, now: float) -> None:
         known = self._known.setdefault(subject, _Complaint(now + 3600))
@@ -113,14 +110,6 @@ class Complaints:
             return
         known.told = gist
 
-    def _recover(self, subject: str, now: float) -> None:
-        known = self._known[subject]
-        if known.told is not None and known.since is not None:
-            log.info("%s: recovered after %s", subject, span(now - known.since))
-        known.told = known.since = None
-        if now >= known.hour_ends or len(self._known) >= _MOST_SUBJECTS:
-            del self._known[subject]
-
 
 class _OneLine(logging.Formatter):
     def __init__(self, layout: str) -> None:
@@ -133,12 +122,12 @@ class _OneLine(logging.Formatter):
         if error:
             text += f": {describe(error)}"
         line = self._layout.format(
-            priority=_priority(record),
+            priority=_PRIORITIES.get(record.levelname, syslog.LOG_ERR),
             time=time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(record.created)),
             level=record.levelname.lower(),
             text=printable(text[:_LONGEST_LINE]),
         )
-        if record.exc_info and debugging():
+        if record.exc_info and os.environ.get("GUESTINIT_DEBUG"):
             line += "\n" + self.formatException(record.exc_info)
         return line
 
@@ -151,28 +140,12 @@ class _Syslog(logging.Handler):
         syslog.openlog("guestinit", syslog.LOG_PID, syslog.LOG_DAEMON)
 
     def emit(self, record: logging.LogRecord) -> None:
-        syslog.syslog(_priority(record), self.format(record))
+        syslog.syslog(_PRIORITIES.get(record.levelname, syslog.LOG_ERR), self.format(record))
 
 
-def _priority(record: logging.LogRecord) -> int:
-    ladder = (
-        (logging.ERROR, syslog.LOG_ERR),
-        (logging.WARNING, syslog.LOG_WARNING),
-        (logging.INFO, syslog.LOG_INFO),
-    )
-    return next((rank for level, rank in ladder if record.levelno >= level), syslog.LOG_DEBUG)
-
-
-def _stderr_is_journal() -> bool:
+def _identity(file: Union[int, str]) -> str:
+    """As systemd names the journal's stream. A closed descriptor is as good as /dev/null."""
     try:
-        stream = os.fstat(2)
+        return "{0.st_dev}:{0.st_ino}".format(os.stat(file))
     except OSError:
-        return False
-    return os.environ.get("JOURNAL_STREAM") == f"{stream.st_dev}:{stream.st_ino}"
-
-
-def _stderr_goes_nowhere() -> bool:
-    try:
-        return sys.stderr is None or os.path.samestat(os.fstat(2), os.stat(os.devnull))
-    except OSError:
-        return True
+        return _identity(os.devnull) if file != os.devnull else ""

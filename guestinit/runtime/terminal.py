@@ -1,5 +1,12 @@
 """Text that is safe to show."""
 
+import os
+from typing import Optional, TextIO
+
+
+def is_terminal(stream: Optional[TextIO]) -> bool:
+    return bool(stream and stream.isatty()) and os.environ.get("TERM") != "dumb"
+
 
 def printable(text: str) -> str:
     """The text on one line, with whatever could steer a terminal spelt out."""

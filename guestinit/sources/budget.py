@@ -31,28 +31,30 @@ class Bucket(NamedTuple):
     at: float  # the monotonic time, in that boot, up to which it has been credited
     since_command: float  # credited seconds since a command's fetch
     since_fetch: float  # and since anybody's
-    spare: float = 0  # tokens that anybody may spend
+    spare: float  # tokens that anybody may spend
+    machine: str
 
 
 def full(limit: Limit, machine: Machine, now: float) -> Bucket:
-    return Bucket(limit.burst, machine.boot, now, limit.refill, 2 * limit.refill)
+    return Bucket(
+        limit.burst, machine.boot, now, limit.refill, 2 * limit.refill, 0, machine.identity
+    )
 
 
 def single(machine: Machine, now: float) -> Bucket:
     """What is left when the real balance cannot be known, or cannot be recorded."""
-    return Bucket(1, machine.boot, now, 0, 0, spare=1)
+    return Bucket(1, machine.boot, now, 0, 0, 1, machine.identity)
 
 
 def credit(bucket: Bucket, limit: Limit, machine: Machine, now: float) -> Bucket:
     """Another boot's clock means nothing in this one, so only uptime is known to have passed."""
     elapsed = max(0.0, now - (bucket.at if bucket.boot == machine.boot else machine.started))
-    return Bucket(
-        min(limit.burst, bucket.tokens + elapsed / limit.refill),
-        machine.boot,
-        now,
-        bucket.since_command + elapsed,
-        bucket.since_fetch + elapsed,
-        bucket.spare,
+    return bucket._replace(
+        tokens=min(limit.burst, bucket.tokens + elapsed / limit.refill),
+        boot=machine.boot,
+        at=now,
+        since_command=bucket.since_command + elapsed,
+        since_fetch=bucket.since_fetch + elapsed,
     )
 
 

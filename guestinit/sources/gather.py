@@ -1,5 +1,6 @@
 """All the sources behind one face, for a main loop that must never wait."""
 
+import math
 import time
 from collections.abc import Iterable, Mapping
 from enum import Enum
@@ -13,6 +14,7 @@ from guestinit.model import (
     PLATFORM_KEYS,
     Candidate,
     Candidates,
+    Listing,
     Machine,
     Volume,
     Wanted,
@@ -23,12 +25,11 @@ from guestinit.runtime.jobs import Jobs
 from guestinit.sources.budget import Purpose
 from guestinit.sources.cloudapi.feed import CloudApiFeed
 from guestinit.sources.dns import cns
-from guestinit.sources.dns.names import Names
+from guestinit.sources.dns.feed import DnsFeed
 from guestinit.sources.feed import Feed
 from guestinit.sources.listing import entries_named, list_wanted
 from guestinit.sources.metadata import MetadataFeed
 from guestinit.sources.record import Answer
-from guestinit.sources.report import MetadataReport, SourceReport, report_on
 
 
 class Caller(Enum):
@@ -37,16 +38,25 @@ class Caller(Enum):
     COMMAND = "command"
 
 
-class _Needs(NamedTuple):
-    """The start of the latest trouble that each source could cure."""
+class SourceReport(NamedTuple):
+    fetches: int  # by this process, as are the errors
+    errors: int
+    error: Optional[str]  # the current one
 
-    listed: Optional[float]
-    anywhere: Optional[float]
-    names: Mapping[str, Optional[float]]
+
+class MetadataReport(NamedTuple):
+    age: Optional[float] = None  # seconds since this boot's last good fetch
+    budget: Optional[int] = None
+    error: Optional[str] = None
+    next_fetch: Optional[float] = None  # seconds
+    sources: Mapping[str, SourceReport] = {}
 
 
 class Sources:
-    """Reads only caches until `poll`, which starts lookups on threads. Those call `wake`."""
+    """Reads only caches until `poll`, which starts fetches on threads. Those call `wake`.
+
+    A caller that has `jobs` of its own collects them itself.
+    """
 
     def __init__(
         self,
@@ -56,72 +66,62 @@ class Sources:
         wake: Callable[[], None],
         caller: Caller,
         check_addresses: Optional[Callable[[str], None]] = None,
+        jobs: Optional[Jobs] = None,
     ) -> None:
         self._config = config
         self._caller = caller
-        self._wake: Optional[Callable[[], None]] = wake
-        self._jobs = jobs = Jobs(self._woken)
+        self._own_jobs = Jobs(lambda: None if self._is_closed else wake())
+        jobs = jobs or self._own_jobs
         self._purpose = Purpose.COMMAND if caller is Caller.COMMAND else Purpose.BOOT
-        self._names = Names(config, machine, self._woken, self._purpose)
+        self._dns = DnsFeed(config, machine, jobs)
         self._metadata: Optional[MetadataFeed] = None
-        self._cloudapi: Optional[CloudApiFeed] = None
         if transport != "none":
             self._metadata = MetadataFeed(config, machine, transport, jobs, check_addresses)
-        if config.cloudapi:
-            self._cloudapi = CloudApiFeed(config.cloudapi, config, machine, jobs)
-        for feed in self._feeds():
+        self._cloudapi = config.cloudapi and CloudApiFeed(config.cloudapi, config, machine, jobs)
+        for feed in filter(None, (self._metadata, self._cloudapi, self._dns)):
             feed.ledger.is_commands = caller is Caller.COMMAND
-        self._polled = False
+        self._polled = self._is_closed = False
         self._trouble: Mapping[str, float] = {}
-        self._since: dict[Feed, Optional[float]] = {}  # the trouble that each feed could cure
         self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
-        self._needed: Optional[tuple[object, _Needs]] = None
+        self._assigned: object = None
 
     def poll(self, trouble: Mapping[str, float]) -> bool:
         """`trouble` gives volumes that need an address the monotonic time when that began.
 
         True if `wanted`, `candidates` or an error may have changed.
         """
-        changed = self._jobs.collect() or not self._polled
-        if self._wake is None:
+        changed = self._own_jobs.collect() or not self._polled
+        if self._is_closed:
             return changed
         if not self._polled:
             self._begin()
-        if self._metadata:
-            changed |= self._poll_feed(self._metadata, self._needs(trouble).listed)
-        needs = self._needs(trouble)  # after the metadata, which may have changed the lists
-        if self._cloudapi:
-            self._cloudapi.names = frozenset(volume.name for volume in self.wanted().volumes)
-            changed |= self._poll_feed(self._cloudapi, needs.anywhere)
-        changed |= self._names.poll(needs.names, self.wanted().complete)
-        if not (self._metadata and self._metadata.running):
-            self._names.expect_demand(False)
+        self._trouble = dict(trouble)
+        self._assign()
+        for feed in self._feeds():
+            changed |= feed.poll()
+            self._assign()  # the lists may have changed
         return changed
 
     def demand(self) -> None:
-        """An operator's refresh: look now, as a command, past our caches."""
-        self._names.demand()
-        self._names.expect_demand(True)
+        """An operator's refresh: fetch now, as a command, past our caches."""
+        self._dns.demand()
         if self._metadata:
             self._metadata.schedule.ask(Purpose.COMMAND, time.monotonic())
-        if self._cloudapi and self._since.get(self._cloudapi) is not None:
-            self._cloudapi.schedule.ask(Purpose.COMMAND, time.monotonic())
+        if self._cloudapi and self._cloudapi.trouble is not None:
+            self.ask_cloudapi()
 
     def busy(self) -> bool:
-        """Whether a lookup is running, or asked for and not put off."""
-        asked = any(feed.schedule.asked(time.monotonic()) for feed in self._feeds())
-        return not self._polled or asked or len(self._jobs) > 0 or self._names.busy()
+        """Whether a fetch is running, or asked for and not put off."""
+        now = time.monotonic()
+        return not self._polled or any(f.running or f.schedule.asked(now) for f in self._feeds())
 
     def next_due(self) -> float:
         """The monotonic time when `poll` next has something to start; it may be infinite."""
-        if not self._polled:
-            return time.monotonic()
-        idle = (feed for feed in self._feeds() if not feed.running)
-        due = (feed.schedule.next(self._since.get(feed)) for feed in idle)
-        return min([self._names.next_due(), *due])
+        due = (feed.schedule.next(feed.trouble) for feed in self._feeds() if not feed.running)
+        return min(due, default=math.inf) if self._polled else time.monotonic()
 
     def network_changed(self) -> None:
-        self._names.retry_failed()
+        self._dns.retry_failed()
 
     def wanted(self) -> Wanted:
         """The same object while nothing has changed."""
@@ -136,12 +136,12 @@ class Sources:
         if volume.origin == PIN and is_address(volume.host):
             return Candidates((Candidate(volume.host, PIN),))
         if name := _own_name(volume):
-            parts = [self._names.candidates(name)]
+            parts = [self._dns.candidates(name)]
         else:
             live = volume.origin not in PLATFORM_KEYS
             parts = [Candidates((Candidate(volume.host, volume.origin, live),))]
         if name := self._cns_name(volume):
-            parts.append(self._names.candidates(name, "cns"))
+            parts.append(self._dns.candidates(name, "cns"))
         elif volume.origin != PIN and storage_vm(volume.export):
             parts.append(Candidates(notes=("its CNS zone is unknown; set cns_zone under [dns]",)))
         if self._cloudapi and volume.origin != PIN:
@@ -152,18 +152,18 @@ class Sources:
         """Why no source that is kept up to date gives this address, and what to set."""
         name, derived = _own_name(volume), self._cns_name(volume)
         found = self.candidates(volume).found
-        for each in (*found, *(self._names.candidates(derived).found if derived else ())):
+        for each in (*found, *(self._dns.candidates(derived).found if derived else ())):
             # An address that somebody typed counts, unless CNS was meant to take over from it.
             is_typed = each.source == volume.origin and derived
             # A zone's mount table may hold only the name that the mount was made with.
             if each.live and not is_typed and (each.address == address or not is_address(address)):
                 return None
         if self._cloudapi:
-            listed = self._cloudapi.candidates(volume, in_trouble=False)
+            listed = self._cloudapi.candidates(volume)
             is_fresh = self._cloudapi.record.attempt and not listed.notes
             if is_fresh and address in (c.address for c in listed.found):
                 return None
-        lookup = self._names.candidates(name or derived or "")
+        lookup = self._dns.candidates(name or derived or "")
         gives = ", ".join(c.address for c in lookup.found if c.live) or "no address"
         said = "; ".join(lookup.notes) or f"{(name or derived or '').rstrip('.')} gives {gives}"
         if volume.origin == PIN:
@@ -194,31 +194,34 @@ class Sources:
     def report(self) -> MetadataReport:
         sources = {
             feed.source: SourceReport(feed.fetches, feed.errors, feed.record.error)
-            for feed in self._feeds()
+            for feed in filter(None, (self._metadata, self._cloudapi, self._dns))
         }
-        if self._cloudapi and self._since.get(self._cloudapi) is None:
+        if self._cloudapi and self._cloudapi.trouble is None:
             # Nothing will ask it again, so its error would stand for ever.
             sources["cloudapi"] = sources["cloudapi"]._replace(error=None)
         # A guest without DNS is not unwell for lacking a CNS name that nobody asked for.
-        names = filter(None, map(_own_name, self.wanted().volumes))
-        error = next(filter(None, map(self._names.error, names)), None)
-        sources["dns"] = SourceReport(self._names.fetches, self._names.errors, error)
-        if self._metadata is None:
+        faults = (self._dns.record.answer.faults.get(each.host) for each in self.wanted().volumes)
+        sources["dns"] = sources["dns"]._replace(error=next(filter(None, faults), None))
+        if (feed := self._metadata) is None:
             return MetadataReport(sources=sources)
-        return report_on(self._metadata, self._since.get(self._metadata), sources)
+        now, record, due = time.monotonic(), feed.record, feed.schedule.next(feed.trouble)
+        return MetadataReport(
+            age=None if record.answered is None else max(0.0, now - record.answered),
+            budget=feed.ledger.balance(),
+            error=record.error or next(iter(record.answer.faults.values()), None),
+            next_fetch=feed.ledger.wait(Purpose.COMMAND)
+            if due == math.inf
+            else max(0.0, due - now),
+            sources=sources,
+        )
 
-    def listings(self, name: str) -> list[dict[str, object]]:
+    def listings(self, name: str) -> list[Listing]:
         """Every list's entry for this volume, as it was written, weakest first."""
         return entries_named(name, self._config, self._answer())
 
     def close(self) -> None:
         """Lookups that are under way end by their deadlines, unheard."""
-        self._wake = None
-
-    def _woken(self) -> None:
-        wake = self._wake
-        if wake:
-            wake()
+        self._is_closed = True
 
     def _begin(self) -> None:
         self._polled = True
@@ -233,29 +236,29 @@ class Sources:
             feed.schedule.resume(now)
 
     def _feeds(self) -> list[Feed]:
-        return [feed for feed in (self._metadata, self._cloudapi) if feed]
+        return list(
+            filter(None, (self._metadata, self._cloudapi, self._dns if self._dns.names else None))
+        )
 
-    def _poll_feed(self, feed: Feed, since: Optional[float]) -> bool:
-        first_use = feed is self._cloudapi and since is not None and self._since.get(feed) is None
-        if first_use and self._caller is not Caller.DAEMON and not feed.fetches:
-            feed.schedule.ask(self._purpose, time.monotonic())  # it may take the last tokens
-        self._since[feed] = since
-        return feed.poll(since)
-
-    def _needs(self, trouble: Mapping[str, float]) -> _Needs:
-        """Worked out again only when the lists or the trouble have changed."""
-        self._trouble = dict(trouble)
-        basis = (self._answer(), self._trouble)
-        if self._needed is None or self._needed[0] != basis:
-            movable = [v for v in self.wanted().volumes if v.origin != PIN or _own_name(v)]
-            users: dict[str, list[Volume]] = {}
-            for volume in movable:
-                for name in filter(None, (_own_name(volume), self._cns_name(volume))):
-                    users.setdefault(name, []).append(volume)
-            listed = self._latest_trouble(each for each in movable if each.origin != LOCAL)
-            names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
-            self._needed = basis, _Needs(listed, self._latest_trouble(movable), names)
-        return self._needed[1]
+    def _assign(self) -> None:
+        """Tells each feed what it is needed for, when the lists or the trouble have changed."""
+        if self._assigned == (basis := (self._answer(), self._trouble)):
+            return
+        self._assigned, wanted = basis, self.wanted()
+        movable = [v for v in wanted.volumes if v.origin != PIN or _own_name(v)]
+        users: dict[str, list[Volume]] = {}
+        for volume in movable:
+            for name in filter(None, (_own_name(volume), self._cns_name(volume))):
+                users.setdefault(name, []).append(volume)
+        names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
+        self._dns.want(names, wanted.complete, self._purpose)
+        if self._metadata:
+            self._metadata.trouble = self._latest_trouble(v for v in movable if v.origin != LOCAL)
+        if feed := self._cloudapi:
+            feed.names, was_idle = [each.name for each in wanted.volumes], feed.trouble is None
+            feed.trouble = self._latest_trouble(movable)
+            if feed.trouble and was_idle and self._caller is not Caller.DAEMON and not feed.fetches:
+                feed.schedule.ask(self._purpose, time.monotonic())  # it may take the last tokens
 
     def _latest_trouble(self, volumes: Iterable[Volume]) -> Optional[float]:
         starts = (self._trouble[each.name] for each in volumes if each.name in self._trouble)
@@ -267,7 +270,7 @@ class Sources:
             return None
         will_fetch = self._polled or self._caller is not Caller.COMMAND
         if will_fetch and feed.record.attempt is None and not feed.put_off:
-            return Answer()  # an earlier boot's lists are for when this one can get none
+            return Answer({})  # an earlier boot's lists are for when this one can get none
         return feed.record.answer
 
     def _cns_name(self, volume: Volume) -> Optional[str]:

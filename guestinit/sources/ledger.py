@@ -2,16 +2,16 @@
 
 import os
 import time
-from typing import Any, Callable, Optional
+from typing import Callable, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime.locks import locked
 from guestinit.runtime.store import Store
-from guestinit.sources import budget, saved
+from guestinit.sources import budget
 from guestinit.sources.budget import Bucket, Limit, Purpose
 
-LOCK_RETRY = 0.25
+_LOCK_TIMEOUT, LOCK_RETRY = 2, 0.25
 
 
 class Ledger:
@@ -30,13 +30,13 @@ class Ledger:
         durable: bool = True,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
-        self._name = f"{source}.budget"
+        self._name, self._spare = f"{source}.budget", f"{source}.budget.spare"
         self._limit = limit
         self._machine = machine
         self._clock = clock
         # The machine is checked here, because another's bucket is not a damaged one.
         self._state = Store(config.state_dir, "budget", durable)
-        self._run = Store(config.run_dir, f"{machine.identity} {machine.boot}", durable=False)
+        self._run = Store(config.run_dir, f"{machine.identity} {machine.boot}")
         self._memory: Optional[Bucket] = None
         # To each run of a command an old trouble is new, so a loop would spend a move's share.
         self.is_commands = False
@@ -47,11 +47,11 @@ class Ledger:
     def wait(self, purpose: Purpose) -> float:
         return budget.wait(self._read(self._clock())[0], self._limit, purpose)
 
-    def draw(self, purpose: Purpose, cost: float = 1, timeout: float = 2) -> float:
+    def draw(self, purpose: Purpose, cost: float = 1) -> float:
         """0 if the fetch is paid for, else the seconds until it is worth asking again."""
         purpose = Purpose.COMMAND if self.is_commands else purpose
         folders = (self._state.folder, self._run.folder)
-        with locked(folders, f"{self._name}.lock", timeout) as won:
+        with locked(folders, f"{self._name}.lock", _LOCK_TIMEOUT) as won:
             if not won:
                 return LOCK_RETRY
             now = self._clock()
@@ -61,18 +61,18 @@ class Ledger:
                 return wait
             # A refused boot is recorded too, or a loop of short boots would never earn a token.
             after = bucket if wait else budget.spend(bucket, purpose, cost)
-            if self._write(self._state, after):
+            if self._state.write(self._name, after):
                 return wait
             if not fallen_back and bucket.tokens >= 1:
                 wait, after = 0, budget.spend(budget.single(self._machine, now), purpose, cost)
-            if not self._write(self._run, after):
+            if not self._run.write(self._spare, after):
                 self._memory = after
             return wait
 
     def _read(self, now: float) -> tuple[Bucket, bool, bool]:
         """The bucket, whether it has had to leave `state_dir`, and whether this boot wrote it."""
-        spares = [each for each in (self._memory, self._load(self._run, now)) if each]
-        main = self._load(self._state, now)
+        spares = [each for each in (self._memory, self._load(self._run, self._spare, now)) if each]
+        main = self._load(self._state, self._name, now)
         known = [*spares, main] if main else spares
         if not known:
             if os.path.lexists(self._state.folder / self._name):
@@ -82,22 +82,8 @@ class Ledger:
         this_boot = any(each.boot == self._machine.boot and each.at <= now for each in known)
         return min(credited, key=lambda bucket: bucket.tokens), bool(spares), this_boot
 
-    def _load(self, store: Store, now: float) -> Optional[Bucket]:
-        def decode(fields: Any) -> Bucket:
-            if saved.text(fields["machine"]) != self._machine.identity:
-                return budget.full(self._limit, self._machine, now)
-            numbers = ("tokens", "at", "since_command", "since_fetch", "spare")
-            return Bucket(
-                boot=saved.text(fields["boot"]),
-                **{name: saved.number(fields[name]) for name in numbers},
-            )
-
-        return store.read(self._file(store), decode)
-
-    def _write(self, store: Store, bucket: Bucket) -> bool:
-        fields = {"machine": self._machine.identity, **bucket._asdict()}
-        return store.write(self._file(store), fields, public=True)
-
-    def _file(self, store: Store) -> str:
-        """The two folders may be one."""
-        return self._name if store is self._state else f"{self._name}.spare"
+    def _load(self, store: Store, name: str, now: float) -> Optional[Bucket]:
+        bucket = store.read(name, Bucket)
+        if bucket and bucket.machine != self._machine.identity:
+            return budget.full(self._limit, self._machine, now)
+        return bucket

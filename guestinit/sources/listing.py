@@ -4,13 +4,14 @@ An answer of None stands for a guest that has no metadata service.
 """
 
 import contextlib
+import json
 from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.config import Config, Entry
 from guestinit.inputs.text import InputError, load_objects, trim
 from guestinit.inputs.volumes import merge
-from guestinit.model import LOCAL, Problem, Wanted
+from guestinit.model import LOCAL, Listing, Problem, Wanted
 from guestinit.sources.metadata import LIST_KEYS
 from guestinit.sources.record import Answer
 
@@ -29,20 +30,17 @@ def list_wanted(config: Config, answer: Optional[Answer]) -> Wanted:
     )
 
 
-def entries_named(name: str, config: Config, answer: Optional[Answer]) -> list[dict[str, object]]:
+def entries_named(name: str, config: Config, answer: Optional[Answer]) -> list[Listing]:
+    """Fit for JSON, which a TOML date, a NaN or a field that was given twice is not."""
     return [
-        {"origin": origin, "fields": {key: _plain(value) for key, value in entry.fields.items()}}
+        Listing(
+            origin=origin,
+            fields=json.loads(json.dumps(entry.fields, default=str), parse_constant=str),
+        )
         for origin, entries in _layers(config, answer)
         for entry in entries
         if trim(str(entry.fields.get("name"))) == name
     ]
-
-
-def _plain(value: object) -> object:
-    """Fit for JSON, which a TOML date or a field that was given twice is not."""
-    if isinstance(value, list):
-        return [_plain(each) for each in value]
-    return value if value is None or isinstance(value, (str, int)) else str(value)
 
 
 def _layers(config: Config, answer: Optional[Answer]) -> list[tuple[str, Sequence[Entry]]]:

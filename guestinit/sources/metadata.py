@@ -5,6 +5,7 @@ from typing import Callable, Optional
 
 from guestinit.config import Config
 from guestinit.inputs import text
+from guestinit.mdata.client import connect
 from guestinit.mdata.protocol import MetadataError, RefusedError, TooLargeError
 from guestinit.model import ADDRESSES_KEY, NICS_KEY, OWNER_KEY, PLATFORM_KEYS, Machine
 from guestinit.runtime.jobs import Jobs
@@ -67,11 +68,11 @@ class MetadataFeed(Feed):
     def unfinished(self, answer: Answer) -> bool:
         return not answer.read.issuperset(self.keys)
 
-    def read(self, earlier: Answer, purpose: Purpose) -> Answer:
-        """All or nothing: an entry on its way between two keys must not vanish from both."""
-        from guestinit.mdata.client import connect
+    def keys_due(self, earlier: Answer, purpose: Purpose) -> list[str]:
+        return choose_keys(self.keys, earlier, purpose)
 
-        keys = choose_keys(self.keys, earlier, purpose)
+    def read(self, keys: list[str], earlier: Answer) -> Answer:
+        """All or nothing: an entry on its way between two keys must not vanish from both."""
         values = dict(earlier.values)
         faults = {key: fault for key, fault in earlier.faults.items() if key not in keys}
         replies = {}
@@ -103,10 +104,8 @@ class MetadataFeed(Feed):
 
 
 def _checked(key: str, reply: bytes, accepted: Optional[str]) -> str:
-    try:
+    with text.about(f"{key}: "):
         value = text.decode(reply)
-    except text.InputError as error:
-        raise text.InputError(f"{key}: {error}") from None
     if value != accepted and key in (*LIST_KEYS, ADDRESSES_KEY, NICS_KEY):
         text.load_objects(key, value)
     return value

@@ -3,23 +3,28 @@
 import os
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime.store import Store
-from guestinit.sources import saved
 from guestinit.sources.schedule import Attempt
 
 
+class Lifetime(NamedTuple):
+    asked: float
+    expires: float
+
+
 class Answer(NamedTuple):
-    values: Mapping[str, str] = {}  # the last good one of each key
+    values: Mapping[str, str]  # the last good one of each key
     faults: Mapping[str, str] = {}  # why a key's latest was refused
     read: frozenset[str] = frozenset()  # the keys that have been read in this boot
+    lifetimes: Mapping[str, Lifetime] = {}  # of the keys that have a TTL
 
 
 class Record(NamedTuple):
-    answer: Answer = Answer()
+    answer: Answer = Answer({})
     attempt: Optional[Attempt] = None  # the latest of this boot
     answered: Optional[float] = None  # when the latest good one ended
     error: Optional[str] = None
@@ -33,46 +38,33 @@ class Record(NamedTuple):
 class Archive:
     """The whole record goes to `run_dir`. Only values outlive the boot, written as they change."""
 
-    def __init__(self, source: str, config: Config, machine: Machine) -> None:
-        self._lasting = Store(config.state_dir, machine.identity)
-        self._current = Store(config.run_dir, f"{machine.identity} {machine.boot}", durable=False)
-        self._values = f"{source}.json"
-        self._record = f"{source}.latest"
+    def __init__(self, stem: str, config: Config, machine: Machine) -> None:
+        self.lasting = Store(config.state_dir, machine.identity, durable=True)
+        self.current = Store(config.run_dir, f"{machine.identity} {machine.boot}")
+        self._values = f"{stem}.json"
+        self._record = f"{stem}.latest"
 
     def version(self) -> object:
         """Cheap, and different after every `save`."""
         try:
-            status = os.stat(self._current.folder / self._record)
+            status = os.stat(self.current.folder / self._record)
         except OSError:
             return None
         return status.st_ino, status.st_mtime_ns, status.st_size
 
-    def load(self) -> Record:
-        return self._current.read(self._record, _decode) or Record(Answer(self._kept() or {}))
+    def load(self) -> Optional[Record]:
+        # A record's fields and its answer's share a file. Were it replaced between the two reads,
+        # the old attempt would only bring a fetch sooner.
+        record = self.current.read(self._record, Record)
+        answer = self.current.read(self._record, Answer)
+        # A time in the future would put off every fetch.
+        if record and answer and record.attempt and record.attempt.ended <= time.monotonic():
+            return record._replace(answer=answer)
+        kept = self.lasting.read(self._values, Answer)
+        return Record(kept) if kept else None
 
-    def save(self, record: Record, attempt: Attempt) -> None:
-        answer = record.answer
-        if not attempt.failures and answer.values != self._kept():
-            self._lasting.write(self._values, {"values": answer.values}, public=True)
-        fields = {
-            "values": answer.values,
-            "faults": answer.faults,
-            "read": sorted(answer.read),
-            "attempt": saved.attempt_fields(attempt),
-            "answered": record.answered,
-            "error": record.error,
-        }
-        self._current.write(self._record, fields, public=True)
-
-    def _kept(self) -> Optional[dict[str, str]]:
-        return self._lasting.read(self._values, lambda fields: saved.texts(fields["values"]))
-
-
-def _decode(fields: Any) -> Record:
-    read = frozenset(map(saved.text, fields["read"]))
-    return Record(
-        Answer(saved.texts(fields["values"]), saved.texts(fields["faults"]), read),
-        saved.attempt(fields["attempt"], time.monotonic()),
-        None if fields["answered"] is None else saved.number(fields["answered"]),
-        None if fields["error"] is None else saved.text(fields["error"]),
-    )
+    def save(self, record: Record) -> None:
+        if not record.error:
+            self.lasting.write(self._values, {"values": record.answer.values})
+        fields = record._asdict()
+        self.current.write(self._record, {**fields.pop("answer")._asdict(), **fields})

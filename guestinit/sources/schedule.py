@@ -1,10 +1,12 @@
 """When to look at a source next. It reads no clock, so a simulation can drive it as it is."""
 
 import math
+from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Optional
 
 from guestinit.config import CloudApiSettings, MetadataSettings
+from guestinit.runtime.backoff import doubling, in_proportion
 from guestinit.sources.budget import Limit, Purpose
 
 JITTER = 0.2
@@ -34,7 +36,8 @@ def cloudapi_pace(settings: CloudApiSettings, interval: float) -> Pace:
     return Pace(math.inf, shortest, max(shortest, interval))
 
 
-class Attempt(NamedTuple):
+@dataclass(frozen=True)
+class Attempt:
     """The latest look at a source, by whichever process."""
 
     purpose: Purpose
@@ -68,10 +71,10 @@ class Schedule:
         elif not (last.failures or last.purpose is Purpose.BOOT or now - last.ended < JUST_FETCHED):
             self.ask(Purpose.ROUTINE, now)
 
-    def attempted(self, attempt: Attempt, draw: Optional[float] = None) -> None:
-        """It settles what was asked before it started. Schedules that share `draw` keep in step."""
+    def attempted(self, attempt: Attempt) -> None:
+        """It settles what was asked before it started."""
         self.last = attempt
-        self._draw = self._random.random() if draw is None else draw
+        self._draw = self._random.random()
         self._answered |= not attempt.failures
         self.settle(attempt.started)
 
@@ -117,7 +120,7 @@ class Schedule:
         return 1 + JITTER * self._draw
 
     def _backoff(self, failures: int, cap: float) -> float:
-        return self._draw * min(cap, FIRST_BACKOFF * 2.0 ** min(failures - 1, 32))
+        return self._draw * doubling(failures, FIRST_BACKOFF, cap)
 
     def _routine(self) -> tuple[float, Purpose]:
         last, pace = self.last, self.pace
@@ -143,7 +146,7 @@ class Schedule:
         if last.started < since:
             # Volumes that fail one after another must not cost a look each.
             return max(since, last.started + pace.shortest)
-        gap = min(max((last.ended - since) / 4, pace.shortest), pace.longest) * self._jitter
+        gap = in_proportion(last.ended - since, pace.shortest, pace.longest) * self._jitter
         if last.failures:
             gap = max(gap, self._backoff(last.failures, pace.longest))
         return last.ended + gap

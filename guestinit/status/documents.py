@@ -1,23 +1,19 @@
 """The JSON documents that commands print. docs/schemas describes them."""
 
-from __future__ import annotations
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Optional, TypedDict
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Optional
-
+from guestinit.addresses import Outcome
 from guestinit.config import Config
-from guestinit.model import Check, Problem, Verdict, Volume, Wanted
-
-if TYPE_CHECKING:  # `status` needs none of them while the daemon runs
-    from guestinit.addresses import Outcome
-    from guestinit.plan import Decision, Observed
-    from guestinit.sources import MetadataReport
+from guestinit.model import AddressStatus, Check, Listing, Problem, Verdict, Volume, Wanted
+from guestinit.plan import Decision, Observed
+from guestinit.sources import MetadataReport
 
 FORMAT = 1
-Document = dict[str, Any]
+Row = Mapping[str, Optional[str]]
 
 
-class VolumeStatus(NamedTuple):
+class VolumeStatus(TypedDict):
     name: str
     mountpoint: Optional[str]
     state: str
@@ -30,63 +26,123 @@ class VolumeStatus(NamedTuple):
     stall_seconds: float
 
 
-def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) -> Document:
+class ProblemStatus(TypedDict):
+    subject: str
+    message: str
+
+
+class MetadataStatus(TypedDict):
+    age: Optional[float]
+    budget: Optional[int]
+    error: Optional[str]
+    next_fetch: Optional[float]
+
+
+class SourceStatus(TypedDict):
+    fetches: int
+    errors: int
+    error: Optional[str]
+
+
+class Status(TypedDict):
+    format: int
+    brand: str
+    health: str
+    volumes: list[VolumeStatus]
+    addresses: list[AddressStatus]
+    problems: list[ProblemStatus]
+    metadata: MetadataStatus
+    sources: dict[str, SourceStatus]
+    daemon: bool
+    age: Optional[float]
+
+
+class Plan(TypedDict):
+    format: int
+    volumes: list[Row]
+    actions: list[Row]
+    problems: list[ProblemStatus]
+    held: list[Row]
+
+
+class Explanation(TypedDict):
+    format: int
+    volume: VolumeStatus
+    wanted: Optional[Row]
+    sources: list[Listing]
+    candidates: list[Row]
+    notes: list[str]
+    warnings: list[Row]
+    next: str
+
+
+class Shutdown(TypedDict):
+    format: int
+    health: str
+    volumes: list[VolumeStatus]
+
+
+def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) -> VolumeStatus:
     mount = decision.mount
     is_wanted_one = mount and decision.volume and decision.volume.export == mount.export
     return VolumeStatus(
-        decision.name,
-        decision.mountpoint or None,
-        decision.state,
-        mount.address if mount else None,
-        decision.origin,
-        decision.reason,
-        decision.next,
-        bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
-        moves,
-        round(stall_seconds, 2),
-    )._asdict()
-
-
-def problems(config: Config, wanted: Wanted, addresses: Outcome) -> list[Document]:
-    damaged = [Problem("overrides", config.overrides_error)] if config.overrides_error else []
-    return [problem._asdict() for problem in (*damaged, *wanted.problems, *addresses.problems)]
-
-
-def sources(report: MetadataReport) -> Document:
-    def rounded(seconds: Optional[float]) -> Optional[float]:
-        return None if seconds is None else round(seconds, 1)
-
-    return {
-        "metadata": {
-            "age": rounded(report.age),
-            "budget": report.budget,
-            "error": report.error,
-            "next_fetch": rounded(report.next_fetch),
-        },
-        "sources": {name: source._asdict() for name, source in report.sources.items()},
-    }
-
-
-def status(brand: str, daemon: bool, age: Optional[float], **parts: Any) -> Document:
-    """`parts` are the volumes, addresses, problems, metadata and sources."""
-    is_well = (
-        all(volume["state"] == "mounted" for volume in parts["volumes"])
-        and all(address["state"] == "attached" for address in parts["addresses"])
-        and not parts["problems"]
-        and not parts["metadata"]["error"]
+        name=decision.name,
+        mountpoint=decision.mountpoint or None,
+        state=decision.state,
+        address=mount.address if mount else None,
+        origin=decision.origin,
+        reason=decision.reason,
+        next=decision.next,
+        ready=bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
+        moves=moves,
+        stall_seconds=round(stall_seconds, 2),
     )
-    health = "ok" if is_well else "degraded"
-    return {
-        "format": FORMAT,
-        "brand": brand,
-        "health": health,
-        **parts,
-        "daemon": daemon,
-        "age": age,
-    }
 
 
-def wanted_volume(volume: Volume) -> Document:
+def problems(
+    config: Config, wanted: Wanted, addresses: Outcome, more: Iterable[tuple[str, str]] = ()
+) -> list[ProblemStatus]:
+    damaged = [Problem("overrides", config.overrides_error)] if config.overrides_error else []
+    found = (*damaged, *wanted.problems, *addresses.problems, *more)
+    return [ProblemStatus(subject=subject, message=message) for subject, message in found]
+
+
+def status(
+    brand: str,
+    volumes: list[VolumeStatus],
+    addresses: Sequence[AddressStatus],
+    found: list[ProblemStatus],
+    report: MetadataReport,
+) -> Status:
+    """As of now, and with no daemon."""
+    is_well = (
+        all(volume["state"] == "mounted" for volume in volumes)
+        and all(address["state"] == "attached" for address in addresses)
+        and not (found or report.error)
+    )
+    return Status(
+        format=FORMAT,
+        brand=brand,
+        health="ok" if is_well else "degraded",
+        volumes=volumes,
+        addresses=list(addresses),
+        problems=found,
+        metadata=MetadataStatus(
+            age=report.age and round(report.age, 1),
+            budget=report.budget,
+            error=report.error,
+            next_fetch=report.next_fetch and round(report.next_fetch, 1),
+        ),
+        sources={
+            name: SourceStatus(fetches=each.fetches, errors=each.errors, error=each.error)
+            for name, each in report.sources.items()
+        },
+        daemon=False,
+        age=0.0,
+    )
+
+
+def wanted_volume(volume: Volume) -> Row:
     return {
         "name": volume.name,
         "nfsvolume": volume.nfsvolume,
@@ -98,9 +154,12 @@ def wanted_volume(volume: Volume) -> Document:
 
 
 def plan(
-    wanted: Wanted, decisions: Sequence[Decision], addresses: Outcome, found: list[Document]
-) -> Document:
-    actions = [
+    wanted: Wanted,
+    decisions: Sequence[Decision],
+    addresses: Outcome,
+    found: list[ProblemStatus],
+) -> Plan:
+    actions: list[Row] = [
         {
             "action": decision.action.kind,
             "volume": decision.name,
@@ -125,18 +184,18 @@ def plan(
 def explanation(
     decision: Decision,
     observed: Observed,
-    entry: Document,
-    listings: Sequence[Mapping[str, Any]],
+    entry: VolumeStatus,
+    listings: list[Listing],
     warning: Optional[Check],
-) -> Document:
+) -> Explanation:
     candidates = observed.candidates.get(decision.name)
     findings = {q.address: f for q, f in observed.findings.items() if q.name == decision.name}
     listed = {c.address: c.source for c in candidates.found} if candidates else {}
     current, action = decision.mount.address if decision.mount else None, decision.action
-    rows = []
+    rows: list[Row] = []
     for address in dict.fromkeys(filter(None, [current, *listed])):
         finding = findings.get(address)
-        verdict = finding and finding.verdict
+        verdict = finding.verdict if finding else None
         if action and action.address == address:
             outcome = f"taken: {action.why}"
         elif address == current:
@@ -151,8 +210,8 @@ def explanation(
             {
                 "address": address,
                 "source": listed.get(address, "mount table"),
-                "verdict": verdict and verdict.value,
-                "detail": (finding and finding.detail) or None,
+                "verdict": verdict.value if verdict else None,
+                "detail": (finding.detail or None) if finding else None,
                 "outcome": outcome,
             }
         )
@@ -160,8 +219,8 @@ def explanation(
     return {
         "format": FORMAT,
         "volume": entry,
-        "wanted": decision.volume and wanted_volume(decision.volume),
-        "sources": list(listings),
+        "wanted": wanted_volume(decision.volume) if decision.volume else None,
+        "sources": listings,
         "candidates": rows,
         "notes": list(candidates.notes) if candidates else [],
         "warnings": [{"detail": warning.detail, "fix": warning.fix}] if warning else [],

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any, Optional
 
 from guestinit.runtime.logs import span
+from guestinit.runtime.store import WRONG_SHAPE
 
 log = logging.getLogger(__name__)
 
@@ -19,7 +20,7 @@ FORMAT = 1
 FILES = ("events.jsonl", "events.1.jsonl")
 MOST_BYTES = 256 * 1024  # in each of the two files
 _LONGEST_TEXT = 1000
-_POLL = 0.25
+_POLL = 0.5
 
 Event = dict[str, Any]
 
@@ -64,12 +65,10 @@ class Events:
 
     def follow(self, last: Optional[int] = None) -> Iterator[Event]:
         """The `last` ones so far, or all, and then each new one, for ever."""
-        stamp, seen = self._stamp(), self._lines()
-        yield from deque(self._parse(seen), last)
+        yield from deque(self._parse(seen := self._lines()), last)
         while True:
             time.sleep(_POLL)
-            if stamp != (stamp := self._stamp()):
-                lines = self._lines()
+            if (lines := self._lines()) != seen:
                 yield from self._parse(lines[_overlap(seen, lines) :])
                 seen = lines
 
@@ -88,13 +87,6 @@ class Events:
             is_torn = size and os.pread(descriptor, 1, size - 1) != b"\n"
             file.write(b"\n" + line if is_torn else line)
 
-    def _stamp(self) -> Optional[tuple[int, int, int]]:
-        try:
-            status = self._newer.stat()
-        except FileNotFoundError:
-            return None
-        return status.st_ino, status.st_size, status.st_mtime_ns
-
     def _lines(self) -> list[bytes]:
         older = _whole_lines(self._older)
         newer = _whole_lines(self._newer)
@@ -108,7 +100,7 @@ class Events:
                 is_ours = (event["format"], event.pop("owner")) == (FORMAT, self._owner)
                 is_whole = all(isinstance(event[k], str) for k in ("time", "kind", "subject"))
                 describe(event)
-            except (ValueError, LookupError, TypeError, AttributeError, RecursionError):
+            except WRONG_SHAPE:
                 continue
             if is_ours and is_whole:
                 yield event

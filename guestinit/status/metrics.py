@@ -6,6 +6,7 @@ from typing import Any, Optional, get_args
 from guestinit import __version__
 from guestinit.plan.data import State
 from guestinit.runtime.terminal import printable
+from guestinit.status.documents import Status
 
 VOLUME_STATES = get_args(State)
 ADDRESS_STATES = ("attaching", "attached", "detaching", "blocked", "invalid")
@@ -13,7 +14,7 @@ ADDRESS_STATES = ("attaching", "attached", "detaching", "blocked", "invalid")
 _Sample = tuple[Mapping[str, str], Optional[float]]
 
 
-def render(report: Mapping[str, Any]) -> str:
+def render(report: Status) -> str:
     volumes = {volume["name"]: volume for volume in report["volumes"]}
     addresses = {address["address"]: address for address in report["addresses"]}
     sources = report.get("sources", {})

@@ -1,17 +1,17 @@
-"""Carries out one action. These calls block, so each runs on a worker."""
+"""Carries out actions. These calls block, so each runs on a worker."""
 
 import logging
+from collections.abc import Sequence
 from contextlib import closing
-from functools import partial
 from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Verdict, Volume
+from guestinit.model import Finding, Identity, Mount, Move, Verdict, Volume
 from guestinit.nfs.server import Server
 from guestinit.plan import Action, Claim
 from guestinit.plan.facts import export_question, filed_under, where
-from guestinit.runtime import child, threads
+from guestinit.runtime import child
 from guestinit.volumes import mountpoints
 from guestinit.volumes.claims import Claims
 
@@ -44,11 +44,11 @@ class Performer:
         self._brand = brand
         self._claims = claims
 
-    def perform(self, action: Action, volume: Optional[Volume]) -> Done:
+    def perform(self, actions: Sequence[Action], volume: Optional[Volume]) -> Done:
+        """Several moves, or one action of any kind."""
+        action = actions[0]
         if action.kind == "move":
-            self._brand.move(action.mounts, action.address, action.planned)
-            if action.planned:
-                threads.submit(partial(self._brand.recover_replies, action.address))
+            self._brand.move([Move(each.mounts, each.address, each.planned) for each in actions])
             return Done()
         if action.kind == "unmount":
             self._unmount(action.mounts[0], force=False)

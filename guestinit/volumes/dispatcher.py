@@ -2,19 +2,23 @@
 
 import math
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple, Optional
 
 from guestinit.errors import BusyError, HungError
 from guestinit.plan import Action, Decision
+from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes.apply import DisruptedError, Done, Performer
 
 _MOST_AT_ONCE = 64
 _FORGET = 300  # seconds after which a failure that was never retried is dropped
+_BACKOFF: dict[type, tuple[float, float]] = {DisruptedError: (240, 3600), BusyError: (1, 5)}
+
+_Batch = list[tuple[Decision, Action]]
 
 
 class _Failure(NamedTuple):
@@ -46,27 +50,25 @@ class Dispatcher:
     def __init__(
         self,
         performer: Performer,
-        wake: Callable[[], None],
+        jobs: Jobs,
         ended: Callable[[Decision, Action, Optional[Done]], None],
     ) -> None:
         self.running: dict[str, Decision] = {}  # by mountpoint
         self._performer = performer
-        self._jobs = Jobs(wake)
+        self._jobs = jobs
         self._ended = ended
         self._failures: dict[str, _Failure] = {}
         self._next_due = math.inf
 
-    def collect(self) -> bool:
-        return self._jobs.collect()
-
-    def start(self, decisions: Sequence[Decision], occupied: Container[str]) -> list[Decision]:
-        """Returns those that it has started."""
-        started = []
+    def start(self, decisions: Sequence[Decision]) -> list[Decision]:
+        """Returns those that it has started. Moves that are ready together share one job."""
+        moves: _Batch = []
+        batches = [moves]
         now, self._next_due = time.monotonic(), math.inf
         self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _FORGET}
         for decision in decisions:
             path, action = decision.mountpoint, decision.action
-            if action is None or path in self.running or path in occupied:
+            if action is None or path in self.running or path in self._jobs.running("mountpoint"):
                 continue
             if len(self.running) >= _MOST_AT_ONCE:
                 break
@@ -75,10 +77,15 @@ class Dispatcher:
                 self._next_due = min(self._next_due, failure.retry_at)
             elif not any(d.action and _clash(action, d.action) for d in self.running.values()):
                 self.running[path] = decision
-                work = partial(self._performer.perform, action, decision.volume)
-                self._jobs.start(path, work, partial(self._finish, decision, action))
-                started.append(decision)
-        return started
+                if action.kind == "move" and not failure:  # one that failed gets its own error
+                    moves.append((decision, action))
+                else:
+                    batches.append([(decision, action)])
+        for batch in filter(None, batches):
+            (first, _), actions = batch[0], [action for _, action in batch]
+            work = partial(self._performer.perform, actions, first.volume)
+            self._jobs.start("action", first.mountpoint, work, partial(self._finish, batch))
+        return [decision for batch in batches for decision, _ in batch]
 
     def next_due(self) -> float:
         return self._next_due
@@ -126,16 +133,14 @@ class Dispatcher:
             return failure
         return None
 
-    def _finish(self, decision: Decision, action: Action, outcome: "Future[Done]") -> None:
-        path, earlier = decision.mountpoint, self._failure(decision)
-        del self.running[path]
-        self._failures.pop(path, None)
-        if error := outcome.exception():
-            count = earlier.streak + 1 if earlier else 1
-            if isinstance(error, DisruptedError):
-                delay = min(60 * 4 ** min(count, 4), 3600)
-            else:
-                delay = min(2 ** min(count - 1, 6), 5 if isinstance(error, BusyError) else 60)
-            retry_at = time.monotonic() + delay
-            self._failures[path] = _Failure(_attempt(decision, action), error, count, retry_at)
-        self._ended(decision, action, None if error else outcome.result())
+    def _finish(self, batch: _Batch, outcome: "Future[Done]") -> None:
+        for decision, action in batch:
+            path, earlier = decision.mountpoint, self._failure(decision)
+            del self.running[path]
+            self._failures.pop(path, None)
+            if error := outcome.exception():
+                count = earlier.streak + 1 if earlier else 1
+                first, most = _BACKOFF.get(type(error), (1, 60))
+                retry_at = time.monotonic() + doubling(count, first, most) * (len(batch) == 1)
+                self._failures[path] = _Failure(_attempt(decision, action), error, count, retry_at)
+            self._ended(decision, action, None if error else outcome.result())

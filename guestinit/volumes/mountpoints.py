@@ -1,16 +1,15 @@
 """The directories that volumes are mounted on."""
 
 import os
-import stat
 from collections.abc import Collection, Container
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
-from guestinit.inputs.paths import mountpoint_fault
-from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted, ancestors
+from guestinit.inputs import paths
+from guestinit.inputs.text import InputError
+from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted
 from guestinit.runtime import child, folders
 
 _TIMEOUT = 5
@@ -30,19 +29,17 @@ def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) 
     invalid = []
     for volume in wanted.volumes:
         path, links = follow(volume.mountpoint, remote)
-        fault = None if path == volume.mountpoint else mountpoint_fault(path)
-        if doubtful := next((link for link in links if not _is_roots(link)), None):
-            fault = f"a user other than root could have made {doubtful}"
-        if path in volumes:
-            fault = f"{volumes[path].name} is already mounted on {path}"
-        if fault:
+        doubtful = next((link for link in links if not folders.is_roots(link)), None)
+        try:
+            if path in volumes:
+                raise InputError(f"{volumes[path].name} is already mounted on {path}")
+            if doubtful:
+                raise InputError(f"a user other than root could have made {doubtful}")
+            volumes[path] = volume._replace(mountpoint=paths.mountpoint(path)) if links else volume
+        except InputError as fault:
             reason = f"{volume.mountpoint} leads to {path} by a symlink: {fault}"
             place = volume.mountpoint if doubtful else path
             invalid.append(InvalidVolume(volume.name, place, volume.origin, reason))
-        else:
-            volumes[path] = (
-                volume if path == volume.mountpoint else volume._replace(mountpoint=path)
-            )
     wanted = wanted._replace(
         volumes=tuple(volumes.values()),
         invalid=(*wanted.invalid, *invalid),
@@ -74,16 +71,6 @@ def _remote(table: MountTable) -> set[str]:
     return others | {mount.mountpoint for mount in table.nfs}
 
 
-def _is_roots(link: str) -> bool:
-    """Whoever can write to a folder on the way could have moved one of root's links there."""
-    try:
-        own, *above = map(os.lstat, (link, *ancestors(link)))
-    except OSError:
-        return False
-    is_closed = all(not each.st_mode & 0o022 or each.st_mode & stat.S_ISVTX for each in above)
-    return is_closed and all(each.st_uid == 0 for each in (own, *above))
-
-
 def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
     """The real path, and the links on the way. Reads nothing remote, since that could block."""
     resolved: list[str] = []
@@ -109,7 +96,7 @@ def prepare(brand: Brand, path: str) -> Prepared:
     """Makes the directory, and seals it, so that nothing lands there while the volume is absent."""
     try:
         try:
-            prepared = child.call(partial(_make, path), _TIMEOUT, f"preparing {path}")
+            prepared = child.call(f"preparing {path}", _TIMEOUT, _make, path)
         except PermissionError:
             raise GuestinitError(
                 f"cannot create {path}: its parent is sealed, or on a volume that refuses root"
@@ -125,7 +112,7 @@ def release(brand: Brand, path: str, made: bool) -> None:
     with suppress(OSError):
         brand.seal(path, False)
         if made:
-            child.call(partial(_remove, path), _TIMEOUT, f"removing {path}")
+            child.call(f"removing {path}", _TIMEOUT, _remove, path)
 
 
 def _make(path: str) -> Prepared:

@@ -1,7 +1,7 @@
 """Keeps track of how long each volume has been in trouble, and records what changed."""
 
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Callable, Optional
 
@@ -10,19 +10,13 @@ from guestinit.plan import Action, Decision
 
 # Leases are 90 s on Linux and illumos, and the last renewal may have been a minute earlier.
 _LOCKS_SAFE_FOR = 15
-_PAST_TENSE = {
-    "mount": "mounted",
-    "unmount": "unmounted",
-    "remount": "remounted",
-    "start": "started",
-}
 
 
 class Outages:
     def __init__(self, record: Callable[..., None], has_locks: Callable[[Mount], bool]) -> None:
         self.trouble: dict[str, float] = {}  # since when each volume has needed an address
         self.moves: Counter[str] = Counter()
-        self.stall_seconds: dict[str, float] = {}
+        self.stall_seconds: dict[str, float] = defaultdict(float)
         self._add_event = record
         self._has_locks = has_locks
 
@@ -37,11 +31,10 @@ class Outages:
         back = []
         for decision in decisions:
             name, mount, since = decision.name, decision.mount, before.get(decision.name)
+            is_unsettled = decision.trouble is not False or decision.state == "moving"
             if since is None and decision.trouble:
                 self.trouble[name] = (mount and silent_since(mount)) or time.monotonic()
-            elif since is not None and (
-                decision.trouble is not False or decision.state == "moving"
-            ):
+            elif since is not None and is_unsettled:
                 self.trouble[name] = since
             elif since is not None and mount and decision.volume and record:
                 why = f"{mount.address} answers again{self._about_locks(mount, since)}"
@@ -69,7 +62,7 @@ class Outages:
             if action.kind != "unmount":
                 self.trouble.pop(name, None)
             why = f"{decision.mountpoint} from {action.address}: {action.why}"
-            self._add_event(_PAST_TENSE[action.kind], name, why, address=action.address)
+            self._add_event(f"{action.kind}ed", name, why, address=action.address)
 
     def _about_locks(self, mount: Mount, since: Optional[float], moved: bool = False) -> str:
         is_long = since is not None and time.monotonic() - since > _LOCKS_SAFE_FOR
@@ -87,5 +80,5 @@ class Outages:
         self, kind: str, name: str, why: str, since: Optional[float], **fields: object
     ) -> None:
         stalled = None if since is None else time.monotonic() - since
-        self.stall_seconds[name] = self.stall_seconds.get(name, 0) + (stalled or 0)
+        self.stall_seconds[name] += stalled or 0
         self._add_event(kind, name, why, stalled, **fields)

@@ -17,18 +17,19 @@ from guestinit.errors import HungError
 from guestinit.model import Finding, Identity, Mount, Question, Verdict, Witness
 from guestinit.nfs.server import Server
 from guestinit.runtime import child
+from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes.identities import Identities
 
-IDLE_PROBE = 10  # seconds between looks at a server that is well
+IDLE_PROBE = 10  # seconds between probes of a server that is well
 _MOST_AT_ONCE = 128
-_MOST_A_SECOND = 15  # looks at silent servers, which must leave time to prove their successors
+_MOST_A_SECOND = 15  # probes of silent servers, which must leave time to prove their successors
 _CACHE_TIMEOUT = 0.7  # for the kernel to describe a file without its server
 
 
-class _Line(NamedTuple):
-    """Questions on one line are asked in turn, over one connection."""
+class _Target(NamedTuple):
+    """Questions for one target are asked in turn, over one connection."""
 
     address: str
     port: int
@@ -37,18 +38,11 @@ class _Line(NamedTuple):
 
 @dataclass
 class _Progress:
+    target: _Target
     due: float = 0
     asked: float = -math.inf  # when the last answered attempt began
     failing_since: Optional[float] = None
     connection: int = 0  # the count of the server's connections when it was last well
-
-
-def _clamp(least: float, value: float, most: float) -> float:
-    return max(least, min(value, most))
-
-
-def _next_routine(now: float) -> float:
-    return (now // IDLE_PROBE + 1) * IDLE_PROBE  # in step, so that the loop wakes once for all
 
 
 class Prober:
@@ -56,18 +50,17 @@ class Prober:
         self,
         brand: Brand,
         identities: Identities,
-        wake: Callable[[], None],
+        jobs: Jobs,
         reconnected: Callable[[Question, Identity], None],
     ) -> None:
         """`reconnected` hears of a mount's server on each new connection: it may have restarted."""
         self.findings: dict[Question, Finding] = {}
         self._brand = brand
         self._identities = identities
-        self._jobs = Jobs(wake)
+        self._jobs = jobs
+        self._busy = jobs.running("probe")
         self._progress: dict[Question, _Progress] = {}
-        self._servers: dict[_Line, Server] = {}
-        self._changed = False
-        self._next_due = math.inf
+        self._servers: dict[_Target, Server] = {}
         self._reconnected = reconnected
         # Each attempt would keep the mount busy while it waits.
         self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
@@ -75,67 +68,48 @@ class Prober:
 
     def pursue(self, questions: Sequence[Question]) -> None:
         """Makes these the standing questions, and drops the answers to any others."""
-        self._progress = {q: self._progress.get(q) or _Progress() for q in questions}
+        self._progress = {
+            q: self._progress.get(q) or _Progress(_Target(*q[:2], q.is_current)) for q in questions
+        }
         self.findings = {q: found for q, found in self.findings.items() if q in self._progress}
-        self._next_due = 0
 
     def hurry(self, chosen: Callable[[Question], bool] = lambda _: True) -> None:
         for question, progress in self._progress.items():
             if chosen(question):
-                progress.due = self._next_due = 0
+                progress.due = 0
 
     def hurry_after_network_change(self) -> None:
-        """What was out of reach may be in reach now, and the other way round. At most one look a
+        """What was out of reach may be in reach now, and the other way round. At most one probe a
         second, since some guests' routes never stop changing."""
         for progress in self._progress.values():
             spacing = 1 if progress.failing_since is None else 0.2
             progress.due = min(progress.due, progress.asked + spacing)
-        self._next_due = 0
 
     def hurry_the_stalled(self, mountpoints: Container[str]) -> None:
         """A server that is known to be silent is being asked often enough."""
-        self.hurry(
-            lambda question: (
-                bool(question.mount and question.mount.mountpoint in mountpoints)
-                and question.is_current
-                and self._progress[question].failing_since is None
-            )
-        )
+        for question, progress in self._progress.items():
+            is_well = question.is_current and progress.failing_since is None
+            if is_well and question.mount and question.mount.mountpoint in mountpoints:
+                progress.due = 0
 
     def forget(self, name: str) -> None:
         """After an action, even an answer that is on its way is out of date."""
         self.pursue([question for question in self._progress if question.name != name])
 
-    def collect(self) -> bool:
-        """Whether an answer has changed."""
-        self._changed = False
-        if self._jobs.collect():
-            self._next_due = 0
-        return self._changed
-
     def ask(self) -> None:
+        targets: dict[_Target, list[Question]] = defaultdict(list)
+        for question, progress in self._progress.items():
+            targets[progress.target].append(question)
+        for target in self._servers.keys() - targets.keys() - {*self._busy}:
+            self._servers.pop(target).close()
         now = time.monotonic()
-        if now < self._next_due:
-            return
-        lines: dict[_Line, list[Question]] = defaultdict(list)
-        for question in self._progress:
-            lines[_Line(question.address, question.port, question.is_current)].append(question)
-        for line in [
-            line for line in self._servers if line not in lines and line not in self._jobs
-        ]:
-            self._servers.pop(line).close()
-        self._next_due = math.inf
-        for line, questions in lines.items():
-            due = min(self._progress[question].due for question in questions)
-            if line in self._jobs or len(self._jobs) >= _MOST_AT_ONCE:
-                continue
-            if due > now:
-                self._next_due = min(self._next_due, due)
-            else:
-                self._start(line, questions, now)
+        for target, questions in targets.items():
+            if self._is_free(target) and any(self._progress[q].due <= now for q in questions):
+                self._start(target, questions, now)
 
     def next_due(self) -> float:
-        return self._next_due
+        due = (each.due for each in self._progress.values() if self._is_free(each.target))
+        return min(due, default=math.inf)
 
     def is_answered(self, since: float) -> bool:
         return all(progress.asked >= since for progress in self._progress.values())
@@ -149,14 +123,17 @@ class Prober:
     def idle_connections(self) -> Mapping[int, str]:
         """Descriptors that turn readable only when their server hangs up, with its address."""
         return {
-            descriptor: line.address
-            for line, server in self._servers.items()
-            if line not in self._jobs and (descriptor := server.fileno()) is not None
+            descriptor: target.address
+            for target, server in self._servers.items()
+            if target not in self._busy and (descriptor := server.fileno()) is not None
         }
 
     def close(self) -> None:
         self.pursue([])
         self.ask()
+
+    def _is_free(self, target: _Target) -> bool:
+        return target not in self._busy and len(self._busy) < _MOST_AT_ONCE
 
     def _suspect_the_others(self) -> None:
         """Servers often go together, and an idle mount would not tell us."""
@@ -167,20 +144,20 @@ class Prober:
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
 
-    def _start(self, line: _Line, questions: list[Question], now: float) -> None:
-        server = self._servers.setdefault(line, Server(line.address, line.port))
+    def _start(self, target: _Target, questions: list[Question], now: float) -> None:
+        server = self._servers.setdefault(target, Server(target.address, target.port))
         asked = {question: self._progress[question] for question in questions}
-        # Quick to suspect, and more patient as it lasts, for the sake of a long or lossy path.
+        # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
         failing = max(now - (progress.failing_since or now) for progress in asked.values())
         remembered = {question: self._identities.identity(question) for question in questions}
         for progress in asked.values():
             progress.due = math.inf
-        work = partial(self._probe, line, server, remembered, _clamp(0.7, failing / 8, 3))
-        self._jobs.start(line, work, partial(self._record, server, asked, now))
+        work = partial(self._probe, target, server, remembered, in_proportion(failing / 2, 0.7, 3))
+        self._jobs.start("probe", target, work, partial(self._record, server, asked, now))
 
     def _probe(
         self,
-        line: _Line,
+        target: _Target,
         server: Server,
         remembered: Mapping[Question, Optional[Identity]],
         timeout: float,
@@ -201,7 +178,7 @@ class Prober:
                 if finding.verdict is Verdict.SILENT and not server.has_answered:
                     silence = finding
         finally:
-            if not line.watching:
+            if not target.watching:
                 server.close()
         return findings
 
@@ -211,7 +188,7 @@ class Prober:
                 return None
         try:
             task = f"describing {mount.mountpoint}/{name}"
-            return child.call(partial(self._brand.describe, mount, name), _CACHE_TIMEOUT, task)
+            return child.call(task, _CACHE_TIMEOUT, self._brand.describe, mount, name)
         except HungError:
             with self._lock:
                 self._uncached[mount, name] = True
@@ -223,8 +200,9 @@ class Prober:
         asked: Mapping[Question, _Progress],
         started: float,
         outcome: "Future[dict[Question, Finding]]",
-    ) -> None:
-        now = time.monotonic()
+    ) -> bool:
+        """True if an answer has changed."""
+        now, before = time.monotonic(), dict(self.findings)
         if error := outcome.exception():
             failure = Finding(Verdict.REFUSED, f"it cannot be checked: {cause(error)}")
             findings = dict.fromkeys(asked, failure)
@@ -244,7 +222,6 @@ class Prober:
                 progress.connection = server.connections
                 if notes := finding.identity or self._identities.identity(question):
                     self._reconnected(question, notes)
-            self._changed |= self.findings.get(question) != finding
             self.findings[question] = finding
             well = finding.verdict.is_acceptable
             if finding.verdict is Verdict.SILENT and question.is_current:
@@ -252,12 +229,14 @@ class Prober:
             progress.failing_since = None if well else progress.failing_since or started
             progress.asked = started
             lasted = now - (progress.failing_since or now)
-            if well and question.is_current:
-                due = _next_routine(now)
+            if well and question.is_current:  # in step, so that the loop wakes once for all
+                due = (now // IDLE_PROBE + 1) * IDLE_PROBE
             elif finding.verdict is Verdict.SILENT:
-                due = started + _clamp(0.3, max(lasted / 4, len(self._servers) / _MOST_A_SECOND), 5)
+                least = max(0.3, len(self._servers) / _MOST_A_SECOND)
+                due = started + in_proportion(lasted, least, 5)
             else:
-                due = now + (2 if well else _clamp(1, lasted / 4, 15))
+                due = now + (2 if well else in_proportion(lasted, 1, 15))
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile
         if has_fallen_silent:
             self._suspect_the_others()
+        return self.findings != before

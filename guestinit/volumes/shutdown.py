@@ -1,16 +1,17 @@
 """Unmounts our volumes before the network goes, within a time limit and without force."""
 
 import logging
-import threading
 import time
+from concurrent import futures
 from contextlib import suppress
+from functools import partial
 
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
 from guestinit.model import Mount, is_beneath
 from guestinit.nfs.rpc import Connection
 from guestinit.plan import Decision
-from guestinit.runtime import child
+from guestinit.runtime import child, jobs
 from guestinit.volumes.apply import require_uncovered
 from guestinit.volumes.claims import Claims
 
@@ -24,6 +25,7 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
     deadline = time.monotonic() + timeout
     reasons: dict[str, str] = {}
     flushed: set[str] = set()
+    begun: dict[str, futures.Future[None]] = {}
 
     def ours() -> list[Mount]:
         known = claims.by_path
@@ -34,9 +36,9 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
         ]
 
     def unmount(mount: Mount) -> None:
-        for inner, worker in workers.items():
-            if is_beneath(inner, mount.mountpoint):
-                worker.join()
+        futures.wait(
+            [job for path, job in begun.copy().items() if is_beneath(path, mount.mountpoint)]
+        )
         try:
             require_uncovered(mount)
             brand.unmount(mount)
@@ -49,14 +51,9 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
                     flushed.add(mount.mountpoint)
 
     # Deepest first, so that each has started before its parent waits for it.
-    workers = {
-        mount.mountpoint: threading.Thread(target=unmount, args=(mount,), daemon=True)
-        for mount in sorted(ours(), key=lambda mount: mount.mountpoint, reverse=True)
-    }
-    for worker in workers.values():
-        worker.start()
-    for worker in workers.values():
-        worker.join(max(deadline - time.monotonic(), 0))
+    for mount in sorted(ours(), key=lambda mount: mount.mountpoint, reverse=True):
+        begun[mount.mountpoint] = jobs.submit(partial(unmount, mount))
+    futures.wait(begun.values(), max(deadline - time.monotonic(), 0))
 
     child.kill_all()
     decisions = []

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from functools import partial
-from typing import Any
 
 from guestinit.brands.base import Brand
 from guestinit.model import Mount, MountTable, Wanted, ancestors
@@ -21,11 +20,12 @@ _MOST_AT_ONCE = 8
 
 
 class Upkeep:
-    def __init__(self, brand: Brand, identities: Identities, wake: Callable[[], None]) -> None:
-        self.jobs = Jobs(wake)  # a mountpoint's chore has the mountpoint as its key
+    def __init__(self, brand: Brand, identities: Identities, jobs: Jobs) -> None:
+        self.is_allowed = False  # an agent that only looks does no chores
         self.errors: dict[str, str] = {}
         self._brand = brand
         self._identities = identities
+        self._jobs = jobs
         self._sealed: set[str] = set()
         self._tidied: object = None
 
@@ -35,36 +35,36 @@ class Upkeep:
     def start(
         self, wanted: Wanted, table: MountTable, decisions: Sequence[Decision], busy: Container[str]
     ) -> None:
-        if self._tidied != (wanted.volumes, table) and _TIDYING not in self.jobs:
-            self._tidied = (wanted.volumes, table)
-            self._chore(_TIDYING, partial(self._brand.tidy, wanted.volumes, table))
+        def is_free(path: str) -> bool:
+            running = self._jobs.running("mountpoint")
+            return path not in busy and path not in running and len(running) < _MOST_AT_ONCE
 
-        absent = {
-            d.mountpoint for d in decisions if d.volume and not d.mount and d.state != "paused"
-        }
-        self._sealed &= absent
-        for decision in decisions:
-            path = decision.mountpoint
-            is_due = decision.trouble and path in absent and path not in self._sealed
-            if is_due and path not in busy and len(self.jobs) < _MOST_AT_ONCE:
+        if self._tidied != (wanted.volumes, table) and _TIDYING not in self._jobs.running("chore"):
+            self._tidied = (wanted.volumes, table)
+            tidy = partial(self._brand.tidy, wanted.volumes, table)
+            self._jobs.start("chore", _TIDYING, tidy, self._note_tidied)
+
+        absent = [d for d in decisions if d.volume and not d.mount and d.state != "paused"]
+        self._sealed &= {decision.mountpoint for decision in absent}
+        for path in (decision.mountpoint for decision in absent if decision.trouble):
+            if path not in self._sealed and is_free(path):
                 self._sealed.add(path)
                 self._identities.directories.setdefault(path, False)
                 seal = partial(mountpoints.prepare, self._brand, path)
-                self.jobs.start(path, seal, partial(self._note_sealed, path))
+                self._jobs.start("mountpoint", path, seal, partial(self._note_sealed, path))
 
         mounted = {mount.mountpoint for mount in table.nfs}
         in_use = {decision.mountpoint for decision in decisions} | mounted | set(table.others)
         for path in self._identities.directories.keys() - in_use if wanted.complete else ():
-            if path not in self.jobs and path not in busy and len(self.jobs) < _MOST_AT_ONCE:
+            if is_free(path):
                 made = self._identities.directories.pop(path)
                 # A directory on a volume may be another guest's mountpoint too.
                 if mounted.isdisjoint(ancestors(path)):
                     release = partial(mountpoints.release, self._brand, path, made)
-                    self.jobs.start(path, release, lambda _: None)
+                    self._jobs.start("mountpoint", path, release)
 
     def reconnect(self, mount: Mount) -> None:
-        work = partial(self._brand.reconnect, mount)
-        self.jobs.start(("reconnect", mount.address), work, lambda _: None)
+        self._jobs.start("chore", mount.address, partial(self._brand.reconnect, mount))
 
     def reclaim_locks(self, mount: Mount, root: bytes, reclaiming: Callable[[], None]) -> None:
         def note(outcome: "Future[bool]") -> None:
@@ -74,16 +74,12 @@ class Upkeep:
             elif outcome.result():
                 reclaiming()
 
-        work = partial(self._brand.reclaim_locks, mount, root)
-        self.jobs.start(("reclaim", mount.device, mount.address), work, note)
+        if self.is_allowed:
+            work = partial(self._brand.reclaim_locks, mount, root)
+            self._jobs.start("chore", (mount.device, mount.address), work, note)
 
-    def _chore(self, key: str, work: Callable[[], object]) -> None:
-        def note(outcome: "Future[Any]") -> None:
-            self.errors.pop(key, None)
-            if error := outcome.exception():
-                self.errors[key] = cause(error)
-
-        self.jobs.start(key, work, note)
+    def _note_tidied(self, outcome: "Future[None]") -> None:
+        self.errors = {_TIDYING: cause(error)} if (error := outcome.exception()) else {}
 
     def _note_sealed(self, path: str, outcome: "Future[mountpoints.Prepared]") -> None:
         if error := outcome.exception():

@@ -46,7 +46,7 @@ def test_a_peer_reaches_the_addresses_after_attach_and_not_after_detach(guest, p
 
 def test_the_worker_runs_the_version_under_test(each_pyroute2, monkeypatch):
     monkeypatch.setattr(launcher, "WORKER", "tests.addresses.workers:which_pyroute2")
-    (message,) = launcher.perform([[]])
+    message = launcher.perform({"": []})[""].reason
     assert message.endswith(PathFinder.find_spec("pyroute2").origin)
 
 
@@ -194,17 +194,18 @@ def test_without_root_a_preview_works_and_a_pass_says_what_it_lacks(guest, metho
     before = guest.snapshot()
     program = f"""
 import json, os, sys
-import guestinit.addresses.linux.backend
 from guestinit.addresses import Addresses
 from guestinit.config import Config
-os.setuid(65534)
 addresses = Addresses(Config(addresses_enabled=True), "netlink")
 outcome = addresses.{method}({listed(V4, V6)!r}, None, ())
 assert "pyroute2" not in sys.modules
 print(json.dumps([outcome.statuses, outcome.actions]))
 """
+    # It may read any file, since the interpreter may be in root's home.
+    reading = [f"--{kind}-caps=+dac_read_search" for kind in ("inh", "ambient")]
+    command = ["setpriv", "--reuid=65534", *reading, sys.executable, "-c", program]
     with guest.entered():
-        (kept, new), planned = json.loads(subprocess.check_output([sys.executable, "-c", program]))
+        (kept, new), planned = json.loads(subprocess.check_output(command))
     assert kept["state"] == "attached"
     if method == "preview":
         assert planned == [{"action": "attach", "address": V6, "interface": "eth0"}]

@@ -6,6 +6,7 @@ import time
 import pytest
 
 from guestinit.addresses.linux import launcher
+from guestinit.addresses.pacing import Pacing
 from tests.addresses.namespaces import actions, listed, states
 
 V4, V6 = "192.0.2.77/24", "2001:db8::77/64"
@@ -158,7 +159,7 @@ def test_addresses_come_back_after_the_link_flaps(guest, peer):
 
 def test_there_is_no_busy_fight_with_something_that_keeps_removing_an_address(guest):
     now = time.monotonic()
-    guest.agent._pacing._clock = lambda: now
+    guest.agent._pacing = Pacing(lambda: now)
     restores = 0
     while (outcome := guest.reconcile(listed(V4))).actions and restores < 10:
         restores += 1

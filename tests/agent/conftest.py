@@ -14,7 +14,7 @@ from guestinit.agent.publish import Publisher
 from guestinit.config import Config
 from guestinit.model import Volume
 from guestinit.nfs import server
-from guestinit.runtime import child, threads
+from guestinit.runtime import child, jobs
 from guestinit.sources import Caller
 from guestinit.status.events import Events
 from tests.agent.world import Connection, Kernel, Killed, Nfs, Sources, World
@@ -37,8 +37,7 @@ class Guest(World):
         for name, module in list(sys.modules.items()):
             if name.startswith("guestinit") and getattr(module, "time", None) is time:
                 patch.setattr(module, "time", clock)
-        patch.setattr(threads, "submit", self._submit)
-        patch.setattr(threads, "take_long_turns", lambda: None)
+        patch.setattr(jobs, "submit", self._submit)
         patch.setattr(child, "call", self._call)
         patch.setattr(child, "run", self._run_hook)
         patch.setattr(loop, "Sources", lambda *_: Sources(self))
@@ -82,12 +81,16 @@ class Guest(World):
                 self.publisher.publish()
             if not self._jobs:
                 return changed
-            threads._perform(*self.pick(self._jobs))
+            self._finish_a_job()
         except Killed:
             self.kill()
         if self.is_killed:
             self.kill()
         return True
+
+    def finish_jobs(self):
+        while self._jobs:
+            self._finish_a_job()
 
     def run(self, seconds=30):
         """Returns the steps that changed something."""
@@ -111,13 +114,20 @@ class Guest(World):
     def events(self):
         return [(e["subject"], e["kind"]) for e in Events(self.config.state_dir, "guest").read()]
 
+    def _finish_a_job(self):
+        work, outcome = self.pick(self._jobs)
+        try:
+            outcome.set_result(work())
+        except Exception as error:
+            outcome.set_exception(error)
+
     def _submit(self, work):
         self._jobs.append((work, outcome := Future()))
         return outcome
 
-    def _call(self, function, timeout, task):
+    def _call(self, task, timeout, function, *arguments):
         self.step(task.split()[0])
-        return function()
+        return function(*arguments)
 
     def _run_hook(self, argv, *_, grace):
         """A hook is `stop PATH` or `start PATH`."""

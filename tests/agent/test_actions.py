@@ -159,3 +159,26 @@ def test_a_failed_mount_of_another_volume_does_not_cost_the_notes_of_ours(guest)
     guest.turn()
     guest.sources_fail = True  # so only the notes can vouch for it
     assert (guest.run(), guest.top(guest.path("data")).disk) == (["mount"], disk)
+
+
+def test_moves_that_are_ready_together_share_a_job_and_a_failure_stays_with_its_cause(guest):
+    for name, address in zip("abc", (A, B, C)):
+        guest.serve(name, address)
+        guest.want(name, address)
+    guest.run()
+    guest.config = guest.config._replace(paused=frozenset("*"))
+    guest.kill()
+    for number, address in enumerate((A, B, C), 1):
+        guest.move_server(address, f"198.51.100.{number}")
+    guest.run(1)
+    batches, move = [], guest.agent.brand.move
+
+    def move_all_but_b(moves):
+        batches.append("".join(each.mounts[0].mountpoint[-1] for each in moves))
+        return fail() if "b" in batches[-1] else move(moves)
+
+    guest.agent.brand.move = move_all_but_b
+    guest.agent.reconfigure(guest.config._replace(paused=frozenset()))
+    guest.run(0.5)
+    assert (batches[0], sorted(batches[1:])) == ("abc", ["a", "b", "c"])
+    assert [guest.status(name)["state"] for name in "abc"] == ["mounted", "moving", "mounted"]

@@ -148,15 +148,16 @@ class Kernel(Brand):
         world.mounts.remove(top)
         world.step("after unmount")
 
-    def move(self, mounts, address, planned=False):
+    def move(self, moves):
         world = self.world
-        world.step("before move")
-        client = next(m.client for m in world.mounts if m.device == mounts[0].device)
-        for mounted in (mounted for mounted in world.mounts if mounted.client is client):
-            if world.serves(address, mounted.export) is not mounted.disk:
-                world.harm.append(f"{mounted.path} was moved to another volume")
-        client.address = address
-        world.step("after move")
+        for mounts, address, _ in moves:
+            world.step("before move")
+            client = next(m.client for m in world.mounts if m.device == mounts[0].device)
+            for mounted in (mounted for mounted in world.mounts if mounted.client is client):
+                if world.serves(address, mounted.export) is not mounted.disk:
+                    world.harm.append(f"{mounted.path} was moved to another volume")
+            client.address = address
+            world.step("after move")
 
 
 class Sources:

@@ -8,6 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from guestinit.inputs import endpoints
+from guestinit.inputs.text import InputError
 from guestinit.runtime import web
 
 OK = b"HTTP/1.1 200 OK\r\n"
@@ -35,7 +37,7 @@ def server(start, repeated=b"", pause=0.0, scheme="http"):
 
 
 def get(url, timeout=60):
-    return web.request("GET", url, "/", timeout=timeout)
+    return web.request("GET", f"{url}/", timeout=timeout)
 
 
 @pytest.mark.parametrize(
@@ -75,25 +77,23 @@ def test_a_silent_server_meets_the_deadline():
 
 
 def test_a_hung_resolver_meets_the_deadline(monkeypatch):
-    released = threading.Event()
-
-    def getaddrinfo(host, port, family, kind, protocol=0, flags=0):
-        if not flags:
-            released.wait()
+    def getaddrinfo(*_):
+        time.sleep(delay)
         raise socket.gaierror(-3, "Temporary failure")
 
     monkeypatch.setattr(socket, "getaddrinfo", getaddrinfo)
+    delay = 600
     with pytest.raises(web.WebError, match="within"):
         get("http://api.example.test", 0.1)
-    released.set()
-    with pytest.raises(web.WebError, match=r"cannot look up api\.example\.test: Temporary"):
+    delay = 0
+    with pytest.raises(web.WebError, match=r"no reply from api\.example\.test: Temporary"):
         get("http://api.example.test")
 
 
 def test_the_next_address_is_tried_when_one_refuses(monkeypatch):
     with server(OK + b"\r\n[]") as url, socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
-        places = [closed.getsockname(), ("127.0.0.1", web.split_url(url).port)]
+        places = [closed.getsockname(), ("127.0.0.1", int(url.rpartition(":")[2]))]
         found = [(socket.AF_INET, socket.SOCK_STREAM, 0, "", place) for place in places]
         monkeypatch.setattr(socket, "getaddrinfo", lambda *_: found)
         assert get("http://api.example.test") == []
@@ -168,6 +168,6 @@ def test_no_retry_after_header_raises(words):
     "url", ["", "host", "ftp://h", "http://", "http://h:x", "http://a..b", "http://u:secret@h"]
 )
 def test_a_bad_url_is_refused_without_being_repeated(url):
-    with pytest.raises(web.WebError, match="the URL must") as caught:
-        web.split_url(url)
+    with pytest.raises(InputError, match=r"not of the form|is blank") as caught:
+        endpoints.url(url)
     assert "secret" not in str(caught.value)

@@ -7,7 +7,7 @@ import time
 VOLUMES = 10
 IDLE = 180  # seconds
 ROUNDS = 5
-BOOT_MODULES = "guestinit.cli.passes, guestinit.agent.publish, guestinit.brands.kvm"
+BOOT_MODULES = "guestinit.cli, guestinit.brands.kvm"
 FIO = "fio --output-format=json --filename=fio --size=16m --direct=1 --time_based --runtime=2"
 WORKLOADS = {"throughput": "--rw=write --bs=256k", "latency": "--rw=randread --bs=4k"}
 
@@ -63,7 +63,7 @@ def boot(rig, _):
     commands = {
         "mount": (1, f"mount --mkdir -t nfs {first.export.source} {first.mountpoint}"),
         "python": (0, "python3 -c pass"),
-        "imports": (0, f"python3 -c 'import gc, {BOOT_MODULES}; gc.freeze()'"),
+        "imports": (0, f"python3 -c 'import {BOOT_MODULES}'"),
         "one": (1, "guestinit boot"),
         "ten": (VOLUMES, "guestinit boot"),
     }

@@ -10,12 +10,14 @@ import time
 import pytest
 
 from guestinit import brands
-from guestinit.brands import lx as lx_module
 from guestinit.config import Config
 from guestinit.errors import BusyError, ConfigError, GuestinitError, HungError
 from guestinit.illumos.options import translate
 from guestinit.inputs import options as accepted
+from guestinit.linux import libc
 from guestinit.model import Holder, Mount, Offer, Volume
+from guestinit.plan import Action
+from guestinit.volumes.apply import Performer
 from tests.standins import zone
 
 DATA = Volume("data", "nas.example.test", "/exports/data", "/mnt/team files")
@@ -107,8 +109,9 @@ def test_a_mount_that_covers_ours_is_not_unmounted(any_zone):
     mount = mounted(any_zone)
     cover = f"swap\t{mount.mountpoint}\ttmpfs\trw,dev=89c0035\t1700000020\n"
     any_zone.write("etc/mnttab", any_zone.read("etc/mnttab") + cover)
-    with pytest.raises(BusyError, match="on top"):
-        any_zone.brand.unmount(mount, force=True)
+    action = Action("unmount", mount.address, "no longer listed", (mount,))
+    with pytest.raises(GuestinitError, match="on top"):
+        Performer(any_zone.brand, None).perform([action], None)
 
 
 def test_the_metadata_socket_is_waited_for_only_in_a_zone(any_zone):
@@ -199,6 +202,8 @@ def test_lx_counts_uptime_from_the_zones_boot(lx):
 @pytest.mark.parametrize("force", [False, True])
 def test_lx_passes_no_flag_that_its_umount2_refuses(lx, monkeypatch, force):
     class Libc:
+        prctl = libc._libc.prctl
+
         def umount2(self, path, flags):
             if flags != int(force) or path != os.fsencode(DATA.mountpoint):
                 ctypes.set_errno(errno.EINVAL)
@@ -206,7 +211,7 @@ def test_lx_passes_no_flag_that_its_umount2_refuses(lx, monkeypatch, force):
             lx.write("etc/mnttab", zone.SYSTEM_MOUNTS)
             return 0
 
-    monkeypatch.setattr(lx_module, "_libc", Libc())
+    monkeypatch.setattr(libc, "_libc", Libc())
     lx.brand.unmount(mounted(lx), force)
     assert lx.brand.observe().nfs == ()
 
@@ -273,12 +278,14 @@ def test_the_first_releases_run_folder_is_taken_over(smartos):
 @pytest.fixture
 def lx_unmounts(lx, monkeypatch):
     class Libc:
+        prctl = libc._libc.prctl
+
         def umount2(self, path, _):
             rows = lx.read("etc/mnttab").splitlines(keepends=True)
             lx.write("etc/mnttab", "".join(r for r in rows if os.fsdecode(path) not in r))
             return 0
 
-    monkeypatch.setattr(lx_module, "_libc", Libc())
+    monkeypatch.setattr(libc, "_libc", Libc())
 
 
 def lock_manager(lx):

@@ -1,18 +1,9 @@
 import subprocess
 import sys
 
-PROGRAM = """
-import pathlib, sys
-from guestinit import brands, config
-from guestinit.cli import looking
 
-brands.machine(config.Config(brand="kvm", run_dir=pathlib.Path(sys.argv[1])))
-print(*sys.modules)
-"""
-
-
-def test_status_loads_nothing_that_only_an_agent_needs(tmp_path):
-    loaded = subprocess.check_output([sys.executable, "-c", PROGRAM, tmp_path], text=True).split()
-    agents = {"front", "runtime.child", "plan", "sources", "brands.kvm"}
-    assert "guestinit.status.published" in loaded
-    assert not {"ctypes", *(f"guestinit.{name}" for name in agents)}.intersection(loaded)
+def test_a_command_starts_without_the_heavy_libraries():
+    program = "import sys, guestinit.cli, guestinit.brands.kvm; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    assert "guestinit.agent.loop" in loaded
+    assert not {"dns", "ssl", "http", "pyroute2", "tenacity", "cryptography"}.intersection(loaded)

@@ -11,19 +11,19 @@ from guestinit.volumes.mountpoints import follow
 
 
 def test_a_call_returns_its_value_or_raises_its_error(tmp_path):
-    assert child.call(lambda: [os.getpid()], 30, "asking") != [os.getpid()]
+    assert child.call("asking", 30, os.getpid) not in (None, os.getpid())
     with pytest.raises(FileNotFoundError):
-        child.call(lambda: os.stat(tmp_path / "missing"), 30, "looking")
+        child.call("looking", 30, os.stat, tmp_path / "missing")
 
 
 def test_a_call_holds_none_of_our_descriptors(tmp_path):
     with open(tmp_path / "lock", "w") as file, pytest.raises(OSError, match="Bad file"):
-        child.call(lambda: os.fstat(file.fileno()), 30, "peeking")
+        child.call("peeking", 30, os.fstat, file.fileno())
 
 
 def test_a_child_past_its_deadline_is_killed():
     with pytest.raises(HungError, match="dozing did not finish"):
-        child.call(lambda: time.sleep(600), 0.05, "dozing")
+        child.call("dozing", 0.05, time.sleep, 600)
     with pytest.raises(HungError, match="sleep 600 did not finish"):
         child.run(["sleep", "600"], 0.05)
 

@@ -4,10 +4,12 @@ import ctypes
 import mmap
 import os
 import threading
+from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from cachetools import TTLCache
 
 from guestinit.linux import evidence, holders, mountinfo
 from guestinit.linux.nfsfs import Superblock, Tables
@@ -19,28 +21,22 @@ MOUNT = Mount("/mnt/data", "/data", "192.0.2.1", "0:50")
 @pytest.fixture
 def searches(tmp_path, monkeypatch):
     """Asks at a time, of a mount table, and says how many searches there have been."""
-    made, tables, clock = [], [], SimpleNamespace()
-    finder = evidence.Evidence(tmp_path, lambda: tables[-1])
-    monkeypatch.setattr(evidence, "time", clock)
-    monkeypatch.setattr(evidence.child, "call", lambda work, *_: made.append(work) or work())
+    made, clock = [], SimpleNamespace(now=0)
+    monkeypatch.setattr(evidence, "TTLCache", partial(TTLCache, timer=lambda: clock.now))
+    monkeypatch.setattr(evidence.child, "call", lambda _, __, f, *a: made.append(f) or f(*a))
+    finder = evidence.Evidence(tmp_path)
 
-    def ask(at, mount, let_in_at=None):
-        times = iter([at])
-        clock.monotonic = lambda: next(times, let_in_at or at)
-        tables.append(
-            Tables([mount], {}, {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
-        )
-        finder.note(tables[-1])
-        assert list(finder.gather([mount])) == [mount.device]
+    def ask(at, mount):
+        clock.now = at
+        tables = Tables([mount], {}, {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
+        assert list(finder.gather([mount], tables)) == [mount.device]
         return len(made)
 
     return ask
 
 
-def test_those_who_asked_during_a_search_share_it_however_long_they_queue(searches):
-    assert searches(1, MOUNT, let_in_at=5) == 1
-    assert searches(2, MOUNT, let_in_at=60) == 1
-    assert searches(6, MOUNT) == 2
+def test_a_search_is_shared_only_while_it_is_fresh(searches):
+    assert [searches(at, MOUNT) for at in (1, 1.4, 1.6)] == [1, 1, 2]
 
 
 def test_a_move_needs_no_new_search_but_another_mount_does(searches):
@@ -61,8 +57,8 @@ def test_no_descriptor_is_left_out_though_two_have_one_name(tmp_path):
         (tmp_path / pid / "fd").mkdir(parents=True)
         for name, target in links.items():
             (tmp_path / pid / name).symlink_to(target)
-    found = sorted(target for _, _, target in evidence._links(map(str, tmp_path.iterdir())))
-    assert found == ["/", "/bin/app", "/data", "/data"]
+    found = sorted(use.path for use in holders.uses(holders.processes(tmp_path), []))
+    assert found == sorted(["/", "/bin/app", "/data", "/dev/null"] * 2)
 
 
 def test_a_process_that_only_maps_a_file_holds_its_mount(tmp_path):
@@ -72,20 +68,21 @@ def test_a_process_that_only_maps_a_file_holds_its_mount(tmp_path):
     with open(tmp_path / "mapped", "r+b") as file:  # Python's own mmap keeps a descriptor
         place = libc.mmap(None, 1, mmap.PROT_WRITE, mmap.MAP_SHARED, file.fileno(), 0)
     assert os.getpid() in [holder.pid for holder in holders.find(Path("/proc"), str(tmp_path), 60)]
-    (found,) = [m for m in holders.mappings("/proc/self", [b""]) if m.path == file.name]
-    assert found.writing
+    (found,) = [use for use in holders.uses(["/proc/self"], [b""]) if use.path == file.name]
+    assert found.is_writing()
     libc.munmap(ctypes.c_void_p(place), 1)
     assert holders.find(Path("/proc"), str(tmp_path), 60) == []
 
 
-def test_a_process_whose_map_cannot_be_read_hides_no_other():
+def test_a_process_whose_map_cannot_be_read_hides_no_other(monkeypatch):
     never = threading.Event()
 
-    def look(process):
+    def look(process, _):
         return [never.wait()] if process == "stuck" else [process]
 
+    monkeypatch.setattr(holders, "_mappings", look)
     try:
-        assert sorted(holders.unless_stuck(look, ["a", "stuck", "b", "stuck"])) == ["a", "b"]
+        assert sorted(holders.uses(["a", "stuck", "b", "stuck"], [])) == ["a", "b"]
     finally:
         never.set()
 

@@ -6,10 +6,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import mountinfo, nfsfs, redirect, stalls
+from guestinit.linux import nfsfs, redirect, stalls
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer
 from guestinit.model import Mount
+from tests.lab.waiting import wait_until
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
 VOLUMES = """NV SERVER   PORT DEV          FSID                              FSC
@@ -33,7 +34,7 @@ def mountstats(sent, received):
 
 
 def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
-    seen, v6, sibling = nfsfs.mounts(mountinfo.parse(MOUNTINFO), nfsfs.parse_volumes(VOLUMES))
+    seen, v6, sibling = nfsfs.parse_tables(MOUNTINFO.encode(), VOLUMES).mounts
     assert seen == Mount("/mnt/a b", "/exports/data", B, "0:41", first_address=A)
     assert (v6.mountpoint, v6.address, v6.version) == ("", "2001:db8::1", 4)
     assert (sibling.mountpoint, sibling.address) == ("", B)
@@ -48,8 +49,7 @@ def test_damaged_tables_never_raise(at, noise, junk):
 
 
 @pytest.fixture
-def watcher(tmp_path, monkeypatch):
-    monkeypatch.setattr(stalls.time, "thread_time", lambda: 0)
+def watcher(tmp_path):
     return stalls.Stalls(tmp_path)
 
 
@@ -75,12 +75,11 @@ def test_a_request_that_waits_is_reported_and_a_busy_transport_never(look, has_t
     assert seen == [False, False, False, True, False, False, False, True]
 
 
-def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, watcher):
+def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look):
     backlog = [(10, 5), (20, 15)]  # all begun at once, and sent one after another
     assert [look(*pair, begun=99) for pair in backlog] == [False, False]
     assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
-    assert (look(26, 15, begun=99), watcher.interval) == (False, 1)
-    assert (look(26, 15, begun=100), watcher.interval) == (True, 0.25)
+    assert (look(26, 15, begun=99), look(26, 15, begun=100)) == (False, True)
 
 
 def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):
@@ -88,14 +87,6 @@ def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):
     assert [look(5, 5, begun) for begun in range(6, 12)] == [True] + [False] * 5
     assert not any(look(5, 5, begun=11) for _ in range(8))
     assert not look(6, 6, begun=12)
-
-
-def test_counters_that_are_slow_to_read_are_read_less_often(look, watcher, monkeypatch):
-    monkeypatch.setattr(stalls.time, "thread_time", iter([0, 0.03, 1, 9]).__next__)
-    look(1, 1)
-    assert watcher.interval == pytest.approx(0.6)
-    look(2, 2)
-    assert watcher.interval == 1
 
 
 @pytest.mark.parametrize(("tasks", "waits"), [([0], 0), ([2, 10, 0], 2)])
@@ -116,7 +107,7 @@ def test_a_working_transport_is_repointed_between_calls(tmp_path, monkeypatch, t
     assert (seen, address.read_text()) == (["192.0.2.1"] * waits, "192.0.2.2")
 
 
-def test_every_transport_is_tried_before_a_socket_is_dropped_though_some_block(
+def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_dropped(
     tmp_path, monkeypatch
 ):
     files = [tmp_path / str(number) / "dstaddr" for number in range(20)]
@@ -130,7 +121,7 @@ def test_every_transport_is_tried_before_a_socket_is_dropped_though_some_block(
 
     def drop(_):
         if not readers:
-            assert [file.read_text() for file in files[::2]] == [B] * 10
+            wait_until(lambda: [file.read_text() for file in files[::2]] == [B] * 10)
             readers.extend(os.open(file, os.O_RDONLY | os.O_NONBLOCK) for file in files[1::2])
 
     monkeypatch.setattr(sunrpc.sockets, "drop_nfs", drop)

@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 from guestinit.model import Finding, Mount, Question, Verdict
+from guestinit.runtime.jobs import Jobs
 from guestinit.volumes import prober as prober_module
 from guestinit.volumes.prober import Prober
 
@@ -22,7 +23,8 @@ class Watch:
         monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Prober, "_probe", self._probe)
         memory = SimpleNamespace(identity=lambda _: None)
-        self.prober = Prober(None, memory, self._answered.release, None)
+        self.jobs = Jobs(self._answered.release)
+        self.prober = Prober(None, memory, self.jobs, None)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 
@@ -34,9 +36,9 @@ class Watch:
     def asked_at(self, now):
         self.now, self._asked = now, []
         self.prober.ask()
-        for _ in range(len(self.prober._jobs)):
+        for _ in range(len(self.jobs.running("probe"))):
             assert self._answered.acquire(timeout=30)
-        self.prober.collect()
+        self.jobs.collect()
         return sorted(self._asked)
 
 

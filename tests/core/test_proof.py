@@ -1,14 +1,16 @@
 """Telling the same volume from one that only looks like it: each kind of evidence, both ways."""
 
 import copy
+import threading
 from contextlib import closing
 
 import pytest
 
 from guestinit.model import Identity, Mount, Question, Witness
 from guestinit.nfs.dialect import NotReadyError
-from guestinit.nfs.proof import has_random_id, judge
+from guestinit.nfs.proof import Export, has_random_id, judge
 from guestinit.nfs.server import Server
+from guestinit.runtime.jobs import submit
 from tests.standins import nfs
 from tests.standins.disk import BY_NUMBER, PATH, Disk
 
@@ -223,3 +225,15 @@ def test_a_server_that_asks_us_to_wait_is_alive_and_not_yet_proven(triton1, monk
     here, elsewhere = (triton1.ask(triton1.notes, current) for current in (True, False))
     assert here.verdict.is_acceptable and not elsewhere.verdict.is_acceptable
     assert here.detail == elsewhere.detail == "it is not ready yet"
+
+
+def test_a_silent_server_holds_up_no_other_proof():
+    asked, released = threading.Event(), threading.Event()
+    silent, well = Disk(), Disk()
+    silent.attributes = lambda *_, **__: asked.set() or released.wait()
+    submit(Export(silent, PATH).top)
+    try:
+        assert asked.wait(60)
+        assert submit(Export(well, PATH).top).result(60).fileid
+    finally:
+        released.set()

@@ -9,8 +9,7 @@ import pytest
 from guestinit.brands import kvm
 from guestinit.errors import GuestinitError
 from guestinit.linux import nfsfs, redirect
-from guestinit.linux.repoint.repointer import Move
-from guestinit.model import Mount
+from guestinit.model import Mount, Move
 from guestinit.runtime import child
 
 RULES = {"192.0.2.1": redirect.Rule("192.0.2.2", frozenset({2049}))}

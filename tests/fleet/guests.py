@@ -39,7 +39,7 @@ class Guestinit:
 
     def boot(self, now):
         self.machine = Machine("guest", str(now), now - UPTIME_AT_START)
-        self.answer = Answer()
+        self.answer = Answer({})
         self.schedules = {s: Schedule(PACES[s], self.world.random) for s in self.world.services}
         self.ask(Purpose.BOOT, now)
 
@@ -71,7 +71,7 @@ class Guestinit:
         keys = choose_keys(KEYS, self.answer, purpose) if service == "metadata" else ()
         answered = self.world.request(self, service, now, len(keys))
         if answered and keys:
-            self.answer = Answer(read=self.answer.read.union(keys))
+            self.answer = Answer({}, read=self.answer.read.union(keys))
         failures = 0 if answered else 1 + (timing.last.failures if timing.last else 0)
         timing.attempted(
             Attempt(purpose, now, now, failures, ttl=TTL if service == "dns" else None)

@@ -178,8 +178,9 @@ def test_the_limit_on_volumes_holds_across_sources():
 
 
 def test_a_resolved_path_can_be_checked_again():
-    assert paths.mountpoint_fault("/srv/data") is None
-    assert paths.mountpoint_fault("/run") == "mountpoint /run is a system directory"
+    assert paths.mountpoint("/srv/data") == "/srv/data"
+    with pytest.raises(paths.InputError, match="/run is a system directory"):
+        paths.mountpoint("/run")
 
 
 VALUES = st.recursive(

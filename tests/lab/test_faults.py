@@ -17,6 +17,10 @@ while True:
         memory[offset] = 1
         memory.flush()
 """
+SWAPPING_MOUNT = """#!/bin/sh
+case $* in *vers=4*) mv /srv/hers/way /srv/hers/gone; ln -s /srv/precious /srv/hers/way ;; esac
+exec /usr/sbin/mount.nfs "$@"
+"""
 UNSYNCED_WRITER = """
 import os, sys, time
 os.write(os.open(f"/mnt/{sys.argv[1]}/unwritten", os.O_WRONLY | os.O_CREAT), sys.argv[1].encode())
@@ -195,3 +199,20 @@ def test_a_reboot_flushes_and_waits_neither_for_a_dead_server_nor_for_dns(lab, s
     lab.wait_for("healthy"), lab.wait_for("dead", "waiting")
     lab.dns.start()
     lab.wait_for("dead")
+
+
+def test_a_symlink_that_a_user_swaps_in_as_the_mount_begins_leads_it_nowhere(lab, scenario):
+    honest = scenario.add("honest", "vers=3,nosuid", mountpoint="/srv/hers/honest")
+    scenario.add("raced", mountpoint="/srv/hers/way/data")
+    lab.run("install -d -o 1000 /srv/hers /srv/hers/way; mkdir -p /srv/precious/data")
+    lab.write("/usr/local/sbin/mount.nfs", SWAPPING_MOUNT, 0o755)
+    lab.daemon.start()
+
+    lab.wait_for("honest", ready=True)
+    assert "could have made" in lab.wait_for("raced", "invalid")["reason"]
+    lab.wait_until(lambda: list(lab.mounts()) == [honest.mountpoint], lab.mounts)
+    assert "nosuid" in lab.mounts()[honest.mountpoint]
+    scenario.write(honest)
+    scenario.move(honest)
+    scenario.arrived(honest)
+    scenario.verify(honest)

@@ -1,15 +1,12 @@
 import socket
 import time
-from types import SimpleNamespace
 
 import pytest
 
 from guestinit.config import Entry
 from guestinit.model import Candidate
 from guestinit.sources import Caller
-from guestinit.sources.budget import Purpose
 from guestinit.sources.dns import cns, resolver
-from guestinit.sources.dns import names as names_module
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"
@@ -129,29 +126,28 @@ def test_names_whose_ttl_has_ended_are_looked_up_together(rig, dns, monkeypatch)
     assert daemon.next_due() > time.monotonic() + 200
 
 
-def test_names_that_fell_silent_apart_come_to_be_looked_up_together(rig, dns, monkeypatch):
-    now = time.monotonic()
-    monkeypatch.setattr(names_module, "time", SimpleNamespace(monotonic=lambda: now))
+def test_names_that_fell_silent_apart_come_to_be_looked_up_together(rig, dns):
     dns.serve("address=/short.test/192.0.2.10")
-    finder = names_module.Names(rig.config, rig.machine, lambda: None, Purpose.BOOT)
-    trouble = dict.fromkeys(["a.short.test", "b.short.test", "well.short.test"])
+    entries = (listing(f"{name}.short.test:/data", name)[1:-1] for name in ("a", "b", "well"))
+    rig.host.values["sdc:volumes"] = f"[{','.join(entries)}]"
+    daemon, trouble = rig.look(Caller.DAEMON), {}
+    for name, lookups in [("a", 3 + 1), ("b", 4 + 2), ("b", 6 + 2)]:
+        trouble.setdefault(name, time.monotonic())
+        until(lambda n=lookups: dns.lookups >= n and not daemon.busy(), daemon, trouble)
+        assert dns.lookups == lookups
 
-    def is_done():
-        finder.poll(dict(trouble), complete=True)
-        return not finder.busy()
 
-    def lookups():
-        before = finder.fetches
-        until(is_done)
-        return finder.fetches - before
-
-    assert lookups() == 3
-    for name in ("a.short.test", "b.short.test"):
-        trouble[name] = now = now + (1 if name[0] == "a" else 0.6)
-        assert lookups() == 1
-    for _ in range(3):
-        now = finder.next_due()
-        assert lookups() == 2
+def test_a_name_that_hangs_delays_no_other(rig, dns, monkeypatch):
+    monkeypatch.setattr(resolver, "TIMEOUT", 600)
+    entries = (listing(f"{name}.test:/data", name)[1:-1] for name in ("nas", "slow"))
+    rig.host.values["sdc:volumes"] = f"[{','.join(entries)}]"
+    with socket.socket(type=socket.SOCK_DGRAM) as silent:
+        silent.bind(("127.0.0.1", 0))
+        upstream = f"server=/slow.test/127.0.0.1#{silent.getsockname()[1]}"
+        dns.serve("host-record=nas.test,192.0.2.10", upstream)
+        sources = rig.open(Caller.BOOT)
+        until(lambda: names(sources) and addresses(sources), sources)
+        assert sources.candidates(sources.wanted().volumes[1]).pending
 
 
 def test_an_answer_too_long_for_udp_comes_whole(rig, dns):

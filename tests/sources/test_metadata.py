@@ -36,12 +36,6 @@ def test_reading_the_cache_asks_nothing_and_writes_nothing(rig):
     assert (names(rig.open()), rig.open().report().budget, rig.fetches) == (["data"], 19, 1)
 
 
-def test_the_heavy_libraries_are_not_imported_up_front():
-    code = "import sys, guestinit.sources; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"dns", "ssl", "tenacity", "cryptography"}.intersection(loaded)
-
-
 def test_a_fetch_is_four_requests_at_most_and_fixed_keys_are_read_once(rig):
     rig.configure(addresses_enabled=True)
     rig.host.values.update({"guestinit:addresses": "[]", "sdc:nics": "[{}]"})

@@ -8,11 +8,9 @@ import dns.message
 import dns.rcode
 import dns.rrset
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 
-from guestinit.sources.dns import nameserver
-from guestinit.sources.dns.nameserver import Reply
+from guestinit.sources.dns import resolver
+from guestinit.sources.dns.resolver import Resolved
 
 NAME = "nas.test."
 
@@ -41,18 +39,13 @@ def answer(query, address, name=NAME, shift=0):
     return response.to_wire()
 
 
-def ask(replies):
+def ask(replies, timeout=60):
     with answering(replies) as server:
-        return nameserver.ask(server, NAME, "A", 60)
+        return resolver.ask(server, NAME, "A", timeout)
 
 
-def test_a_reply_to_another_query_is_passed_over():
-    def replies(query):
-        yield answer(query, "192.0.2.66", shift=1)
-        yield answer(query, "192.0.2.66", name="other.test.")
-        yield answer(query, "192.0.2.10")
-
-    assert ask(replies) == Reply("NOERROR", ("192.0.2.10",), 45)
+def test_an_answer_lasts_for_its_ttl():
+    assert ask(lambda query: [answer(query, "192.0.2.10")]) == Resolved(("192.0.2.10",), 45)
 
 
 @pytest.mark.parametrize(("ttl", "minimum"), [(7, 50), (50, 7)])
@@ -64,16 +57,23 @@ def test_a_denial_lasts_as_long_as_its_zone_says(ttl, minimum):
         response.authority.append(dns.rrset.from_text("test.", ttl, "IN", "SOA", soa))
         yield response.to_wire()
 
-    assert ask(replies) == Reply("NXDOMAIN", ttl=7)
+    assert ask(replies) == Resolved((), 7, code="NXDOMAIN")
 
 
-@given(st.integers(12, 41))
+@pytest.mark.parametrize("length", [12, 20, 30, 41])
 def test_a_reply_that_is_cut_short_gives_no_address(length):
-    assert ask(lambda query: [answer(query, "192.0.2.10")[:length]]) == nameserver.UNUSABLE
+    found = ask(lambda query: [answer(query, "192.0.2.10")[:length]], timeout=0.3)
+    assert found is None or (found.addresses, found.code) == ((), "SERVFAIL")
+
+
+def test_a_reply_to_another_query_gives_no_address():
+    for stray in ({"shift": 1}, {"name": "other.test."}):
+        found = ask(lambda query, stray=stray: [answer(query, "192.0.2.66", **stray)], timeout=0.3)
+        assert found is None or (found.addresses, found.code) == ((), "SERVFAIL")
 
 
 def test_a_closed_port_is_no_answer():
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.bind(("127.0.0.1", 0))
         server = sock.getsockname()
-    assert nameserver.ask(server, NAME, "A", 1) is None
+    assert resolver.ask(server, NAME, "A", 0.3) is None

@@ -1,34 +1,43 @@
-"""The Linux backend: it reads and probes here, and has a worker process make the changes."""
+"""The Linux backend: it probes here, and has a worker process read the network and change it."""
 
 import contextlib
 import os
-import re
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Optional
 
 from guestinit.addresses.backend import IN_USE, Backend
-from guestinit.addresses.linux import kernel, launcher, marks, neighbours, rerouting, steps
+from guestinit.addresses.linux import launcher, marks, neighbours, rerouting, steps
 from guestinit.addresses.model import IP, Assigned, Failure, Network, Placed
 from guestinit.errors import GuestinitError
-from guestinit.linux import sockets
+from guestinit.linux import machine, sockets, subscriptions
+from guestinit.runtime.store import read_text
 
 
 class Netlink(Backend):
     def __init__(self) -> None:
         self._rerouting = rerouting.Rerouting()
+        self._changes = subscriptions.network()
+        self._network: Optional[Network] = None
 
     def observe(self) -> Network:
-        return kernel.observe()
+        """Starting the worker is dear, so only once the kernel has told of a change."""
+        if self._changes.has_news() or self._network is None:
+            self._network = None
+            self._network = launcher.observe()
+        return self._network
 
     def intact(self, network: Network, placed: Placed) -> bool:
         return not steps.attach(network, placed)
 
     def attach(self, network: Network, batch: Sequence[Placed]) -> Mapping[IP, Failure]:
-        _require_marks()
+        if machine.kernel_version() < marks.OLDEST_KERNEL:
+            release = os.uname().release
+            raise GuestinitError(f"floating addresses need Linux 4.18 or later, not {release}")
         failures: dict[IP, Failure] = {}
         for placed in batch:
-            if placed.address.version == 6 and not _has_ipv6(placed.link):
+            switch = Path("/proc/sys/net/ipv6/conf", placed.link, "disable_ipv6")
+            if placed.address.version == 6 and read_text(switch) != "0":
                 failures[placed.address.ip] = Failure(f"IPv6 is off on {placed.link}", False)
         new = [
             (network.link(placed.link), placed.address.ip)
@@ -43,22 +52,18 @@ class Netlink(Backend):
         else:
             failures.update({ip: Failure(f"{who} {IN_USE}", False) for ip, who in holders.items()})
         free = [placed for placed in batch if placed.address.ip not in failures]
-        broken = launcher.perform_each({p.address.ip: steps.attach(network, p) for p in free})
+        broken = launcher.perform({p.address.ip: steps.attach(network, p) for p in free})
         if broken:
             after = self.observe()
-            half = [
-                a
-                for a in after.addresses
-                if a.address.ip in broken and a.mark and not a.mark.finished
-            ]
-            self.detach(after, half, ())
+            unfinished = [a for a in after.addresses if a.mark and not a.mark.finished]
+            self.detach(after, [a for a in unfinished if a.address.ip in broken], ())
         return {**failures, **broken}
 
     def detach(
         self, network: Network, batch: Sequence[Assigned], servers: Collection[IP]
     ) -> Mapping[IP, Failure]:
         scripts = {a.address.ip: steps.detach(network, a, bool(servers)) for a in batch}
-        failures = launcher.perform_each(scripts)
+        failures = launcher.perform(scripts)
         self.sweep(self.observe(), servers)
         return failures
 
@@ -71,21 +76,10 @@ class Netlink(Backend):
         for connection in rerouting.nfs_connections(gone, servers):
             with contextlib.suppress(OSError):
                 sockets.destroy(connection)
-        return launcher.perform([steps.remove(network, routes, rules)])[0]
+        failure = launcher.perform({"": steps.remove(network, routes, rules)}).get("")
+        return failure.reason if failure else None
 
     def stranded(
         self, network: Network, leaving: Sequence[Assigned], servers: Collection[IP], probe: bool
     ) -> Mapping[Assigned, set[IP]]:
         return self._rerouting.stranded(network, leaving, servers, probe)
-
-
-def _require_marks() -> None:
-    release = os.uname().release
-    if tuple(map(int, re.findall(r"\d+", release)[:2])) < marks.OLDEST_KERNEL:
-        raise GuestinitError(f"floating addresses need Linux 4.18 or later, and this is {release}")
-
-
-def _has_ipv6(link: str) -> bool:
-    with contextlib.suppress(OSError):
-        return Path("/proc/sys/net/ipv6/conf", link, "disable_ipv6").read_text().strip() == "0"
-    return False

@@ -1,27 +1,29 @@
 """Starts the worker process, and collects what it has to say."""
 
 from collections.abc import Mapping, Sequence
-from typing import Optional
+from typing import TypeVar, cast
 
 from guestinit.addresses.linux import steps
-from guestinit.addresses.model import IP, Failure
+from guestinit.addresses.model import Failure, Network
 from guestinit.errors import GuestinitError
 from guestinit.runtime import child
 
+K = TypeVar("K")
+
 WORKER = "guestinit.addresses.linux.worker:main"
+_READER = "guestinit.addresses.linux.worker:observe"
 _WORKER_TIME = 30
 
 
-def perform_each(scripts: Mapping[IP, Sequence[steps.Step]]) -> dict[IP, Failure]:
-    errors = perform(list(scripts.values()))
-    return {ip: Failure(error) for ip, error in zip(scripts, errors) if error}
+def observe() -> Network:
+    return cast(Network, child.call_fresh("reading addresses", _WORKER_TIME, _READER, None))
 
 
-def perform(scripts: Sequence[Sequence[steps.Step]]) -> list[Optional[str]]:
-    """Each script's failure, if it had one. A script stops at its first."""
-    if not scripts:
-        return []
+def perform(scripts: Mapping[K, Sequence[steps.Step]]) -> dict[K, Failure]:
+    """The failures. A script stops at its first."""
     try:
-        return list(child.call_fresh(WORKER, scripts, _WORKER_TIME, "changing addresses"))
+        work = [*scripts.values()]
+        errors = child.call_fresh("changing addresses", _WORKER_TIME, WORKER, work) if work else []
     except GuestinitError as error:
-        return [str(error)] * len(scripts)
+        errors = [str(error)] * len(scripts)
+    return {key: Failure(error) for key, error in zip(scripts, errors) if error}

@@ -1,13 +1,12 @@
 """Whether mounts have another way to their servers than through an address that is leaving."""
 
-import contextlib
-import errno
 import ipaddress
-import selectors
 import socket
-import time
 from collections.abc import Collection, Mapping, Sequence
+from functools import partial
 from typing import Optional
+
+from cachetools import TTLCache
 
 from guestinit.addresses import ways
 from guestinit.addresses.linux import launcher, marks, steps
@@ -15,6 +14,7 @@ from guestinit.addresses.model import IP, Assigned, Network
 from guestinit.addresses.ways import Way
 from guestinit.linux import sockets
 from guestinit.model import NFS_PORT
+from guestinit.runtime import jobs
 
 _CONNECT_TIME = 1.5  # long enough for one lost SYN
 _DOUBT = 8  # seconds for which a failed way is not tried again: each try wakes the agent
@@ -22,7 +22,7 @@ _DOUBT = 8  # seconds for which a failed way is not tried again: each try wakes 
 
 class Rerouting:
     def __init__(self) -> None:
-        self._failed: dict[Way, float] = {}
+        self._failed: TTLCache[Way, bool] = TTLCache(4096, _DOUBT)
 
     def stranded(
         self, network: Network, leaving: Sequence[Assigned], servers: Collection[IP], probe: bool
@@ -49,24 +49,20 @@ class Rerouting:
         self, network: Network, others: Sequence[Way], open_: Sequence[sockets.Connection]
     ) -> None:
         """A route proves little, since a default route leads everywhere. A connection does."""
-        now = time.monotonic()
-        self._failed = {way: at for way, at in self._failed.items() if now - at < _DOUBT}
         untried = [way for way in others if way not in self._failed]
         hidden = [way for way in untried if _hop(ways.find(network, way.server)) != _hop(way)]
         stale = [route for route in network.routes if route.table == marks.number(marks.PROBE_SLOT)]
         if hidden and stale:
-            launcher.perform(
-                [steps.remove(network, stale, [r for r in network.rules if r.destination])]
-            )
-        errors = launcher.perform([steps.divert(network, way) for way in hidden])
-        unrouted = {way for way, error in zip(hidden, errors) if error}
+            diversions = [rule for rule in network.rules if rule.destination]
+            launcher.perform({"": steps.remove(network, stale, diversions)})
+        unrouted = launcher.perform({way: steps.divert(network, way) for way in hidden})
         attempts = [
             (way, port)
             for way in untried
             for port in {NFS_PORT, *(c.port for c in open_ if c.destination == str(way.server))}
             if way not in unrouted
         ]
-        self._failed.update(dict.fromkeys({*untried} - _connect(attempts), time.monotonic()))
+        self._failed.update(dict.fromkeys({*untried} - _connect(attempts), True))
 
 
 def _hop(way: Optional[Way]) -> Optional[tuple[str, Optional[IP]]]:
@@ -75,26 +71,13 @@ def _hop(way: Optional[Way]) -> Optional[tuple[str, Optional[IP]]]:
 
 def _connect(attempts: Sequence[tuple[Way, int]]) -> set[Way]:
     """The ways by which a connection was made to one of the ports."""
-    reached: set[Way] = set()
-    with contextlib.ExitStack() as stack:
-        selector = stack.enter_context(selectors.PollSelector())
-        for way, port in attempts:
-            with contextlib.suppress(OSError):
-                sock = stack.enter_context(socket.socket(ways.FAMILIES[way.server.version]))
-                sock.setblocking(False)
-                sock.bind((str(way.source), 0))
-                if sock.connect_ex((str(way.server), port)) in (0, errno.EINPROGRESS):
-                    selector.register(sock, selectors.EVENT_WRITE, (sock, way))
-        end = time.monotonic() + _CONNECT_TIME
-        while any(key.data[1] not in reached for key in selector.get_map().values()):
-            ready = selector.select(end - time.monotonic())
-            if not ready:
-                break
-            for key, _ in ready:
-                sock, way = selector.unregister(key.fileobj).data
-                if not sock.getsockopt(socket.SOL_SOCKET, socket.SO_ERROR):
-                    reached.add(way)
-    return reached
+
+    def connect(way: Way, port: int) -> Way:
+        with socket.create_connection((str(way.server), port), _CONNECT_TIME, (str(way.source), 0)):
+            return way
+
+    outcomes = [jobs.submit(partial(connect, *attempt)) for attempt in attempts]
+    return {outcome.result() for outcome in outcomes if not outcome.exception()}
 
 
 def nfs_connections(sources: Collection[IP], servers: Collection[IP]) -> list[sockets.Connection]:

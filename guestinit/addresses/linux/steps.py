@@ -6,34 +6,48 @@ whatever of ours is then left over can be seen to belong to no address.
 
 import ipaddress
 from collections.abc import Sequence
-from typing import Any
+from typing import Literal, NamedTuple, Union
 
 from guestinit.addresses.linux import marks
 from guestinit.addresses.model import Address, Assigned, Link, Mark, Network, Placed, Route, Rule
 from guestinit.addresses.ways import Way
 
-Step = dict[str, Any]  # "do" names a function of the worker, and the rest are its arguments
+
+class Step(NamedTuple):
+    how: Literal["add", "replace", "del", "announce"]
+    thing: Union[Assigned, Route, Rule]
+    link: Link = Link("")
+
+    def __str__(self) -> str:
+        verb = {"replace": "update", "del": "remove"}.get(self.how, self.how)
+        noun = {Route: "route", Rule: "rule"}.get(type(self.thing), "address")
+        gateway = getattr(self.thing, "gateway", None)
+        return f"{verb} the {noun}" + (f" through {gateway}" if gateway else "")
 
 
 def attach(network: Network, placed: Placed) -> list[Step]:
     """What is missing; nothing if the address is whole."""
     address, link = placed.address, network.link(placed.link)
     held, finished = network.ours(address.ip), Mark(placed.slot, placed.kind)
+    whole = Assigned(address, link.name, finished)
     steps = []
     if held is None:
-        steps.append(_address("add", address, link, finished._replace(finished=False)))
-    elif held.mark and _leads_others(network, held):
-        steps += [_address(how, address, link, held.mark) for how in ("del", "add")]
+        steps.append(Step("add", whole._replace(mark=finished._replace(finished=False)), link))
+    elif _leads_others(network, held):
+        steps += [Step("del", held, link), Step("add", held, link)]
     routes, rules = _belongings(network, address, placed.slot)
     needed_routes, needed_rules = marks.routes(placed), marks.rules(placed)
-    steps += [_rule("del", rule) for rule in rules if rule not in needed_rules]
-    steps += [_route("del", route, network) for route in routes if route not in needed_routes]
-    steps += [_route("add", route, network) for route in needed_routes if route not in routes]
-    steps += [_rule("add", rule) for rule in needed_rules if rule not in rules]
+    surplus = (
+        [r for r in routes if r not in needed_routes],
+        [r for r in rules if r not in needed_rules],
+    )
+    steps += remove(network, *surplus)
+    steps += [Step("add", route, link) for route in needed_routes if route not in routes]
+    steps += [Step("add", rule) for rule in needed_rules if rule not in rules]
     if steps or (held and held.mark != finished):
-        steps.append({"do": "announce", "ip": str(address.ip), "name": link.name, "mac": link.mac})
+        steps.append(Step("announce", whole, link))
     if held is None or held.mark != finished:
-        steps.append(_address("replace", address, link, finished))
+        steps.append(Step("replace", whole, link))
     return steps
 
 
@@ -43,10 +57,9 @@ def detach(network: Network, held: Assigned, leave_rule: bool) -> list[Step]:
     routes, rules = _belongings(network, held.address, held.mark.slot)
     record = Rule(held.address.ip, marks.number(held.mark.slot))
     return [
-        *([_rule("add", record)] if leave_rule and record not in rules else []),
-        _address("del", held.address, network.link(held.link), held.mark),
-        *(_rule("del", rule) for rule in rules if not leave_rule),
-        *(_route("del", route, network) for route in routes),
+        *([Step("add", record)] if leave_rule and record not in rules else []),
+        Step("del", held, network.link(held.link)),
+        *remove(network, routes, [] if leave_rule else rules),
     ]
 
 
@@ -60,7 +73,8 @@ def orphans(network: Network) -> tuple[list[Route], list[Rule]]:
 
 
 def remove(network: Network, routes: Sequence[Route], rules: Sequence[Rule]) -> list[Step]:
-    return [*(_rule("del", rule) for rule in rules), *(_route("del", r, network) for r in routes)]
+    steps = [Step("del", rule) for rule in rules]
+    return steps + [Step("del", route, network.link(route.link or "")) for route in routes]
 
 
 def divert(network: Network, way: Way) -> list[Step]:
@@ -68,7 +82,10 @@ def divert(network: Network, way: Way) -> list[Step]:
     table = marks.number(marks.PROBE_SLOT)
     host = ipaddress.ip_network(way.server)
     route = Route(host, way.link, way.gateway, None, table, table, ours=True)
-    return [_route("add", route, network), _rule("add", Rule(way.source, table, way.server))]
+    return [
+        Step("add", route, network.link(way.link)),
+        Step("add", Rule(way.source, table, way.server)),
+    ]
 
 
 def _belongings(network: Network, address: Address, slot: int) -> tuple[list[Route], list[Rule]]:
@@ -92,27 +109,3 @@ def _leads_others(network: Network, held: Assigned) -> bool:
         and any(not a.mark and (a.link, a.address.network) == subnet for a in later)
         and all(marks.decode(r.metric) for r in network.routes if r.source == held.address.ip)
     )
-
-
-def _address(how: str, address: Address, link: Link, mark: Mark) -> Step:
-    place = {"index": link.ifindex, "name": link.name}
-    return {"do": "address", "how": how, "text": str(address), "mark": marks.encode(mark), **place}
-
-
-def _route(how: str, route: Route, network: Network) -> Step:
-    gateway = route.gateway
-    return {
-        "do": "route",
-        "how": how,
-        "destination": str(route.destination),
-        "index": network.link(route.link or "").ifindex,
-        "gateway": gateway and str(gateway),
-        "source": route.source and str(route.source),
-        "table": route.table,
-        "metric": route.metric,
-    }
-
-
-def _rule(how: str, rule: Rule) -> Step:
-    ends = {"source": str(rule.source), "destination": rule.destination and str(rule.destination)}
-    return {"do": "rule", "how": how, "table": rule.table, **ends}

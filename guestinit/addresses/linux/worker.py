@@ -1,181 +1,163 @@
-"""Carries out steps through pyroute2, in a process of its own so that the daemon stays small.
-
-It builds pyroute2's messages itself: they are the same from 0.7 to 0.9, whereas the shorthand
-methods differ, and drop what they do not know without a word.
-"""
+"""Reads and changes the network through pyroute2, in a process that lives only for that."""
 
 import contextlib
 import errno
-import ipaddress
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from ipaddress import ip_address, ip_interface, ip_network
 from pathlib import Path
+from socket import AF_INET, AF_INET6
 from typing import Any, Optional
 
-from pyroute2 import netlink
-from pyroute2.netlink import rtnl
-from pyroute2.netlink.exceptions import NetlinkError
-from pyroute2.netlink.nlsocket import NetlinkSocket
-from pyroute2.netlink.rtnl.fibmsg import fibmsg
-from pyroute2.netlink.rtnl.ifaddrmsg import IFA_F_NODAD, IFA_F_NOPREFIXROUTE, ifaddrmsg
-from pyroute2.netlink.rtnl.rtmsg import rtmsg
+from pyroute2 import IPRoute, NetlinkError
+from pyroute2.netlink.rtnl.ifaddrmsg import (
+    IFA_F_DEPRECATED,
+    IFA_F_NODAD,
+    IFA_F_NOPREFIXROUTE,
+    ifaddrmsg,
+)
 
 from guestinit.addresses.linux import marks, neighbours
-from guestinit.addresses.model import Link
+from guestinit.addresses.linux.steps import Step
+from guestinit.addresses.model import IP, Assigned, Link, Network, Route, Rule
 from guestinit.addresses.ways import FAMILIES
 
 RULE_PRIORITY = 32000  # after the administrator's numbered rules, before the main table
-_FLAGS = {
-    "add": netlink.NLM_F_CREATE | netlink.NLM_F_EXCL,
-    "replace": netlink.NLM_F_REPLACE,
-    "del": 0,
-}
 _GONE = (errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL, errno.ENODEV)
-_UNICAST = _TO_TABLE = 1
-_ON_LINK = 4
-_SCOPE_LINK = 253
-_FOREVER = 0xFFFFFFFF
+_UP_AND_RUNNING, _LOOPBACK, _ETHERNET = 0x41, 0x8, 1
+_UNICAST, _ON_LINK, _SCOPE_LINK, _LOCAL_TABLE, _CLONED = 1, 4, 253, 255, 0x200
+_DEPRECATED = {"preferred": 0, "cacheinfo": {"preferred": 0}}  # as 0.9 and as 0.7 spell it
+_NOWHERE = {AF_INET: "0.0.0.0", AF_INET6: "::"}
+
+ifaddrmsg.nla_map = (*ifaddrmsg.nla_map[:9], ("IFA_RT_PRIORITY", "uint32"))  # 0.7 lacks it
 
 
-class _AddressMessage(ifaddrmsg):  # type: ignore[misc]
-    nla_map = (*ifaddrmsg.nla_map[:9], ("IFA_RT_PRIORITY", "uint32"))  # pyroute2 0.7 lacks it
+def observe(_: None) -> Network:
+    with IPRoute() as kernel:
+        links = tuple(map(_link, kernel.get_links()))
+        names = {link.ifindex: link.name for link in links}
+        routes = [each for family in _NOWHERE for each in kernel.route("dump", family=family)]
+        rules = []
+        with contextlib.suppress(NetlinkError):  # a kernel with no policy routing
+            rules = [each for family in _NOWHERE for each in kernel.get_rules(family=family)]
+        addresses = tuple(_addresses(kernel.get_addr(), names))
+        return Network(links, addresses, tuple(_routes(routes, names)), tuple(_rules(rules)))
 
 
-def main(scripts: Sequence[Sequence[dict[str, Any]]]) -> list[Optional[str]]:
+def main(scripts: Sequence[Sequence[Step]]) -> list[Optional[str]]:
     """Each script's failure, if it had one."""
-    with NetlinkSocket(netlink.NETLINK_ROUTE) as kernel:
-        return [_run(kernel, script) for script in scripts]
+    with IPRoute() as kernel:
+        return [next(filter(None, (_try(kernel, step) for step in each)), None) for each in scripts]
 
 
-def perform(kernel: NetlinkSocket, do: str, **arguments: Any) -> None:
-    if do == "announce":
-        link = Link(arguments["name"], mac=arguments["mac"])
-        neighbours.announce(link, ipaddress.ip_address(arguments["ip"]))
-    elif do == "address":
-        _address(kernel, **arguments)
-    elif do == "route":
-        _route(kernel, **arguments)
-    else:
-        _rule(kernel, **arguments)
+def _link(message: Any) -> Link:
+    role = message.get_nested("IFLA_LINKINFO", "IFLA_INFO_SLAVE_KIND")
+    return Link(
+        message.get_attr("IFLA_IFNAME"),
+        message["index"],
+        message.get_attr("IFLA_ADDRESS") if message["ifi_type"] == _ETHERNET else None,
+        up=message["flags"] & _UP_AND_RUNNING == _UP_AND_RUNNING,
+        enslaved=bool(message.get_attr("IFLA_MASTER")) and role != "vrf",
+        loopback=bool(message["flags"] & _LOOPBACK),
+    )
 
 
-def _run(kernel: NetlinkSocket, script: Sequence[dict[str, Any]]) -> Optional[str]:
-    for step in script:
-        try:
-            perform(kernel, **step)
-        except (NetlinkError, OSError) as error:
-            code = error.code if isinstance(error, NetlinkError) else error.errno
-            return f"cannot {_describe(step)}: {os.strerror(code or 0)}"
+def _addresses(messages: Any, names: Mapping[int, str]) -> Iterator[Assigned]:
+    for each in (
+        each for each in messages if each["family"] in _NOWHERE and each["index"] in names
+    ):
+        ip = _ip(each, "IFA_LOCAL") or _ip(each, "IFA_ADDRESS")
+        # Whoever replaces an address of ours takes it over. That resets an IPv4 address's
+        # metric, but only an IPv6 address's lifetimes.
+        kept = each["family"] == AF_INET or each["flags"] & IFA_F_DEPRECATED
+        mark = marks.decode(each.get_attr("IFA_RT_PRIORITY") or 0) if kept else None
+        yield Assigned(ip_interface(f"{ip}/{each['prefixlen']}"), names[each["index"]], mark)
+
+
+def _routes(messages: Any, names: Mapping[int, str]) -> Iterator[Route]:
+    for each in messages:
+        table, metric = each.get_attr("RTA_TABLE"), each.get_attr("RTA_PRIORITY") or 0
+        hop, *_ = each.get_attr("RTA_MULTIPATH") or [each]
+        index = each.get_attr("RTA_OIF") if hop is each else hop["oif"]
+        start = each.get_attr("RTA_DST") or _NOWHERE[each["family"]]
+        if table != _LOCAL_TABLE and not each["flags"] & _CLONED:
+            yield Route(
+                ip_network(f"{start}/{each['dst_len']}", strict=False),
+                names.get(index) if each["type"] == _UNICAST else None,
+                _ip(hop, "RTA_GATEWAY"),
+                _ip(each, "RTA_PREFSRC"),
+                table,
+                metric,
+                ours=each["proto"] == marks.PROTOCOL and marks.decode(metric) is not None,
+            )
+
+
+def _rules(messages: Any) -> Iterator[Rule]:
+    for each in (each for each in messages if each.get_attr("FRA_PROTOCOL") == marks.PROTOCOL):
+        if (source := _ip(each, "FRA_SRC")) and marks.decode(table := each.get_attr("FRA_TABLE")):
+            yield Rule(source, table, _ip(each, "FRA_DST"))
+
+
+def _ip(message: Any, attribute: str) -> Optional[IP]:
+    return ip_address(text) if (text := message.get_attr(attribute)) else None
+
+
+def _try(kernel: IPRoute, step: Step) -> Optional[str]:
+    how, thing, link = step
+    try:
+        if isinstance(thing, Route):
+            _route(kernel, how, thing, link)
+        elif isinstance(thing, Rule):
+            _rule(kernel, how, thing)
+        elif how == "announce":
+            neighbours.announce(link, thing.address.ip)
+        else:
+            _address(kernel, how, thing, link)
+    except (NetlinkError, OSError) as error:
+        code = error.code if isinstance(error, NetlinkError) else error.errno
+        return (
+            None if how == "del" and code in _GONE else f"cannot {step}: {os.strerror(code or 0)}"
+        )
     return None
 
 
-def _describe(step: dict[str, Any]) -> str:
-    if step["do"] == "announce":
-        return "announce it"
-    verb = {"add": "add", "replace": "update", "del": "remove"}[step["how"]]
-    through = f" through {step['gateway']}" if step.get("gateway") else ""
-    return f"{verb} the {step['do']}{through}"
-
-
-def _address(kernel: NetlinkSocket, how: str, text: str, mark: int, index: int, name: str) -> None:
-    address = ipaddress.ip_interface(text)
-    subnet = address.network
-    fields = {"family": FAMILIES[address.version], "prefixlen": subnet.prefixlen, "index": index}
-    attributes: dict[str, object] = {
-        "IFA_LOCAL": str(address.ip),
-        "IFA_ADDRESS": str(address.ip),
-        "IFA_RT_PRIORITY": mark,
+def _address(kernel: IPRoute, how: str, held: Assigned, link: Link) -> None:
+    assert held.mark
+    subnet = held.address.network
+    fields: dict[str, object] = {
+        "address": str(held.address),
+        "rt_priority": marks.encode(held.mark),
     }
-    if address.version == 6:
-        attributes["IFA_FLAGS"] = IFA_F_NODAD | IFA_F_NOPREFIXROUTE
+    if subnet.version == 6:
         # Deprecated: it answers, but the guest's own connections do not start from it.
-        attributes["IFA_CACHEINFO"] = {"ifa_preferred": 0, "ifa_valid": _FOREVER}
+        fields |= {"flags": IFA_F_NODAD | IFA_F_NOPREFIXROUTE, **_DEPRECATED}
     elif subnet.num_addresses > 2:
-        attributes["IFA_BROADCAST"] = str(subnet.broadcast_address)
-    kind = rtnl.RTM_DELADDR if how == "del" else rtnl.RTM_NEWADDR
-    with _promoting(name) if (how, address.version) == ("del", 4) else contextlib.nullcontext():
-        _request(kernel, _AddressMessage(), kind, how, fields, attributes)
+        fields["broadcast"] = str(subnet.broadcast_address)
+    with contextlib.ExitStack() as undo:
+        # Without this setting, the first IPv4 address of a subnet takes the others with it.
+        promote = Path("/proc/sys/net/ipv4/conf", link.name, "promote_secondaries")
+        if (how, subnet.version) == ("del", 4) and promote.read_text().strip() == "0":
+            promote.write_text("1")
+            undo.callback(promote.write_text, "0")
+        kernel.addr(how, index=link.ifindex, family=FAMILIES[subnet.version], **fields)
 
 
-@contextlib.contextmanager
-def _promoting(name: str) -> Iterator[None]:
-    """Without this setting, the first IPv4 address of a subnet takes the others with it."""
-    setting = Path("/proc/sys/net/ipv4/conf", name, "promote_secondaries")
-    if setting.read_text().strip() != "0":
-        yield
-        return
-    setting.write_text("1")
-    try:
-        yield
-    finally:
-        setting.write_text("0")
+def _route(kernel: IPRoute, how: str, route: Route, link: Link) -> None:
+    fields: dict[str, object] = {"scope": _SCOPE_LINK}
+    if route.gateway:  # on the link, since a /32 has no subnet for its gateway to be in
+        fields = {"gateway": str(route.gateway), "flags": _ON_LINK}
+    if route.destination.prefixlen:
+        fields["dst"] = str(route.destination)
+    if route.source and how == "add":
+        fields["prefsrc"] = str(route.source)
+    fields |= {"family": FAMILIES[route.destination.version], "proto": marks.PROTOCOL}
+    kernel.route(how, oif=link.ifindex, table=route.table, priority=route.metric, **fields)
 
 
-def _route(
-    kernel: NetlinkSocket,
-    how: str,
-    destination: str,
-    index: int,
-    gateway: Optional[str],
-    source: Optional[str],
-    table: int,
-    metric: int,
-) -> None:
-    subnet = ipaddress.ip_network(destination)
-    fields = {
-        "family": FAMILIES[subnet.version],
-        "dst_len": subnet.prefixlen,
-        "proto": marks.PROTOCOL,
-        "type": _UNICAST,
-        "scope": 0 if gateway else _SCOPE_LINK,
-        "flags": _ON_LINK if gateway else 0,  # a /32 has no subnet for its gateway to be in
-    }
-    attributes = {
-        "RTA_DST": str(subnet.network_address) if subnet.prefixlen else None,
-        "RTA_OIF": index,
-        "RTA_GATEWAY": gateway,
-        "RTA_PREFSRC": source if how == "add" else None,
-        "RTA_TABLE": table,
-        "RTA_PRIORITY": metric,
-    }
-    kind = rtnl.RTM_DELROUTE if how == "del" else rtnl.RTM_NEWROUTE
-    _request(kernel, rtmsg(), kind, how, fields, attributes)
-
-
-def _rule(
-    kernel: NetlinkSocket, how: str, source: str, destination: Optional[str], table: int
-) -> None:
-    ip = ipaddress.ip_address(source)
-    fields = {
-        "family": FAMILIES[ip.version],
-        "src_len": ip.max_prefixlen,
-        "dst_len": ip.max_prefixlen if destination else 0,
-        "action": _TO_TABLE,
-    }
-    attributes = {
-        "FRA_SRC": source,
-        "FRA_DST": destination,
-        "FRA_TABLE": table,
-        "FRA_PRIORITY": RULE_PRIORITY - bool(destination),
-        "FRA_PROTOCOL": marks.PROTOCOL,
-    }
-    kind = rtnl.RTM_DELRULE if how == "del" else rtnl.RTM_NEWRULE
-    _request(kernel, fibmsg(), kind, how, fields, attributes)
-
-
-def _request(
-    kernel: NetlinkSocket,
-    message: Any,
-    kind: int,
-    how: str,
-    fields: dict[str, Any],
-    attributes: dict[str, Any],
-) -> None:
-    message.update(fields)
-    message["attrs"] = [[name, value] for name, value in attributes.items() if value is not None]
-    flags = netlink.NLM_F_REQUEST | netlink.NLM_F_ACK | _FLAGS[how]
-    try:
-        list(kernel.nlm_request(message, msg_type=kind, msg_flags=flags))
-    except NetlinkError as error:
-        if how != "del" or error.code not in _GONE:
-            raise
+def _rule(kernel: IPRoute, how: str, rule: Rule) -> None:
+    source, length = rule.source, rule.source.max_prefixlen
+    fields = {"family": FAMILIES[source.version], "src": str(source), "src_len": length}
+    if rule.destination:
+        fields |= {"dst": str(rule.destination), "dst_len": length}
+    priority = RULE_PRIORITY - bool(rule.destination)
+    kernel.rule(how, table=rule.table, priority=priority, protocol=marks.PROTOCOL, **fields)

@@ -2,13 +2,12 @@
 
 import threading
 from collections.abc import Sequence
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer, Transfers
-from guestinit.model import Mount
+from guestinit.model import Mount, Move
 from guestinit.runtime import child
 from guestinit.runtime.store import Store
 
@@ -16,10 +15,8 @@ _FILE = "moves.json"
 _TIMEOUT = 20
 
 
-class Move(NamedTuple):
-    mounts: Sequence[Mount]  # one group
-    address: str
-    planned: bool = False
+class _Stored(NamedTuple):
+    trails: Transfers  # the first release's word for them
 
 
 class Repointer:
@@ -27,7 +24,7 @@ class Repointer:
         self._switches = root / sunrpc.SWITCHES
         self._store = store
         self._lock = threading.Lock()
-        self._transfers: Transfers = store.read(_FILE, _decode) or {}
+        self._transfers: Transfers = (store.read(_FILE, _Stored) or _Stored({})).trails
 
     def is_supported(self) -> bool:
         return self._switches.is_dir()
@@ -57,9 +54,9 @@ class Repointer:
                 targets |= {name: address for name, at in owned.items() if at != address}
                 vacated |= {(old, mount.port) for old in former for mount in members}
                 working.update(owned if planned else ())
-            self._write()
-        work = partial(sunrpc.repoint, self._switches, targets, vacated, working)
-        child.call(work, _TIMEOUT, f"repointing {moves[0].mounts[0].group}")
+        self.save()
+        task = f"repointing {moves[0].mounts[0].group}"
+        child.call(task, _TIMEOUT, sunrpc.repoint, self._switches, targets, vacated, working)
 
     def confirm(self, moves: Sequence[Move]) -> None:
         """Notes that I/O has got through at the new addresses."""
@@ -69,30 +66,14 @@ class Repointer:
                     self._leave(
                         members, transfer._replace(addresses=frozenset({address}), ended=True)
                     )
-            self._write()
+        self.save()
 
     def save(self) -> None:
-        """Writes the transfers if the file differs, as it does once a moved mount has gone."""
         with self._lock:
-            if self._transfers != (self._store.read(_FILE, _decode) or {}):
-                self._write()
+            self._store.write(_FILE, _Stored(self._transfers))
 
     def _leave(self, members: Sequence[Mount], transfer: Transfer) -> None:
         self._transfers = {
             **self._transfers,
             **{mount.first_address: transfer for mount in members},
         }
-
-    def _write(self) -> None:
-        encoded = {
-            first: [sorted(transfer.transports), sorted(transfer.addresses), transfer.ended]
-            for first, transfer in self._transfers.items()
-        }
-        self._store.write(_FILE, {"trails": encoded}, public=True)
-
-
-def _decode(document: Any) -> Transfers:
-    return {
-        first: Transfer(frozenset(transports), frozenset(addresses), bool(ended))
-        for first, (transports, addresses, ended) in document["trails"].items()
-    }

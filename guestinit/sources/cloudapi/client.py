@@ -1,26 +1,17 @@
 """Asks CloudAPI where an account's volumes are. The budget, backoff and cache are the caller's."""
 
-from typing import TYPE_CHECKING, Optional
-from urllib.parse import quote
+from email.utils import formatdate
+from urllib.parse import quote, urlsplit
 
 from guestinit.config import CloudApiSettings
 from guestinit.errors import GuestinitError
-from guestinit.inputs.filesystem_path import place
-from guestinit.sources.cloudapi.signing import SigningError, load_signer
-
-if TYPE_CHECKING:
-    from guestinit.runtime.web import WebError
+from guestinit.inputs.paths import place
+from guestinit.runtime import web
+from guestinit.sources.cloudapi.signing import sign
+from guestinit.sources.feed import FetchError
 
 TIMEOUT = 10.0
 _MAX_SKEW = 300  # seconds that CloudAPI lets a signed date be off
-
-
-class CloudApiError(GuestinitError):
-    """CloudAPI gave no list. `retry_after` is the delay that it asked for, in seconds."""
-
-    def __init__(self, message: str, retry_after: Optional[float] = None) -> None:
-        super().__init__(message)
-        self.retry_after = retry_after
 
 
 def list_volumes(settings: CloudApiSettings) -> dict[str, tuple[str, str]]:
@@ -28,34 +19,22 @@ def list_volumes(settings: CloudApiSettings) -> dict[str, tuple[str, str]]:
 
     A volume whose server is stopped is left out, so absence never means that it was deleted.
     """
-    from email.utils import formatdate
-
-    from guestinit.runtime import web
-
     account = "/" + quote(settings.account, safe="@")
     holder = f"{account}/users/{quote(settings.user, safe='@')}" if settings.user else account
-    path = f"{account}/volumes"
+    url = f"{settings.url}{account}/volumes"
+    headers = {"Accept-Version": "~9", "Date": (date := formatdate(usegmt=True))}
     try:
-        signer = load_signer(settings.key)
-        target = web.split_url(settings.url).path + path
-    except (SigningError, web.WebError) as error:
-        raise CloudApiError(f"CloudAPI: {error}") from None
-    date = formatdate(usegmt=True)
-    headers = {
-        "Accept-Version": "~9",
-        "Date": date,
-        "Authorization": signer.authorization(holder, "GET", target, date),
-    }
+        headers["Authorization"], fingerprint = sign(settings.key, holder, urlsplit(url).path, date)
+    except GuestinitError as error:
+        raise FetchError(f"CloudAPI: {error}") from None
     try:
-        listed = web.request(
-            "GET", settings.url, path, headers=headers, timeout=TIMEOUT, ca_file=settings.ca_file
-        )
+        listed = web.request("GET", url, headers=headers, timeout=TIMEOUT, ca_file=settings.ca_file)
     except web.WebError as error:
-        advice = _advice(error, settings, signer.fingerprint)
+        advice = _advice(error, settings, fingerprint)
         message = f"CloudAPI at {settings.url}: {str(error).rstrip('.')}. {advice}"
-        raise CloudApiError(message.strip(), error.retry_after) from None
+        raise FetchError(message.strip(), error.retry_after) from None
     if not isinstance(listed, list) or (listed and not any(map(_is_volume, listed))):
-        raise CloudApiError(f"CloudAPI at {settings.url}: the reply is not a list of volumes.")
+        raise FetchError(f"CloudAPI at {settings.url}: the reply is not a list of volumes.")
     ready = (each for each in filter(_is_volume, listed) if each.get("state", "ready") == "ready")
     places = ((volume["name"], place(volume.get("filesystem_path"))) for volume in ready)
     return {name: found for name, found in places if found}
@@ -65,7 +44,7 @@ def _is_volume(item: object) -> bool:
     return isinstance(item, dict) and isinstance(item.get("name"), str)
 
 
-def _advice(error: "WebError", settings: CloudApiSettings, fingerprint: str) -> str:
+def _advice(error: web.WebError, settings: CloudApiSettings, fingerprint: str) -> str:
     who = f"user {settings.user} of " if settings.user else ""
     who += f"account {settings.account}"
     if error.status in (400, 401, 403) and error.skew and abs(error.skew) >= _MAX_SKEW:

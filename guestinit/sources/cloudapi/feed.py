@@ -23,21 +23,23 @@ class CloudApiFeed(Feed):
         limit = Limit(settings.burst, settings.refill)
         pace = cloudapi_pace(settings, config.metadata.interval)
         super().__init__("cloudapi", limit, pace, config, machine, jobs)
-        self.names: frozenset[str] = frozenset()  # the account's other volumes are not kept
+        self.names: list[str] = []  # the account's other volumes are not kept
         self._settings = settings
 
-    def read(self, earlier: Answer, purpose: Purpose) -> Answer:
-        places = child.call_fresh(_CLIENT, self._settings, _TIMEOUT, "asking CloudAPI")
+    def keys_due(self, earlier: Answer, purpose: Purpose) -> list[str]:
+        return self.names
+
+    def read(self, names: list[str], earlier: Answer) -> Answer:
+        places = child.call_fresh("asking CloudAPI", _TIMEOUT, _CLIENT, self._settings)
         listed = {name: " ".join(place) for name, place in places.items()}
         # A volume whose server is stopped drops out of the list, so its last address stays.
         known = {**earlier.values, **listed}
-        names = self.names
         return Answer(
             {name: place for name, place in known.items() if name in names},
             {name: "CloudAPI does not list it as ready" for name in names if name not in listed},
         )
 
-    def candidates(self, volume: Volume, in_trouble: bool) -> Candidates:
+    def candidates(self, volume: Volume, in_trouble: bool = False) -> Candidates:
         record = self.record
         address, _, export = record.answer.values.get(volume.name, "").partition(" ")
         note: Optional[str] = record.error or record.answer.faults.get(volume.name)

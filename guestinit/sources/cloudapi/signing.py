@@ -5,50 +5,29 @@ A library's message may quote its input, so none is passed on, not even as an ex
 
 import base64
 import hashlib
-import json
-import os
 import warnings
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Callable
+from typing import Any
 
 from guestinit.errors import GuestinitError
+from guestinit.inputs import text
 
-_MAX_BYTES = 65536
 _CURVES = ("secp256r1", "secp384r1", "secp521r1")
 _NEW_KEY = "Make one with `ssh-keygen -t ecdsa -N ''` and add its .pub file to the account."
 _PUBLIC_MARKS = (b"PUBLIC KEY", b"ssh-rsa ", b"ecdsa-sha2-nistp", b"ssh-ed25519 ")
 
 
-class SigningError(GuestinitError):
-    """The key cannot be used."""
+def sign(path: Path, holder: str, target: str, date: str) -> tuple[str, str]:
+    """A GET's Authorization header, and the MD5 fingerprint by which CloudAPI finds the key.
 
-
-@dataclass(frozen=True)
-class Signer:
-    algorithm: str
-    fingerprint: str  # MD5, by which CloudAPI finds the public key
-    sign: Callable[[bytes], bytes] = field(repr=False)
-
-    def authorization(self, holder: str, method: str, target: str, date: str) -> str:
-        """The header for a key of `holder`, which is /LOGIN or /LOGIN/users/USER.
-
-        Signing the target too keeps an overheard signature from serving for any other request.
-        """
-        text = f"(request-target): {method.lower()} {target}\ndate: {date}"
-        signature = base64.b64encode(self.sign(text.encode())).decode()
-        return (
-            f'Signature keyId="{holder}/keys/{self.fingerprint}",algorithm="{self.algorithm}",'
-            f'headers="(request-target) date",signature="{signature}"'
-        )
-
-
-def load_signer(path: Path) -> Signer:
+    `holder` is /LOGIN or /LOGIN/users/USER. The target is signed too, so that an overheard
+    signature serves for no other request.
+    """
     try:
         from cryptography.hazmat.primitives import hashes, serialization
         from cryptography.hazmat.primitives.asymmetric import ec, padding, rsa
     except ImportError:
-        raise SigningError(
+        raise GuestinitError(
             "signing needs the cryptography package. Install python3-cryptography, "
             "or run `pip install 'guestinit[cloudapi]'`."
         ) from None
@@ -66,19 +45,21 @@ def load_signer(path: Path) -> Signer:
         serialization.Encoding.OpenSSH, serialization.PublicFormat.OpenSSH
     )
     md5 = hashlib.md5(base64.b64decode(line.split()[1]), usedforsecurity=False)
-    return Signer(algorithm, md5.digest().hex(":"), lambda text: key.sign(text, *scheme))
+    signature = key.sign(f"(request-target): get {target}\ndate: {date}".encode(), *scheme)
+    return (
+        f'Signature keyId="{holder}/keys/{md5.digest().hex(":")}",algorithm="{algorithm}",'
+        f'headers="(request-target) date",signature="{base64.b64encode(signature).decode()}"'
+    ), md5.digest().hex(":")
 
 
 def _read(path: Path) -> bytes:
     """The file's text without what editors and pasting add to it."""
     try:
-        # O_NONBLOCK, because a FIFO would wait for a writer for ever.
-        with open(path, "rb", opener=lambda name, how: os.open(name, how | os.O_NONBLOCK)) as file:
-            content = file.read(_MAX_BYTES) or b""
-    except OSError as error:
-        raise SigningError(f"cannot read the key {path}: {error.strerror}") from None
-    text = content.decode(json.detect_encoding(content), errors="ignore")
-    return "".join(f"{line.strip()}\n" for line in text.splitlines()).encode()
+        lines = [] if path.is_fifo() else text.read(path).splitlines()
+        return "".join(f"{line.strip()}\n" for line in lines).encode()
+    except (OSError, text.InputError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise GuestinitError(f"cannot read the key {path}: {cause}") from None
 
 
 def _parse(content: bytes, path: Path) -> Any:
@@ -96,21 +77,21 @@ def _parse(content: bytes, path: Path) -> Any:
     except (TypeError, ValueError) as error:
         # Which of the two means "needs a password" depends on the library's version.
         if isinstance(error, TypeError) or "password-protected" in str(error):
-            failure = SigningError(
+            failure = GuestinitError(
                 f"the key {path} has a passphrase, which a service cannot type. "
                 f"Remove it with `ssh-keygen -p -N '' -f {path}`."
             )
         elif b"PRIVATE KEY" not in content and any(mark in content for mark in _PUBLIC_MARKS):
-            failure = SigningError(f"{path} is a public key. Give the private one, without .pub.")
+            failure = GuestinitError(f"{path} is a public key. Give the private one, without .pub.")
         else:
-            failure = SigningError(
+            failure = GuestinitError(
                 f"{path} is not a private key in OpenSSH, PEM or PKCS #8 format. {_NEW_KEY}"
             )
     raise failure
 
 
-def _unsupported(path: Path) -> SigningError:
-    return SigningError(
+def _unsupported(path: Path) -> GuestinitError:
+    return GuestinitError(
         f"the key {path} is of an unsupported type: it must be RSA, "
         f"or ECDSA on P-256, P-384 or P-521. {_NEW_KEY}"
     )

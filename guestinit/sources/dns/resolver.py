@@ -1,172 +1,156 @@
-"""One lookup of one name, in the hosts file and then in DNS."""
+"""One lookup of one name, in the hosts file and then in DNS.
+
+dnspython is slow to import, so it is loaded only when a server has to be asked.
+"""
 
 import contextlib
 import io
 import socket
-import time
-from collections.abc import Mapping, Sequence
-from functools import lru_cache
-from pathlib import Path
-from typing import NamedTuple, Optional, Union
+import sys
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from ipaddress import ip_address
+from typing import NamedTuple, Optional
 
 from guestinit.config import DnsSettings
 from guestinit.errors import GuestinitError
-from guestinit.sources.dns.hosts import from_hosts, in_order
+from guestinit.model import is_address
+from guestinit.runtime.store import read_text
 
 TIMEOUT = 2.0
 SECOND_FAMILY_TIMEOUT = 0.5  # some servers ignore AAAA queries, and a move is waiting
 HOSTS_TTL = 10
+NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 LONGEST_NEGATIVE_TTL = 60
 LONGEST_TTL = 3600
+_RECVERR: dict[int, tuple[int, int]] = {socket.AF_INET: (0, 11), socket.AF_INET6: (41, 25)}
 
 Server = tuple[str, int]
-
-
-class DnsError(GuestinitError):
-    """No server said whether the name exists."""
-
-
-class NoReplyError(DnsError):
-    pass
-
-
-class DeclinedError(DnsError):
-    pass
 
 
 class Resolved(NamedTuple):
     addresses: tuple[str, ...]  # none: there is no such name, or it has no address
     ttl: float
     source: str = "dns"
-
-
-Outcome = Union[Resolved, Exception]
-
-
-class _System(NamedTuple):
-    """What resolv.conf says."""
-
-    servers: Sequence[Server]
-    domains: Sequence[str]
-    dots: int
-
-    def spellings(self, name: str) -> list[str]:
-        if name.endswith("."):
-            return [name]
-        searched = [f"{name}.{each}" for each in self.domains if len(name) + len(each) < 254]
-        return [name, *searched] if name.count(".") >= self.dots else [*searched, name]
+    code: str = "NOERROR"
 
 
 class Resolver:
-    """Safe to call from several threads. A name that ends in a dot takes no search domain."""
-
     def __init__(self, settings: DnsSettings) -> None:
         self._settings = settings
         self._favourite: Optional[Server] = None  # so that a dead first server delays only once
 
-    def resolve_several(self, earlier: Mapping[str, Sequence[str]]) -> dict[str, Outcome]:
-        """Leaves out the rest once `TIMEOUT` has passed, so that others can take them up."""
-        outcomes: dict[str, Outcome] = {}
-        deadline = time.monotonic() + TIMEOUT
-        # Read each time, since DHCP and people rewrite them.
-        hosts = _read(self._settings.hosts_file).lower()
-        resolv_conf = _read(self._settings.resolv_conf)
-        for name, addresses in earlier.items():
-            try:
-                if listed := from_hosts(hosts, name):
-                    outcomes[name] = Resolved(listed, HOSTS_TTL, "hosts")
-                else:
-                    system = _parse_resolv_conf(resolv_conf, socket.gethostname())
-                    outcomes[name] = self._search(system, name, addresses)
-            except Exception as error:
-                outcomes[name] = error
-            if time.monotonic() >= deadline:
-                break
-        return outcomes
+    def prepare(self) -> Callable[[str, Sequence[str]], Resolved]:
+        """Reads the files afresh, since DHCP and people rewrite them. Any thread may call the
+        result, with a name and its earlier addresses."""
+        hosts, resolv_conf = map(read_text, (self._settings.hosts_file, self._settings.resolv_conf))
+        return partial(self._resolve, hosts.lower(), resolv_conf)
 
-    def _search(self, system: _System, name: str, earlier: Sequence[str]) -> Resolved:
-        servers, spellings = self._settings.nameservers or system.servers, system.spellings(name)
-        if not servers:
-            raise DnsError(f"{self._settings.resolv_conf} names no usable DNS server")
-        failures: list[DnsError] = []
-        ttl: float = LONGEST_NEGATIVE_TTL
+    def _resolve(self, hosts: str, resolv_conf: str, name: str, earlier: Sequence[str]) -> Resolved:
+        if listed := _from_hosts(hosts, name.rstrip(".")):
+            return Resolved(listed, HOSTS_TTL, "hosts")
+        servers, spellings = _from_resolv_conf(resolv_conf, name)
+        if not (servers := list(self._settings.nameservers) or servers):
+            raise GuestinitError(f"{self._settings.resolv_conf} names no usable DNS server")
+        denials = []
         for spelling in spellings:
-            try:
-                resolved = self._both_families(servers, spelling, earlier)
-            except NoReplyError:
-                raise
-            except DnsError as error:
-                failures.append(error)
-                continue
-            if resolved.addresses:
-                return resolved
-            ttl = min(ttl, resolved.ttl)
-        for failure in failures:
-            # A server that denies the name, and declines a search domain, is not in an outage.
-            if len(failures) == len(spellings) or not isinstance(failure, DeclinedError):
-                raise failure
-        return Resolved((), ttl)
+            if (found := self._both_families(servers, spelling, earlier)).addresses:
+                return found
+            denials.append(found)
+        # A server that denies the name, and declines a search domain, is not in an outage.
+        if (codes := {each.code for each in denials}) == {"REFUSED"} or "SERVFAIL" in codes:
+            how = "failed" if "SERVFAIL" in codes else "refused to answer"
+            raise GuestinitError(f"DNS server {servers[-1][0]} {how}")
+        return Resolved((), min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials)))
 
-    def _both_families(
-        self, servers: Sequence[Server], name: str, earlier: Sequence[str]
-    ) -> Resolved:
-        try:
-            four = self._query(servers, name, "A", TIMEOUT)
-        except DeclinedError:
+    def _both_families(self, servers: list[Server], name: str, earlier: Sequence[str]) -> Resolved:
+        four = self._query(servers, name, "A", TIMEOUT)
+        if four.code in ("NXDOMAIN", "SERVFAIL"):
+            return four
+        if not four.addresses:
             six = self._query(servers, name, "AAAA", TIMEOUT)
-            if not six.addresses:
-                raise
-            return Resolved(in_order(six.addresses), six.ttl)
-        if four.source == "nxdomain":
-            return Resolved((), four.ttl)
-        try:
-            timeout = SECOND_FAMILY_TIMEOUT if four.addresses else TIMEOUT
-            six = self._query(servers, name, "AAAA", timeout)
-        except DnsError:
-            if not four.addresses:
-                raise
-            six = Resolved(tuple(each for each in earlier if ":" in each), four.ttl)
-        answers = [each for each in (four, six) if each.addresses] or [four, six]
-        return Resolved(in_order(four.addresses + six.addresses), min(each.ttl for each in answers))
+            return six if six.addresses or four.code == "NOERROR" else four
+        six = Resolved(tuple(each for each in earlier if ":" in each), four.ttl)
+        with contextlib.suppress(GuestinitError):
+            found = self._query(servers, name, "AAAA", SECOND_FAMILY_TIMEOUT)
+            six = six if found.code in ("REFUSED", "SERVFAIL") else found
+        ttl = min(each.ttl for each in (four, six) if each.addresses)
+        return Resolved(_in_order(four.addresses + six.addresses), ttl)
 
-    def _query(self, servers: Sequence[Server], name: str, kind: str, timeout: float) -> Resolved:
-        from guestinit.sources.dns import nameserver
-
-        failure: Optional[DnsError] = None
+    def _query(self, servers: list[Server], name: str, kind: str, timeout: float) -> Resolved:
+        failure = None
         for server in sorted(servers, key=lambda server: server != self._favourite):
-            reply = nameserver.ask(server, name, kind, timeout)
-            if reply is None:
-                failure = failure or NoReplyError(f"DNS server {server[0]} does not answer")
-            elif reply.code in ("NOERROR", "NXDOMAIN"):
+            reply = ask(server, name, kind, timeout)
+            if reply and reply.code in ("NOERROR", "NXDOMAIN"):
                 self._favourite = server
-                source = "nxdomain" if reply.code == "NXDOMAIN" else "dns"
-                return Resolved(reply.addresses, min(reply.ttl, LONGEST_TTL), source)
-            elif reply.code == "REFUSED":
-                failure = DeclinedError(f"DNS server {server[0]} refused to answer")
-            else:
-                failure = DnsError(f"DNS server {server[0]} failed or is out of reach")
-        raise failure or DnsError("there is no DNS server")
+                return reply
+            failure = reply or failure
+        if failure is None:
+            raise GuestinitError(f"DNS server {servers[0][0]} does not answer")
+        return failure
 
 
-def _read(path: Path) -> str:
+def ask(server: Server, name: str, kind: str, timeout: float) -> Optional[Resolved]:
+    """None if it does not answer."""
+    import dns.query
+    import dns.resolver
+
+    dns.query.socket_factory = _socket
+    resolver = dns.resolver.Resolver(configure=False)
+    resolver.nameservers, resolver.port, resolver.timeout = [server[0]], server[1], timeout
     try:
-        return path.read_bytes().decode("utf-8-sig", errors="replace")
-    except OSError:
-        return ""
+        answer = resolver.resolve(name, kind, raise_on_no_answer=False, lifetime=timeout)
+        response, code = answer.response, "NOERROR"
+        if answer.rrset:
+            ttl = min(answer.chaining_result.minimum_ttl, LONGEST_TTL)
+            return Resolved(_in_order(record.address for record in answer.rrset), ttl)
+    except dns.resolver.NXDOMAIN as denial:
+        (response,), code = denial.kwargs["responses"].values(), "NXDOMAIN"
+    except dns.resolver.NoNameservers as failure:
+        why = failure.kwargs["errors"][-1][3]
+        code = "REFUSED" if why == "REFUSED" else "SERVFAIL"
+        return None if isinstance(why, OSError) else Resolved((), NEGATIVE_TTL, code=code)
+    except dns.resolver.LifetimeTimeout:
+        return None
+    ttl = response.resolve_chaining().minimum_ttl if response.authority else NEGATIVE_TTL
+    return Resolved((), ttl, code=code)
 
 
-@lru_cache(maxsize=1)
-def _parse_resolv_conf(text: str, _hostname: str) -> _System:
-    """Where it names no domain, dnspython takes the host name's."""
+def _socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
+    """One that hears of a closed port, as libc's does, and so need not wait out the timeout."""
+    made = socket.socket(family, kind, protocol)
+    if sys.platform == "linux":
+        with contextlib.suppress(OSError):
+            made.setsockopt(*_RECVERR[family], 1)
+    return made
+
+
+def _from_resolv_conf(text: str, name: str) -> tuple[list[Server], list[str]]:
+    """The servers, and the spellings to try. A name that ends in a dot takes no search domain."""
     import dns.exception
     import dns.resolver
 
     system = dns.resolver.Resolver(configure=False)
     with contextlib.suppress(ValueError, dns.exception.DNSException):
-        system.read_resolv_conf(io.StringIO(text, newline=None))
-    domains = system.search or [each for each in [system.domain] if len(each) > 1]
-    return _System(
-        [(str(each), 53) for each in system.nameservers],
-        [str(each) for each in domains if len(each) > 1],
-        1 if system.ndots is None else system.ndots,
-    )
+        system.read_resolv_conf(io.StringIO(text))
+    domains = [] if name.endswith(".") else system.search or [system.domain]
+    searched = [f"{name}.{d}" for d in domains if len(d) > 1 and len(f"{name}{d}") < 254]
+    is_whole = name.count(".") >= (1 if system.ndots is None else system.ndots)
+    servers = [(str(address), 53) for address in system.nameservers]
+    return servers, [name, *searched] if is_whole else [*searched, name]
+
+
+def _from_hosts(text: str, name: str) -> tuple[str, ...]:
+    found = []
+    # Searched before it is split, since the file may be long and so may the list of names.
+    for line in (line for line in text.splitlines() if name in line):
+        words = [word.rstrip(".") for word in line.partition("#")[0].split()]
+        if name in words[1:] and "%" not in words[0] and is_address(words[0]):
+            found.append(words[0])
+    return _in_order(found)
+
+
+def _in_order(addresses: Iterable[str]) -> tuple[str, ...]:
+    """IPv4 first, and the same however a server rotates its records."""
+    usable = {a for a in map(ip_address, addresses) if not (a.is_unspecified or a.is_multicast)}
+    return tuple(str(each) for each in sorted(usable, key=lambda each: (each.version, int(each))))

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from guestinit import brands
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError
-from guestinit.model import Holder, Offer, Volume
+from guestinit.model import Holder, Move, Offer, Volume
 
 NAME, ADDRESS, SECOND = sys.argv[1:]
 DATA = Volume("data", "never-looked-up.test", "/exports/data", "/mnt/team files é")
@@ -95,10 +95,10 @@ def a_busy_mount_stays_and_its_users_are_named():
 def it_moves_live_or_says_that_it_cannot():
     with mounted() as mount:
         if mount.group:
-            brand.move([mount], SECOND)
+            brand.move([Move((mount,), SECOND)])
         else:
             with raises(GuestinitError):
-                brand.move([mount], SECOND)
+                brand.move([Move((mount,), SECOND)])
         assert brand.observe().nfs[0].address == (SECOND if mount.group else ADDRESS)
 
 

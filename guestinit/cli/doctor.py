@@ -4,22 +4,56 @@ import os
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Optional
+
+import click
 
 from guestinit import brands, front
 from guestinit.agent.loop import Agent
+from guestinit.cli import output, progress
+from guestinit.cli.common import Load, json_option
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import Check, is_address
 from guestinit.plan import Decision
 from guestinit.runtime.logs import span
 from guestinit.status import current, documents
-from guestinit.status.documents import Document
+from guestinit.status.documents import Status, VolumeStatus
 
 _ROOM = 1 << 20  # bytes; the agent's files are small
 _SOURCE_FIXES = {
     "dns": "check the nameservers, in /etc/resolv.conf or under [dns]",
     "cloudapi": "check url, account and key under [cloudapi], and this guest's clock",
 }
+
+
+@click.command()
+@json_option
+@click.pass_obj
+def doctor(load: Load, as_json: bool) -> None:
+    """Check everything that mounting and moving depend on.
+
+    Checks tools, kernel support, init wiring, metadata, DNS and each volume's server, and names the
+    fix for each failure. A warning has a fix too, and leaves the exit code alone. Changes nothing.
+
+    \b
+    Example:
+      guestinit doctor
+    """
+    config = load()
+    with progress.shown("checking"):
+        checks = [c._replace(fix=None) if c.ok and not c.warning else c for c in examine(config)]
+    failures = [check for check in checks if not check.ok]
+    if as_json:
+        health = "degraded" if failures else "ok"
+        listed = [check._asdict() for check in checks]
+        output.emit_json({"format": 1, "health": health, "checks": listed})
+    else:
+        marks = ["warn" if c.warning else "ok" if c.ok else "FAIL" for c in checks]
+        output.table([(mark, c.name, c.detail) for mark, c in zip(marks, checks)], coloured=0)
+        if to_fix := [*failures, *(check for check in checks if check.warning)]:
+            output.say("", "To fix:", *(f"  {c.name}: {c.fix or c.detail}" for c in to_fix))
+    output.exit_if_unwell(failures)
 
 
 def examine(config: Config) -> list[Check]:
@@ -34,8 +68,7 @@ def examine(config: Config) -> list[Check]:
         return [*checks, Check("volumes", False, str(error), "mend the failures above first")]
     for address in status["addresses"]:
         is_well, detail = address["state"] == "attached", address["reason"] or address["state"]
-        fix = None if is_well else "guestinit refresh"
-        checks.append(Check(f"address {address['address']}", is_well, detail, fix))
+        checks.append(Check(f"address {address['address']}", is_well, detail, "guestinit refresh"))
     # The daemon has problems of its own, such as a configuration that it refused.
     problems += status["problems"] if status["daemon"] else []
     faults = dict.fromkeys((problem["subject"], problem["message"]) for problem in problems)
@@ -45,8 +78,7 @@ def examine(config: Config) -> list[Check]:
 def _folders(config: Config) -> Iterator[Check]:
     for name, folder in (("state_dir", config.state_dir), ("run_dir", config.run_dir)):
         fault = _fault(folder)
-        fix = f"make {folder} writable, or set {name}" if fault else None
-        yield Check(name, not fault, fault or str(folder), fix)
+        yield Check(name, not fault, fault or str(folder), f"make {folder} writable, or set {name}")
 
 
 def _fault(folder: Path) -> str:
@@ -58,11 +90,9 @@ def _fault(folder: Path) -> str:
     return f"{existing} is full" if shutil.disk_usage(existing).free < _ROOM else ""
 
 
-def _daemon(status: Document) -> Check:
-    if status["daemon"]:
-        return Check("daemon", True, "running")
-    fix = "start the guestinit service, or `guestinit run`"
-    return Check("daemon", False, "not running, so no move will be followed", fix)
+def _daemon(status: Status) -> Check:
+    detail = "running" if status["daemon"] else "not running, so no move will be followed"
+    return Check("daemon", status["daemon"], detail, "start the service, or `guestinit run`")
 
 
 def _sources(agent: Agent) -> Iterator[Check]:
@@ -80,11 +110,8 @@ def _sources(agent: Agent) -> Iterator[Check]:
     else:
         yield Check("metadata", True, f"read from {transport} {span(told.age)} ago")
     for name, fix in _SOURCE_FIXES.items():
-        source = told.sources.get(name)
-        if source and source.error:
-            yield Check(name, False, source.error, fix)
-        elif source and source.fetches:
-            yield Check(name, True, "it answers")
+        if (source := told.sources.get(name)) and (source.error or source.fetches):
+            yield Check(name, not source.error, source.error or "it answers", fix)
 
 
 def _names(agent: Agent) -> Iterator[Check]:
@@ -93,29 +120,26 @@ def _names(agent: Agent) -> Iterator[Check]:
         candidates = agent.observed.candidates[volume]
         found = [c.address for c in candidates.found if c.source in ("dns", "hosts")]
         detail = ", ".join(found) or "; ".join(candidates.notes) or "it has no address"
-        fix = (
-            None
-            if found
-            else f"correct the name or its record, or `guestinit pin {volume} ADDRESS`"
-        )
+        fix = f"correct the name or its record, or `guestinit pin {volume} ADDRESS`"
         yield Check(f"name {host}", bool(found), detail, fix)
 
 
-def _volumes(agent: Agent, status: Document) -> Iterator[Check]:
+def _volumes(agent: Agent, status: Status) -> Iterator[Check]:
     # A daemon also knows which mounts it has tried and failed to make.
     known = {volume["name"]: volume for volume in status["volumes"] if status["daemon"]}
     for decision in agent.plan.decisions:
         if decision.state != "invalid":
-            yield _volume(decision, known.get(decision.name, {}))
+            yield _volume(decision, known.get(decision.name))
         if warning := agent.cannot_follow(decision):
             yield warning
 
 
-def _volume(decision: Decision, known: Document) -> Check:
+def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
     name, action, mount = f"volume {decision.name}", decision.action, decision.mount
     if action:
-        detail = known.get("reason") or f"a {action.kind} is due: {action.why}"
-        return Check(name, False, detail, known.get("next") or "guestinit refresh")
+        reason, step = (known["reason"], known["next"]) if known else (None, None)
+        detail = reason or f"a {action.kind} is due: {action.why}"
+        return Check(name, False, detail, step or "guestinit refresh")
     if mount and decision.state == "mounted":
         return Check(name, True, f"mounted, and {mount.address} answers")
     fix = decision.next or f"guestinit explain {decision.name}"

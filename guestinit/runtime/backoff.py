@@ -1,0 +1,10 @@
+"""How long to wait before trying again. These read no clock, and the caller adds any jitter."""
+
+
+def doubling(attempts: int, first: float, most: float) -> float:
+    return min(first * 2.0 ** min(attempts - 1, 32), most)
+
+
+def in_proportion(lasted: float, least: float, most: float) -> float:
+    """A quarter of the time that a fault has lasted, so its end is noticed at most 25% late."""
+    return min(max(lasted / 4, least), most)
