@@ -9,10 +9,14 @@ BIN = .venv/bin
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
 .PHONY: test lint test-host test-lab test-slow demo soak bench setup packages
-# The tests share two cores badly.
 .NOTPARALLEL:
 
-test: lint test-host test-lab
+# The lab mostly waits, so the rest runs beside it, in the time that it leaves.
+test: lint setup
+	@mkdir -p build
+	nice -n 19 $(MAKE) -k test-host test-oldest test-deb >build/host.log 2>&1 & host=$$!; \
+	$(MAKE) test-lab; lab=$$?; wait $$host; host=$$?; cat build/host.log; \
+	[ $$lab = 0 ] && [ $$host = 0 ]
 
 lint: .venv/installed
 	$(BIN)/ruff check

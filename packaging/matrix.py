@@ -1,7 +1,8 @@
 """Runs an sdist's host tests on Python 3.9 and the newest, with the lowest and highest libraries.
 
-Usage: python packaging/matrix.py SDIST FOLDER [PYTEST_ARGUMENT...]
+Usage: python packaging/matrix.py [--oldest] SDIST FOLDER [PYTEST_ARGUMENT...]
 
+--oldest runs only 3.9 with the lowest.
 FOLDER keeps the environments. PYTHONS, a list of interpreters, replaces the search for them.
 """
 
@@ -17,19 +18,23 @@ import tomli
 TEST_TOOLS = ["click-man", "hypothesis", "jsonschema", "pytest-timeout", "pytest-xdist", "tomli"]
 
 
-def interpreters() -> dict[int, Path]:
+def interpreters(folder: Path) -> dict[int, Path]:
     """Each Python 3 that runs, on PATH or under pyenv, by its minor version."""
-    folders = [Path(folder) for folder in os.get_exec_path()]
+    folders = [*map(Path, os.get_exec_path()), folder / "python3.9/bin"]
     folders += Path(os.environ.get("PYENV_ROOT") or Path.home() / ".pyenv").glob("versions/*/bin")
     paths = [Path(shutil.which(name) or name) for name in os.environ.get("PYTHONS", "").split()]
-    everywhere = (path for folder in folders for path in folder.glob("python3.*"))
+    everywhere = (path for each in folders for path in each.glob("python3.*"))
     found = {}
     for path in paths or [path for path in everywhere if re.fullmatch(r"python3\.\d+", path.name)]:
         answer = subprocess.run([path, "--version"], capture_output=True, text=True).stdout
         if match := re.match(r"Python 3\.(\d+)", answer):
             found.setdefault(int(match[1]), path)
     if 9 not in found:
-        sys.exit("There is no Python 3.9 on PATH or under pyenv. Install one, or set PYTHONS.")
+        if not shutil.which("micromamba"):
+            sys.exit("There is no Python 3.9. Install one or micromamba, or set PYTHONS.")
+        create = ["micromamba", "create", "-qy", "-c", "conda-forge", "-p", folder / "python3.9"]
+        subprocess.run([*create, "python=3.9"], check=True)
+        found[9] = folder / "python3.9/bin/python3.9"
     return found
 
 
@@ -50,15 +55,16 @@ def passes(python: Path, level: str, source: Path, venv: Path, arguments: list[s
     return subprocess.run([*pytest, *arguments], cwd=source).returncode == 0
 
 
-def main(sdist: Path, folder: Path, arguments: list[str]) -> int:
+def main(only_oldest: bool, sdist: Path, folder: Path, arguments: list[str]) -> int:
     source = folder / "source"
     shutil.rmtree(source, ignore_errors=True)
     source.mkdir(parents=True)
     subprocess.run(["tar", "-xf", sdist, "-C", source, "--strip-components=1"], check=True)
-    found = interpreters()
+    found = interpreters(folder)
     newest = max(found)
     results = {}
-    for minor, level in [(9, "lowest"), (newest, "highest"), (9, "highest"), (newest, "lowest")]:
+    others = [] if only_oldest else [(newest, "highest"), (9, "highest"), (newest, "lowest")]
+    for minor, level in [(9, "lowest"), *others]:
         name = f"3.{minor}-{level}"
         print(f"== Python {name}", flush=True)
         results[name] = passes(found[minor], level, source, folder / name, arguments)
@@ -68,6 +74,7 @@ def main(sdist: Path, folder: Path, arguments: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    if len(sys.argv) < 3:
+    words = [word for word in sys.argv[1:] if word != "--oldest"]
+    if len(words) < 2:
         sys.exit(__doc__)
-    sys.exit(main(Path(sys.argv[1]), Path(sys.argv[2]).resolve(), sys.argv[3:]))
+    sys.exit(main("--oldest" in sys.argv, Path(words[0]), Path(words[1]).resolve(), words[2:]))

@@ -1,4 +1,4 @@
-# Packages and images. See docs/packages.md and docs/images.md.
+# Packages and images. See docs/packages.md.
 
 # What is built is a commit, and not the work tree.
 COMMIT = HEAD
@@ -22,7 +22,8 @@ build = SOURCE_DATE_EPOCH=$$(git log -1 --format=%ct $(COMMIT)) VERSION=$(VERSIO
 as_root = $(if $(SUDO),$(SUDO) --preserve-env=HOME$(comma)http_proxy$(comma)GUESTINIT_LAB_CACHE)
 comma = ,
 
-.PHONY: wheel sdist deb bundle rpm scripts image-kvm image-lx test-images test-versions always
+.PHONY: wheel sdist deb bundle rpm scripts image-kvm image-lx always
+.PHONY: test-images test-deb test-oldest test-versions
 
 wheel: $(WHEEL)
 sdist: $(SDIST)
@@ -91,6 +92,13 @@ test-images: setup sdist deb bundle rpm image-kvm image-lx $(BUILD)/node_modules
 	$(call needs,ovmf)
 	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \
 		$(BIN)/pytest tests/images -v --durations=10 $(ARGS)
+
+test-deb: setup deb
+	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \
+		$(BIN)/pytest tests/images/test_packages.py -k test_the_deb
+
+test-oldest: setup $(SDIST)
+	$(BIN)/python packaging/matrix.py --oldest $(SDIST) $(BUILD)/matrix $(ARGS)
 
 test-versions: setup $(SDIST)
 	$(BIN)/python packaging/matrix.py $(SDIST) $(BUILD)/matrix $(ARGS)

@@ -1,4 +1,4 @@
-"""These are slow and need root, so only `make test-images` collects them."""
+"""These are slow and need root, so only `make test-images` and `make test-deb` collect them."""
 
 import os
 
