@@ -60,3 +60,4 @@ class Config(NamedTuple):
     # Set while the file of pins, pauses and attached addresses is damaged: they are unknown.
     overrides_error: Optional[str] = None
     on_stale: Optional[str] = None  # for the volumes that do not say
+    fence: bool = True

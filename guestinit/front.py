@@ -80,6 +80,17 @@ def holders(config: Config, name: str) -> list[str]:
     return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
 
+def replacement(config: Config, name: str) -> Optional[str]:
+    """What `remount` would accept, if that is not known to be the volume that we had."""
+    with closing(Agent(config, brands.load(config), Caller.COMMAND)) as agent:
+        agent.ask_for_remount(name, force=False)
+        _inform(agent, agent.refresh())
+        action = requests.decision_on(agent, name).action
+        if not (action and action.replaces):
+            return None
+        return f"{action.address} has not proved that it has the same volume: {action.replaces}"
+
+
 def shutdown(config: Config, timeout: float) -> Shutdown:
     deadline = time.monotonic() + timeout - _MARGIN
     # A daemon would mount them again.

@@ -40,6 +40,11 @@ def nfs_source(host: str, export: str) -> str:
     return f"[{host}]:{export}" if ":" in host else f"{host}:{export}"
 
 
+def former(name: str) -> str:
+    """What the notes call the volume that had this name, until a person accepted another."""
+    return f"{name} (former)"
+
+
 def storage_vm(export: str) -> Optional[str]:
     """The UUID in the path of a second-generation Triton volume, which no other volume has."""
     match = _STORAGE_VM.fullmatch(export.lower())
@@ -157,6 +162,7 @@ class Mount(NamedTuple):
     group: str = ""  # mounts of one group share transports; "" if it can only be remounted
     torn: bool = False  # a move stopped half way
     covered_by: str = ""  # the type of a file system that was mounted on top of it
+    noresvport: bool = False  # it connects from any port, as other programs do
 
 
 class MountTable(NamedTuple):
@@ -235,12 +241,22 @@ class Finding(NamedTuple):
     detail: str = ""
     offer: Optional[Offer] = None
     identity: Optional[Identity] = None  # what was learned of the volume there
+    is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
 
 
 class Move(NamedTuple):
     mounts: tuple[Mount, ...]  # one group
     address: str
     planned: bool = False  # the old address still answers
+
+
+class Fence(NamedTuple):
+    """A server that mounts use. While its fence is closed, the kernel cannot connect to it."""
+
+    address: str
+    port: int
+    is_closed: Optional[bool]  # None leaves it as it is, until the server has been asked
+    noresvport: bool = False
 
 
 class AddressStatus(TypedDict):

@@ -27,6 +27,7 @@ from guestinit.volumes import mountpoints
 from guestinit.volumes.apply import Done, Performer
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.dispatcher import Dispatcher
+from guestinit.volumes.fencer import Fencer
 from guestinit.volumes.identities import Identities
 from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
@@ -48,6 +49,7 @@ class Agent:
         self.prober = Prober(brand, self.identities, jobs, self._reconnected)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
+        self.fencer = Fencer(brand, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
@@ -76,6 +78,7 @@ class Agent:
                 if decision.volume and decision.action:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
+            self.fencer.keep(self.plan.fences, self.dispatcher.leaving())
         self.floating.start(floating.inputs(self.sources, self._table), act)
         self.prober.ask()
         if act and changed:
@@ -193,6 +196,7 @@ class Agent:
 
         def finish(changes: int, outcome: "Future[MountTable]") -> None:
             self._table, self._listed, self._changes_seen = outcome.result(), None, changes
+            self.fencer.renew()
             child.reap()
 
         now = time.monotonic()
@@ -235,9 +239,13 @@ class Agent:
             self.claims.stopped,
             self.remounts,
             self._looked_up,
+            self.identities.noted(),
+            self.brand.can_fence(),
         )
         self.plan = plan(self.wanted, self.observed)
         self.prober.pursue(self.plan.questions)
+        if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
+            self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
         # A mount that a worker is changing is neither in trouble nor out of it.
         running = self.dispatcher.running
         steady = [
@@ -245,7 +253,7 @@ class Agent:
         ]
         for mount in self.outages.follow(steady, self.prober.silent_since, record=act):
             if self.prober.is_proven(mount):  # never hurry the kernel to a stranger
-                self.upkeep.reconnect(mount)
+                self.fencer.reconnect(mount)
 
     def _keep_house(self) -> None:
         running = self.dispatcher.running
@@ -271,6 +279,7 @@ class Agent:
         return bool(stalled)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
+        self.fencer.vouch_for(question.address)
         if question.mount and notes.root:
             name = question.name or where(question.mount)
             told = partial(self.outages.reclaiming, name, question.address)
@@ -280,6 +289,8 @@ class Agent:
         self.look_again()
         if action.asked:
             self.remounts.pop(decision.name, None)
+        if action.renews if done else action.replaces:  # it is the present volume after all
+            self.identities.forget_former(decision.name)
         if done is None:
             return self.prober.hurry(lambda question: question.name == decision.name)
         self.prober.forget(decision.name)

@@ -9,6 +9,7 @@ from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import (
     Check,
+    Fence,
     Holder,
     Identity,
     Machine,
@@ -65,6 +66,9 @@ class Brand(ABC):
     def has_locks(self, mount: Mount) -> bool:
         return False
 
+    def can_fence(self) -> bool:
+        return False
+
     def requirements(self) -> Sequence[Check]:
         """Those without which nothing can be mounted."""
         return ()
@@ -119,6 +123,12 @@ class Brand(ABC):
         """Writes out a busy mount's data, if it can. Only for a server that answers."""
         return False
 
+    def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:  # noqa: B027
+        """Keeps these fences, which lapse unless it is called again every few seconds.
+
+        `proven` addresses have just shown themselves to be the right servers.
+        """
+
     def reconnect(self, mount: Mount) -> None:  # noqa: B027
         """Its server is back: spares the mount the rest of TCP's backoff."""
 
@@ -126,4 +136,4 @@ class Brand(ABC):
         """Brings what it keeps outside the mount table in line. Called when either changes."""
 
     def uninstall(self) -> None:  # noqa: B027
-        """Undoes what `tidy` did to files that outlive the boot."""
+        """Undoes what it keeps outside the mount table, other than what a mount needs."""

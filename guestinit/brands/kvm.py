@@ -3,7 +3,9 @@
 import errno
 import os
 import select
-from collections.abc import Mapping, Sequence
+import shutil
+from collections.abc import Collection, Mapping, Sequence
+from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
 from typing import Optional
@@ -14,6 +16,8 @@ from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.linux import (
     evidence,
+    fence,
+    hold,
     holders,
     libc,
     machine,
@@ -23,11 +27,12 @@ from guestinit.linux import (
     sockets,
     subscriptions,
 )
-from guestinit.linux.repoint import resend
+from guestinit.linux.repoint import resend, sunrpc
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
+    Fence,
     Holder,
     Identity,
     Machine,
@@ -81,7 +86,9 @@ class Kvm(Brand):
         self._redirects = redirect.Redirects()
         self._repointer = Repointer(root, Store(config.run_dir, self.machine().boot))
         self._mount_changes: Optional[int] = None
-        self._has_nft = redirect.is_installed()
+        self._fences = fence.Fences()
+        self._has_nft = bool(shutil.which("nft", path=child.search_path()))
+        self._can_redirect = redirect.is_installed()
 
     def machine(self) -> Machine:
         return machine.identify(self.root, self.config.run_dir)
@@ -92,6 +99,7 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
+        self._fences.notice_changes()
         mounts, others, _ = self._tables()
         strategy = self.config.strategy
         repointed: dict[tuple[str, str], Mount] = {}
@@ -99,7 +107,7 @@ class Kvm(Brand):
             grouped = self._repointer.group([m for m in mounts if ":" not in m.address])
             repointed = {(mount.device, mount.mountpoint): mount for mount in grouped}
         rules = self._rules()
-        can_redirect = strategy in ("auto", "redirect") and self._has_nft
+        can_redirect = strategy in ("auto", "redirect") and self._can_redirect
 
         def place(mount: Mount) -> Mount:
             redirected = mount._replace(group=_REDIRECTED + mount.address)
@@ -116,6 +124,8 @@ class Kvm(Brand):
         wakeups = {self._mount_changes: select.POLLPRI}
         if self._redirects.subscription:
             wakeups[self._redirects.subscription.fileno()] = select.POLLIN
+        if firewall := self._fences.wakeup():
+            wakeups[firewall] = select.POLLIN
         return wakeups
 
     def subscribe_to_network(self) -> Optional[subscriptions.Subscription]:
@@ -125,8 +135,9 @@ class Kvm(Brand):
         mounting.mount(volume, address, offer, self.staging)
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
-        flags = libc.MNT_FORCE | libc.MNT_DETACH if force else 0
-        mounting.unmount(mount.mountpoint, flags | libc.UMOUNT_NOFOLLOW)
+        if force:
+            return mounting.force_off(mount.mountpoint)
+        return mounting.unmount(mount.mountpoint, libc.UMOUNT_NOFOLLOW)
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
         return holders.find(self.root / "proc", mount.mountpoint, _HOLDERS_TIMEOUT)
@@ -142,10 +153,14 @@ class Kvm(Brand):
 
     def move(self, moves: Sequence[Move]) -> None:
         redirected = {old: m for m in moves if (old := _redirected_from(m.mounts[0]))}
-        if repointed := [move for move in moves if not _redirected_from(move.mounts[0])]:
-            self._repointer.move(repointed, self._tables().mounts)
-        for original, move in redirected.items():
-            self._redirects.point(original, move.address, {mount.port for mount in move.mounts})
+        repointed = [move for move in moves if not _redirected_from(move.mounts[0])]
+        working = [mount for move in moves if move.planned for mount in move.mounts]
+        holding = hold.held(working, partial(self._traffic, working))
+        with holding if working and self._has_nft else nullcontext(False) as is_held:
+            if repointed:
+                self._repointer.move(repointed, self._tables().mounts, await_lull=not is_held)
+            for original, move in redirected.items():
+                self._redirects.point(original, move.address, {m.port for m in move.mounts})
         _await_io(moves)
         self._repointer.confirm(repointed)
         for original in redirected:
@@ -160,6 +175,14 @@ class Kvm(Brand):
         watched = locks.statd_name(self.root, mount.first_address)
         return locks.reclaim_if_restarted(watched, mount.address, root)
 
+    def _traffic(self, mounts: Sequence[Mount]) -> hold.Traffic:
+        # Mounts of one client show the same transports, which must count once.
+        clients = {(m.first_address, m.version): m.mountpoint for m in mounts if m.mountpoint}
+        counters = self.stalls.counters(set(clients.values()))
+        believed = {_redirected_from(mount) or mount.address for mount in mounts}
+        pending = sunrpc.pending(self.root / sunrpc.SWITCHES, believed)
+        return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
+
     def _recover_replies(self, address: str) -> None:
         mounts = [mount for mount in self.observe().nfs if mount.address == address]
         # Version 4 answers a copy, with an order to wait that nothing can cut short.
@@ -173,6 +196,16 @@ class Kvm(Brand):
     def flush(self, mount: Mount, timeout: float) -> bool:
         child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
         return True
+
+    def can_fence(self) -> bool:
+        return self.config.fence and self._has_nft
+
+    def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:
+        self._fences.keep(fences, proven)
+
+    def uninstall(self) -> None:
+        if self._has_nft and (self.root / "sys/module/nf_tables").exists():
+            fence.remove()
 
     def reconnect(self, mount: Mount) -> None:
         sockets.drop_nfs([(_redirected_from(mount) or mount.address, mount.port)])
@@ -195,7 +228,7 @@ class Kvm(Brand):
     def checks(self) -> Sequence[Check]:
         ways = {
             "repoint": self._repointer.is_supported() or machine.kernel_version() >= (5, 14),
-            "redirect": self._has_nft,
+            "redirect": self._can_redirect,
             "remount": self.config.strategy == "remount",
         }
         usable = [way for way, ok in ways.items() if ok and self.config.strategy in ("auto", way)]
@@ -203,7 +236,12 @@ class Kvm(Brand):
         if not usable:
             fix = "install nftables and conntrack, or use Linux 5.14 or later"
             moves = Check("moves", False, "only by remounting an idle volume", fix)
-        return [*self.requirements(), moves, *wiring.checks(self.root)]
+        fences = Check("fence", True, "the kernel is kept from addresses that are in doubt")
+        if not self.can_fence():
+            risk = "none: a server that takes over a volume's address can make its writers fail"
+            fix = "set `fence = true`" if self._has_nft else "install nftables"
+            fences = Check("fence", True, risk, fix, warning=True)
+        return [*self.requirements(), moves, fences, *wiring.checks(self.root)]
 
     def _tables(self) -> nfsfs.Tables:
         table = (self.root / "proc/self/mountinfo").read_bytes()
@@ -212,4 +250,4 @@ class Kvm(Brand):
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.
         in_use = (self.root / "sys/module/nft_nat").exists() or self._redirects.subscription
-        return self._redirects.rules() if self._has_nft and in_use else {}
+        return self._redirects.rules() if self._can_redirect and in_use else {}

@@ -107,14 +107,15 @@ def unpin(load: Load, volume: str) -> None:
 @click.command()
 @volume_argument
 @click.option("--force", is_flag=True, help="Detach it even if it is busy or its server is dead.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask before forcing.")
+@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
 @click.pass_obj
 def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """Unmount a volume and mount it again.
 
-    This accepts a volume that was replaced by another. Without --force, a mount that is in use is
-    left alone. With it, unwritten data may be lost, so it lists the processes that hold the mount
-    and asks first.
+    This accepts a volume that was replaced by another. On a terminal it says so, and asks first.
+
+    Without --force, a mount that is in use is left alone. With it, unwritten data may be lost, so
+    it lists the processes that hold the mount and asks first.
 
     \b
     Examples:
@@ -123,8 +124,19 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """
     config = load()
     require_root("remount a volume")
+    # A script was never asked this, and must not be now.
+    if not yes and sys.stdin and sys.stdin.isatty():
+        with progress.shown(f"looking for {volume}"):
+            found = front.replacement(config, volume)
+        if found:
+            output.note(f"{found}. If that address is a mistake, correct its source instead.")
+            _confirm(f"Mount it as {volume}?", f"{volume} was left alone")
     if force:
-        _confirm(volume, front.holders(config, volume), yes)
+        holders = ", ".join(front.holders(config, volume))
+        held = f"is held by {holders}" if holders else "has no holder that can be seen"
+        output.note(f"{volume} {held}. Forcing it loses whatever is not yet written to the server.")
+        if not yes:
+            _confirm("Force it?", f"{volume} was left alone; --yes forces it without asking")
     with progress.shown(f"remounting {volume}"):
         result = front.remount(config, volume, force)
     report.show(result)
@@ -133,18 +145,14 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     )
 
 
-def _confirm(volume: str, holders: Sequence[str], yes: bool) -> None:
-    held = f"is held by {', '.join(holders)}" if holders else "has no holder that can be seen"
-    output.note(f"{volume} {held}. Forcing it loses whatever is not yet written to the server.")
-    if yes:
-        return
+def _confirm(question: str, refusal: str) -> None:
     try:
-        is_sure = sys.stdin is not None and click.confirm("Force it?", err=True)
+        is_sure = sys.stdin is not None and click.confirm(question, err=True)
     except click.Abort:
         output.note("")
         is_sure = False
     if not is_sure:
-        raise GuestinitError(f"{volume} was left alone; --yes forces it without asking")
+        raise GuestinitError(refusal)
 
 
 def _require_known(names: Sequence[str], known: Sequence[str]) -> None:

@@ -31,6 +31,7 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "run_dir": _path,
     "strategy": lambda value: values.choice(value, ("auto", "repoint", "redirect", "remount")),
     "on_stale": volumes.on_stale,
+    "fence": values.boolean,
     "metadata.transport": endpoints.transport,
     "metadata.interval": values.period,
     "metadata.burst": values.count,

@@ -4,6 +4,7 @@ import errno
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -17,6 +18,7 @@ from guestinit.runtime.store import read_text
 
 _MOUNT_TIMEOUT = 25
 _UNMOUNT_TIMEOUT = 10
+_FORCE_FOR = 5
 PROGRAM_FIX = "install nfs-common (Debian, Ubuntu) or nfs-utils"
 _KERNEL_FIX = "install the kernel's nfs, nfsv3 and nfsv4 modules"
 
@@ -96,6 +98,17 @@ def unmount(mountpoint: str, flags: int, timeout: float = _UNMOUNT_TIMEOUT) -> N
         if error.errno == errno.EBUSY:
             raise BusyError(f"{mountpoint} is in use") from error
         raise GuestinitError(f"cannot unmount {mountpoint}: {error.strerror}") from error
+
+
+def force_off(mountpoint: str) -> None:
+    """Forcing fails only the calls that are under way. A holder makes more as it closes its files,
+    and nothing could fail those once the mount is detached."""
+    flags, deadline = libc.MNT_FORCE | libc.UMOUNT_NOFOLLOW, time.monotonic() + _FORCE_FOR
+    while time.monotonic() < deadline:
+        with suppress(BusyError):
+            return unmount(mountpoint, flags)
+        time.sleep(0.1)
+    return unmount(mountpoint, flags | libc.MNT_DETACH)
 
 
 def _mount_nfs(source: str, path: str, listed: str, task: str, root: Path = Path("/")) -> None:

@@ -39,6 +39,7 @@ def parse_tables(mount_table: bytes, volumes: str) -> Tables:
         # After a move only `addr` is new: the source keeps the old address.
         address = line.options.get("addr", mount.address)
         fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
+        mount = mount._replace(noresvport="noresvport" in line.options)
         return _placed(mount, superblocks.get(line.device, fallback), address)
 
     seen, others = mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)

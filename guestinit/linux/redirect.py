@@ -10,15 +10,13 @@ from collections.abc import Collection, Mapping
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import sockets, subscriptions
+from guestinit.linux import nft, sockets, subscriptions
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 from guestinit.runtime import child
 
 PROGRAMS = ("nft", "conntrack")
 
-_TABLE = "guestinit"
-# The inet family has NAT only from Linux 5.2.
-_FAMILIES = ("ip", "ip6")
+_TABLE = "guestinit"  # one for each family, since `inet` has NAT only from Linux 5.2
 _COMMENT = re.compile(r'comment "([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)( unconfirmed)?"')
 _TIMEOUT = 10
 
@@ -45,13 +43,16 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
     table = f"table {family} {_TABLE}"
     translate, masquerade = [], []
     for original, rule in sorted(rules.items()):
-        if _family(original) != family:
+        if nft.family(original) != family:
             continue
         ports = ",".join(map(str, sorted(rule.ports)))
         record = f"{original} to {rule.target} ports {ports}{' unconfirmed' * rule.unconfirmed}"
         action = f'dnat to {rule.target} comment "{record}"'
         # The lock manager's port changes when its server restarts, so it is known by its source.
-        for traffic in (f"dport {{ {ports},{PORTMAPPER_PORT} }}", f"sport {_span(KERNEL_PORTS)}"):
+        for traffic in (
+            f"dport {{ {ports},{PORTMAPPER_PORT} }}",
+            f"sport {nft.span(KERNEL_PORTS)}",
+        ):
             translate.append(f"{family} daddr {original} tcp {traffic} {action}")
         # The source address was chosen for the route to the old one.
         masquerade.append(
@@ -64,7 +65,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
             f"{table} {{",
             "chain output {",
             "type nat hook output priority -101;",
-            f"tcp sport {_span(PROBE_PORTS)} return",  # our probes must reach what they name
+            f"tcp sport {nft.span(PROBE_PORTS)} return",  # our probes must reach what they name
             *translate,
             "}",
             "chain postrouting {",
@@ -97,7 +98,7 @@ class Redirects:
         """Redirects new connections, and ends the old ones."""
         with self._lock:
             rule = Rule(target, frozenset(ports), unconfirmed=True)
-            self._write(_family(original), {**self._read(), original: rule})
+            self._write(nft.family(original), {**self._read(), original: rule})
         # The kernel reconnects from the same port, and would meet the old translation.
         family = "ipv6" if ":" in original else "ipv4"
         servers = [(original, port) for port in ports]
@@ -113,13 +114,13 @@ class Redirects:
             if rule := rules.pop(original, None):
                 if rule.target != original:
                     rules[original] = rule._replace(unconfirmed=False)
-                self._write(_family(original), rules)
+                self._write(nft.family(original), rules)
 
     def keep_only(self, originals: Collection[str]) -> None:
         with self._lock:
             rules = self._read()
             kept = {original: rule for original, rule in rules.items() if original in originals}
-            for family in {_family(original) for original in rules.keys() - kept.keys()}:
+            for family in {nft.family(original) for original in rules.keys() - kept.keys()}:
                 self._write(family, kept)
 
     def _read(self) -> dict[str, Rule]:
@@ -131,31 +132,17 @@ class Redirects:
         self._is_outdated |= self.subscription.has_news()
         if self._is_outdated or self._rules is None:
             tables = _list("tables").splitlines()
-            ours = [family for family in _FAMILIES if f"table {family} {_TABLE}" in tables]
-            self._rules = parse("\n".join(_list("table", family, _TABLE) for family in ours))
+            ours = [family for family in nft.FAMILIES if f"table {family} {_TABLE}" in tables]
+            self._rules = parse("\n".join(_list(f"table {family} {_TABLE}") for family in ours))
             self._is_outdated = False
         return self._rules
 
     def _write(self, family: str, rules: Mapping[str, Rule]) -> None:
-        result = child.run(["nft", render(family, rules)], _TIMEOUT, "nft")
-        if result.status:
-            raise GuestinitError(f"nft refused the redirect: {result.output.splitlines()[0]}")
+        nft.run("nft refused the redirect", render(family, rules))
         if self.subscription:
             self.subscription.has_news()
         self._rules = dict(rules)
 
 
-def _list(*what: str) -> str:
-    result = child.run(["nft", "list", *what], _TIMEOUT)
-    if result.status:
-        cause = result.output.partition("\n")[0] or f"exit status {result.status}"
-        raise GuestinitError(f"the redirects are unknown, since `nft list` failed: {cause}")
-    return result.output
-
-
-def _family(address: str) -> str:
-    return "ip6" if ":" in address else "ip"
-
-
-def _span(ports: range) -> str:
-    return f"{ports[0]}-{ports[-1]}"
+def _list(what: str) -> str:
+    return nft.run("the redirects are unknown, since `nft list` failed", f"list {what}")

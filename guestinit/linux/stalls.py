@@ -71,6 +71,6 @@ class Stalls:
         return set(map(_path, due))
 
     def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
-        """Those of these mounts' transports. Any thread may ask."""
+        """Those of these mounts' transports, which they may share. Any thread may ask."""
         found = parse_counters(self._mountstats.read_bytes())
         return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]

@@ -78,7 +78,7 @@ class Server:
                 return self.answer(question, remembered, evidence, timeout, cached)
             return Finding(Verdict.SILENT, str(error))
         except GuestinitError as error:
-            return Finding(Verdict.REFUSED, f"it cannot be checked: {error}")
+            return Finding(Verdict.REFUSED, f"it cannot be checked: {error}", is_checked=False)
 
     def fileno(self) -> Optional[int]:
         return self._connection.fileno() if self._connection else None

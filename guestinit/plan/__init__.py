@@ -6,6 +6,7 @@ from guestinit.model import LOCAL, Mount, Verdict, Volume, Wanted
 from guestinit.plan.arrive import arrive, choose
 from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
+from guestinit.plan.fence import fences, wait_behind
 from guestinit.plan.follow import Follower
 
 __all__ = ["Action", "Claim", "Decision", "Observed", "Plan", "plan"]
@@ -24,7 +25,10 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
         claim = facts.claim_on(mount)
         if claim and path not in facts.volume_at and (leaving := _leave(facts, claim, mount)):
             decisions.append(leaving)
-    return Plan(tuple(_hold(facts, decision) for decision in decisions), tuple(facts.questions))
+    fenced = fences(facts, decisions) if observed.can_fence else frozenset()
+    closed = {fence.address for fence in fenced if fence.is_closed}
+    held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in decisions)
+    return Plan(held, tuple(facts.questions), fenced)
 
 
 def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:

@@ -2,7 +2,7 @@
 
 from typing import Optional
 
-from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, ancestors
+from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
 from guestinit.plan.data import Action, Decision
 from guestinit.plan.facts import Facts, where
 
@@ -48,7 +48,10 @@ def choose(
         action = Action("mount", candidate.address, why, finding=finding, renews=renews)
         if replacing:
             action = Action("remount", candidate.address, "asked for", (replacing,))
-        return waiting._replace(action=action._replace(asked=force is not None, force=bool(force)))
+        if force is not None:
+            doubt = "" if finding.verdict is Verdict.SAME or renews else finding.detail
+            action = action._replace(asked=True, force=force, replaces=doubt)
+        return waiting._replace(action=action)
 
     # The volume that we remember beats any other, and a live source beats a frozen one.
     offers = {c: finding for c, finding in answers.items() if finding and finding.offer}
@@ -68,9 +71,8 @@ def choose(
 
     stuck = waiting._replace(trouble=True)
     if offers:
-        command = f"guestinit remount {volume.name}"
-        reason = f"{next(iter(offers)).address} now serves another volume; `{command}` accepts it"
-        return stuck._replace(state="blocked", reason=reason, next=command)
+        candidate = next(iter(offers))
+        return misled(stuck, candidate, f"{candidate.address} now serves another volume")
     if taken:
         candidate, rival = taken[0]
         owner = facts.volume_of(rival)
@@ -83,6 +85,15 @@ def choose(
     said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
     reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
     return stuck._replace(reason=reason, next=CHECK_SERVER)
+
+
+def misled(decision: Decision, candidate: Candidate, reason: str) -> Decision:
+    """A wrong record is likelier than a new volume, and correcting it can do no harm."""
+    step = f"correct {candidate.source}, which gives {candidate.address} for {decision.name}"
+    if candidate.source == PIN:
+        step = f"guestinit unpin {decision.name}"
+    replace = f"only if the volume was replaced, `guestinit remount {decision.name}` accepts it"
+    return decision._replace(state="blocked", reason=f"{reason}; {step}; {replace}", next=step)
 
 
 def _blocked(waiting: Decision, reason: str, path: str) -> Decision:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Optional
 
-from guestinit.model import Candidates, Finding, Mount, MountTable, Question, Volume
+from guestinit.model import Candidates, Fence, Finding, Mount, MountTable, Question, Volume
 
 State = Literal[
     "mounted",
@@ -43,6 +43,8 @@ class Observed(NamedTuple):
     stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
     remounts: Mapping[str, bool] = {}  # asked for; True if by force
     looked_up: frozenset[str] = frozenset()  # in trouble, and the sources have been asked since
+    noted: frozenset[str] = frozenset()  # the names under which a volume's identity is known
+    can_fence: bool = False
 
 
 class Action(NamedTuple):
@@ -55,6 +57,7 @@ class Action(NamedTuple):
     force: bool = False
     planned: bool = False  # a move from an address that still answers
     renews: bool = False  # the volume is taken to be the same, although its handles are new
+    replaces: str = ""  # why the volume that was asked for may not be the one that we had
 
 
 class Decision(NamedTuple):
@@ -77,3 +80,4 @@ class Decision(NamedTuple):
 class Plan(NamedTuple):
     decisions: tuple[Decision, ...] = ()
     questions: tuple[Question, ...] = ()  # to be asked, and asked again, while they stand
+    fences: frozenset[Fence] = frozenset()

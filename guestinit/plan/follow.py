@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple, Optional
 
-from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, is_address
-from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES
+from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, former, is_address
+from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, misled
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
 
@@ -74,7 +74,24 @@ class Follower:
             state: State = "stale" if address == mount.address else "moving"
             reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
             return standing._replace(state=state, reason=reason, next=None, action=action)
+        if address := self._formerly_at(volume, answers):
+            why = "it has the volume that was mounted before this one was accepted"
+            action = Action("remount", address, why, (mount,), renews=True)
+            reason = f"{address}: {why}"
+            return standing._replace(state="moving", reason=reason, next=None, action=action)
         return standing
+
+    def _formerly_at(
+        self, volume: Volume, answers: Mapping[Candidate, Optional[Finding]]
+    ) -> Optional[str]:
+        """Where a source that has been corrected leads back to the earlier volume."""
+        earlier = volume._replace(name=former(volume.name))
+        for candidate, finding in answers.items():
+            if earlier.name in self._facts.observed.noted and candidate.live and finding:
+                export = self._facts.ask_about_export(earlier, candidate.address)
+                if export and export.offer and export.verdict is Verdict.SAME:
+                    return candidate.address
+        return None
 
     def _renewed_at(
         self, volume: Volume, mount: Mount, findings: Mapping[str, Optional[Finding]]
@@ -163,9 +180,8 @@ class Follower:
         said = [
             f"{address}: {finding.detail}" for address, finding in found.items() if finding.detail
         ]
-        refused = [
-            a for a, f in found.items() if f.verdict in (Verdict.DIFFERENT, Verdict.UNPROVEN)
-        ]
+        doubted = (Verdict.DIFFERENT, Verdict.UNPROVEN)
+        refused = [(c, f) for c, f in answers.items() if f and f.verdict in doubted]
         command = f"guestinit remount {volume.name}"
         remedy = f"`{command}` accepts the volume that is there now"
         if here.verdict is Verdict.DIFFERENT:
@@ -173,8 +189,9 @@ class Follower:
             return mounted._replace(state="stale", reason=reason, next=command, trouble=True)
         trouble = not here.verdict.is_acceptable
         if refused:
-            reason = f"not moving to {refused[0]}: {found[refused[0]].detail}; {remedy}"
-            return mounted._replace(state="blocked", reason=reason, next=command, trouble=trouble)
+            candidate, finding = refused[0]
+            reason = f"not moving to {candidate.address}: {finding.detail}"
+            return misled(mounted._replace(trouble=trouble), candidate, reason)
         if trouble:
             notes = self._facts.candidates(volume).notes
             reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])

@@ -90,6 +90,11 @@ class Dispatcher:
     def next_due(self) -> float:
         return self._next_due
 
+    def leaving(self) -> set[str]:
+        """The addresses from which mounts are being moved."""
+        moves = (d.action for d in self.running.values() if d.action and d.action.kind == "move")
+        return {m.address for move in moves for m in move.mounts if m.address != move.address}
+
     def retry_now(self) -> None:
         self._failures = {
             p: f._replace(retry_at=time.monotonic()) for p, f in self._failures.items()

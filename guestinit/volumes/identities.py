@@ -13,6 +13,7 @@ from guestinit.model import (
     Question,
     Volume,
     Witness,
+    former,
 )
 from guestinit.plan import Action
 from guestinit.runtime.store import Store
@@ -71,6 +72,11 @@ class Identities:
             return None
         return known.notes.identity()
 
+    def noted(self) -> frozenset[str]:
+        """The volumes that we have seen since the boot, and those that they replaced."""
+        seen = {name for name, known in self._known.items() if known.boot == self._boot}
+        return frozenset(seen | self._known.keys() & map(former, seen))
+
     def learn(self, name: str, export: str, identity: Identity, mount: Optional[Mount]) -> None:
         files = tuple(_File(f.handle, f.fileid) for f in (identity.root, *identity.witnesses) if f)
         notes = _Notes(identity.version, identity.fsid, identity.changed or 0, files)
@@ -79,10 +85,15 @@ class Identities:
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
         known = self._known.get(volume.name)
+        if known and action.replaces:
+            self._known[former(volume.name)] = known
         if action.finding and action.finding.identity and action.finding.verdict.is_acceptable:
             self.learn(volume.name, volume.export, action.finding.identity, None)
         elif known and action.kind == "remount" and not (action.asked or action.renews):
             self._known[volume.name] = known._replace(device=None)
+
+    def forget_former(self, name: str) -> None:
+        self._known.pop(former(name), None)
 
     def freshen(self, volume: Volume, candidates: Candidates) -> Candidates:
         """A platform address that has changed was put there on purpose, so it is live."""
@@ -99,7 +110,8 @@ class Identities:
             self._platform[volume.name] = volume.host
 
     def keep_only(self, names: Collection[str]) -> None:
-        self._known = {name: known for name, known in self._known.items() if name in names}
+        kept = {*names, *map(former, names)}
+        self._known = {name: known for name, known in self._known.items() if name in kept}
         self._platform = {name: host for name, host in self._platform.items() if name in names}
 
     def save(self) -> None:

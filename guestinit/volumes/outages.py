@@ -49,6 +49,8 @@ class Outages:
     def acted(self, decision: Decision, action: Action, volumes: Sequence[Volume]) -> None:
         """`volumes` are the wanted ones, since a move takes along those that share a server."""
         name, why = decision.name, f"to {action.address} ({action.why})"
+        if action.replaces:
+            self._add_event("replaced", name, f"by what {action.address} has: {action.replaces}")
         if action.kind == "move":
             moved = {mount.mountpoint: mount for mount in action.mounts}
             for volume in volumes:

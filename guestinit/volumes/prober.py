@@ -204,8 +204,8 @@ class Prober:
         """True if an answer has changed."""
         now, before = time.monotonic(), dict(self.findings)
         if error := outcome.exception():
-            failure = Finding(Verdict.REFUSED, f"it cannot be checked: {cause(error)}")
-            findings = dict.fromkeys(asked, failure)
+            detail = f"it cannot be checked: {cause(error)}"
+            findings = dict.fromkeys(asked, Finding(Verdict.REFUSED, detail, is_checked=False))
         else:
             findings = outcome.result()
         has_fallen_silent = False

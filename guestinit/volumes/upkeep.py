@@ -63,9 +63,6 @@ class Upkeep:
                     release = partial(mountpoints.release, self._brand, path, made)
                     self._jobs.start("mountpoint", path, release)
 
-    def reconnect(self, mount: Mount) -> None:
-        self._jobs.start("chore", mount.address, partial(self._brand.reconnect, mount))
-
     def reclaim_locks(self, mount: Mount, root: bytes, reclaiming: Callable[[], None]) -> None:
         def note(outcome: "Future[bool]") -> None:
             if error := outcome.exception():

@@ -58,6 +58,7 @@ class World:
         self.steps, self.harm = [], []
         self.fault = lambda step: None  # may raise, before and after each step
         self.is_killed = False
+        self.fenced = set()  # addresses to which the kernel cannot connect
         self.devices = map("0:{}".format, itertools.count(50))
 
     def step(self, name):
@@ -106,6 +107,14 @@ class Kernel(Brand):
 
     def seal(self, directory, sealed):
         self.world.step("seal")
+
+    def can_fence(self):
+        return self.config.fence
+
+    def fence(self, fences, proven):
+        self.world.step("fence")
+        kept = {fence.address for fence in fences if fence.is_closed is None}
+        self.world.fenced = self.world.fenced & kept | {f.address for f in fences if f.is_closed}
 
     def holders(self, mount):
         return [Holder(7, "app")] if self.world.top(mount.mountpoint).busy else []

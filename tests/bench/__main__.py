@@ -14,7 +14,8 @@ from tests.lab.waiting import say
 
 # The crowds come last, so that nothing they leave in the guest can slow the single moves.
 IN_THE_LAB = [
-    *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.network_arrives),
+    *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.planned_when_busy),
+    stalls.network_arrives,
     *(costs.fio, costs.boot, costs.idle, alternatives.alternatives),
     *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
     *(stalls.many_named, stalls.many_listed),

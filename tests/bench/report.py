@@ -14,6 +14,10 @@ STALLS = {
     "By DNS, after 10 min": ("after_ten_minutes", "dns"),
     "By metadata, after 10 min": ("after_ten_minutes", "metadata"),
     "Planned": ("planned", "stalls"),
+    **{
+        f"Planned, never idle: {way}": ("planned_when_busy", way)
+        for way in ("3 by repoint", "4.2 by repoint", "3 by redirect", "4.2 by redirect")
+    },
     "Once its network arrives": ("network_arrives", "stalls"),
     f"The last of {CROWD} volumes on one server": ("one_server", "stalls"),
     f"The last of {CROWD} addresses, by DNS": ("many_named", "stalls"),

@@ -52,6 +52,35 @@ def planned(rig, moves):
     return {"stalls": gaps, "records": rig.verify()}
 
 
+def planned_when_busy(rig, moves):
+    """The longest gap of four writers that never rest, on each version and by each strategy."""
+    gaps = {}
+    volumes = rig.add("3", "vers=3", named=True), rig.add("4.2", "vers=4.2", named=True)
+    rig.start(writers=False)
+    for strategy in ("repoint", "redirect"):
+        rig.lab.configure(f'strategy = "{strategy}"')
+        rig.lab.daemon.restart()
+        for volume in volumes:
+            names = [f"{strategy}{number}" for number in range(4)]
+            writers = [
+                rig.lab.writer(volume.mountpoint, name=n, pause=0, lock=False) for n in names
+            ]
+            found = gaps[f"{volume.name} by {strategy}"] = []
+            for _ in range(moves):
+                rig.refill_budget()
+                began = rig.lab.now()
+                rig.announce(volume, volume.server.add_address())
+                rig.lab.daemon.refresh()
+                rig.arrived(volume)
+                for writer in writers:
+                    writer.wait_for_progress(timeout=90)
+                found.append(max(writer.longest_gap(since=began) for writer in writers))
+                volume.server.set_addresses([volume.server.address])
+            for writer in writers:
+                writer.verify(volume.export)
+    return gaps
+
+
 def network_arrives(rig, moves):
     """From the guest joining a network, to a write on a volume that had already moved there."""
     lab, stalls = rig.lab, []

@@ -20,9 +20,9 @@ def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(m
     redirects.subscription = SimpleNamespace(has_news=lambda: True)
 
     def nft(argv, *_):
-        if argv[1] != "list":
+        if not argv[1].startswith("list"):
             written.append(argv)
-        listing = "table ip guestinit" if argv[-1] == "tables" else redirect.render("ip", RULES)
+        listing = "table ip guestinit" if "tables" in argv[1] else redirect.render("ip", RULES)
         return child.Result(0, listing) if works else child.Result(1, "out of memory")
 
     monkeypatch.setattr(child, "run", nft)

@@ -37,11 +37,10 @@ def test_two_quick_moves_and_one_back_settle_on_the_last_address(lab, scenario, 
     for volume in volumes:
         scenario.arrived(volume)
 
-    assert lab.run("nft list ruleset").stdout == ""
+    assert lab.run("nft list tables").stdout == "table inet guestinit_fence\n"
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_a_name_with_rotating_addresses_moves_nothing_until_its_address_dies(lab, scenario):
     """F4, with two exports of one server, and a third mount that is somebody else's."""
     lab.dns.set_ttl(1)
@@ -126,15 +125,11 @@ def test_two_volumes_trade_addresses(lab, scenario):
 
 @pytest.mark.slow
 @pytest.mark.reboots
-@pytest.mark.xfail(
-    strict=True, raises=AssertionError, reason="nothing keeps the kernel from a stranger yet"
-)
 def test_two_volumes_trade_addresses_with_version_4_files_open(lab, scenario):
     """The trade is announced only after a lease has been renewed, so the race is always run."""
     lab.configure("[metadata]\ninterval = 5\n")
     a, b = volumes = scenario.add("a", "vers=4"), scenario.add("b", "vers=4")
     scenario.start(writers=False)
-    lab.spoiled = True  # an unmount would wait for the wrong server
     script = (
         "exec 3>>{0}/held; echo one >&3; sync; touch /tmp/{1}; {2}; echo two >&3; sync {0}/held"
     )
@@ -198,7 +193,6 @@ def test_a_stranger_on_the_current_address_is_left_for_the_real_volume(lab, scen
     assert (stranger.listdir(), events(lab, "remounted")) == ([], 0)
 
 
-@pytest.mark.slow
 def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     outer = scenario.add("outer", "vers=3,actimeo=1")
     sibling = outer.server.export("/exports/sibling")
@@ -228,7 +222,6 @@ def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_servers_that_offer_only_version_4_are_mounted_and_followed(lab, scenario):
     for flavour in ("v4", "v4.1"):
         scenario.add(flavour, export=lab.server(flavour).export())

@@ -114,7 +114,6 @@ def test_a_file_system_on_top_of_a_dropped_volume_keeps_its_files(lab, scenario)
     assert lab.read("/mnt/data/file") == "kept\n"
 
 
-@pytest.mark.slow
 def test_one_mount_a_path_and_new_options_wait_for_a_clean_unmount(lab, scenario):
     """F14."""
     lab.run("mkdir /srv/real; ln -s /srv/real /mnt/link; ln -s /etc /mnt/trap")

@@ -84,6 +84,29 @@ def test_a_write_that_the_server_is_busy_with_survives_a_planned_move(lab, scena
     scenario.verify()
 
 
+@pytest.mark.parametrize("strategy", ["repoint", "redirect"])
+def test_a_planned_move_lets_a_slow_server_finish_its_calls_first(lab, scenario, strategy):
+    lab.configure(f'strategy = "{strategy}"')
+    volume = scenario.add(options="vers=4.2")
+    scenario.start()
+    lab.run(f"fsfreeze --freeze {volume.export.on_disk()}")
+    thaw = lab.spawn(
+        "until nft list tables | grep -q guestinit_hold; do sleep 0.2; done; sleep 1; "
+        f"grep -o ,addr=[0-9.]* /proc/mounts; nft list tables; "
+        f"fsfreeze --unfreeze {volume.export.on_disk()}"
+    )
+    old = volume.server.address
+    lab.wait_until(lambda: "D" in lab.run("ps -o stat= -C nfsd").stdout)
+    scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    thaw.wait()
+    assert f"addr={old}\n" in thaw.output() and "table ip guestinit" not in thaw.output()
+
+    scenario.arrived(volume)
+    assert "guestinit_hold" not in lab.run("nft list tables").stdout
+    scenario.verify()
+
+
 def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
     rivalled = scenario.add("rivalled", "vers=4.1", named=True)
     scenario.start()

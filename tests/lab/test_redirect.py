@@ -1,14 +1,13 @@
 """The `redirect` strategy: for IPv6, and for kernels that cannot repoint a transport."""
 
-import pytest
-
 ADMINISTRATORS = (
     "table inet admin { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
 )
 
 
 def tables(lab):
-    return lab.run("nft list tables").stdout.splitlines()
+    """Other than the fences', which is there for as long as a volume is mounted."""
+    return [line for line in lab.run("nft list tables").stdout.splitlines() if "fence" not in line]
 
 
 def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, scenario):
@@ -36,7 +35,6 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_its_rules_are_narrow_come_back_and_go_with_the_mount(lab, scenario):
     """F27 and F28 too."""
     lab.configure('strategy = "redirect"')
@@ -54,10 +52,10 @@ def test_its_rules_are_narrow_come_back_and_go_with_the_mount(lab, scenario):
     assert lab.wait_until(lambda: lab.run(read, check=False).stdout) == "successor"
     successor.remove_address()
 
-    rules = lab.run("nft -a list ruleset").stdout
+    rules = lab.run("nft -a list table ip guestinit").stdout
     lab.daemon.restart()
     lab.guestinit("refresh", check=True)
-    assert lab.run("nft -a list ruleset").stdout == rules  # the handles show any reload
+    assert lab.run("nft -a list table ip guestinit").stdout == rules  # the handles show any reload
 
     lab.run(["nft", f"flush ruleset; {ADMINISTRATORS}"])
     lab.wait_until(lambda: "table ip guestinit" in tables(lab))

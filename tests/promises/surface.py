@@ -1,5 +1,6 @@
 """What a release offers to programs. `released.json` is this module's output at commit 2f17725."""
 
+import enum
 import inspect
 import json
 import re
@@ -36,6 +37,8 @@ STATUS = {
 
 def parameters(thing):
     """In order. A `=` marks one that may be left out."""
+    if isinstance(thing, enum.EnumMeta):  # the others are Python's own, and vary with its version
+        return ["value"]
     try:
         found = inspect.signature(thing).parameters.values()
     except ValueError:  # an exception that takes what Exception does

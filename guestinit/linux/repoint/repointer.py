@@ -38,7 +38,7 @@ class Repointer:
             self._transfers = ownership.prune(self._transfers, mounts, transports)
             return ownership.group(mounts, transports, self._transfers)
 
-    def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
+    def move(self, moves: Sequence[Move], mounts: Sequence[Mount], await_lull: bool = True) -> None:
         """No two of the moves may share an address. `mounts` are all that there are."""
         targets: dict[str, str] = {}
         vacated: set[tuple[str, int]] = set()
@@ -53,7 +53,7 @@ class Repointer:
                 self._leave(members, Transfer(frozenset(owned), frozenset({address, *former})))
                 targets |= {name: address for name, at in owned.items() if at != address}
                 vacated |= {(old, mount.port) for old in former for mount in members}
-                working.update(owned if planned else ())
+                working.update(owned if planned and await_lull else ())
         self.save()
         task = f"repointing {moves[0].mounts[0].group}"
         child.call(task, _TIMEOUT, sunrpc.repoint, self._switches, targets, vacated, working)

@@ -10,6 +10,7 @@ from contextlib import suppress
 from functools import partial
 from ipaddress import IPv4Address
 from pathlib import Path
+from typing import Optional
 
 from guestinit.linux import sockets
 from guestinit.runtime import jobs
@@ -17,6 +18,7 @@ from guestinit.runtime.store import read_text
 
 SWITCHES = "sys/kernel/sunrpc/xprt-switches"
 _TASKS = re.compile("tasks_queuelen=[1-9]")
+_PENDING = re.compile("pending_q_len=([0-9]+)")
 _LULL_WITHIN = 1  # seconds
 
 
@@ -25,6 +27,13 @@ def transports(switches: Path) -> dict[str, str]:
     names = (os.path.relpath(each, switches) for each in glob.glob(f"{switches}/*/xprt-*-tcp"))
     found = {name: read_text(switches / name / "dstaddr").strip("\0\n") for name in names}
     return {name: address for name, address in found.items() if address}  # any may have gone
+
+
+def pending(switches: Path, addresses: Container[str]) -> Optional[int]:
+    """How many calls to these servers wait for a reply. None on a kernel that does not say."""
+    names = [name for name, address in transports(switches).items() if address in addresses]
+    counts = _PENDING.findall("".join(read_text(switches / name / "xprt_info") for name in names))
+    return sum(map(int, counts)) if counts else None
 
 
 def repoint(

@@ -1,0 +1,84 @@
+"""Holds back the kernel's new NFS calls, so that a server can finish its work before a move.
+
+A call that a move cuts off is sent again while the server is still busy with it. Version 4 then
+makes the caller wait 15 s, and version 3 drops the copy. Acknowledgements pass, so replies arrive.
+"""
+
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import NamedTuple, Optional
+
+from guestinit.errors import GuestinitError
+from guestinit.linux import nft
+from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Mount
+
+_TABLE = "inet guestinit_hold"
+_LAPSES_AFTER, _LONGEST_WAIT = 8, 4  # seconds
+_SAMPLE, _LEAST_QUIET = 0.25, 0.05
+_LONGEST_ACKNOWLEDGEMENT = {"ip": 80, "ip6": 100}  # bytes, with every TCP option
+
+_one_at_a_time = threading.Lock()
+
+
+class Traffic(NamedTuple):
+    sent: int  # calls, including those that only wait in the socket
+    received: int
+    pending: Optional[int]  # calls with no reply yet, where the kernel says
+
+
+def render(mounts: Sequence[Mount]) -> str:
+    lines = [f"add table {_TABLE}", f"delete table {_TABLE}", f"table {_TABLE} {{"]
+    lines += [
+        "set on { type inet_proto; flags timeout;",
+        f"elements = {{ tcp timeout {_LAPSES_AFTER}s }}; }}",
+        "chain output { type filter hook output priority 0;",
+    ]
+    for address, port, noresvport in sorted({(m.address, m.port, m.noresvport) for m in mounts}):
+        ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
+        if noresvport:
+            source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
+        lines.append(
+            f"meta l4proto @on {ip} daddr {address} tcp dport {port} {source} "
+            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} drop"
+        )
+    return "\n".join([*lines, "}", "}", ""])
+
+
+@contextmanager
+def held(mounts: Sequence[Mount], read: Callable[[], Traffic]) -> Iterator[bool]:
+    """Yields once the servers have answered what reached them. False if nothing can be held."""
+    with _one_at_a_time:
+        before, began = read(), time.monotonic()
+        time.sleep(_SAMPLE)
+        try:
+            nft.run("nft refused the hold", render(mounts))
+        except GuestinitError:
+            yield False
+            return
+        try:
+            await_replies(before, time.monotonic() - began, read)
+            yield True
+        finally:
+            with suppress(GuestinitError):  # then it lapses
+                nft.run("nft did not end the hold", f"delete table {_TABLE}")
+
+
+def await_replies(before: Traffic, ago: float, read: Callable[[], Traffic]) -> None:
+    """The kernel does not say which calls got past the hold. Those from `before` it did, and those
+    since we began to wait did not. The ones between get twice the time that a call now takes."""
+    first = now = read()
+    began = heard = time.monotonic()
+    pace = ago / max(first.received - before.received, 1)
+    quiet = _LEAST_QUIET + 2 * pace * min(first.pending or 4, first.sent - before.sent)
+    while time.monotonic() < began + _LONGEST_WAIT:
+        if now.pending is not None and now.pending <= now.sent - first.sent:
+            return
+        is_owed = now.pending is not None and now.pending > now.sent - before.sent
+        if not is_owed and time.monotonic() >= heard + quiet:
+            return
+        time.sleep(0.01)
+        earlier, now = now, read()
+        if now.received != earlier.received:
+            heard = time.monotonic()

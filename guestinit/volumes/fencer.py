@@ -1,0 +1,63 @@
+"""Keeps the plan's fences in the kernel, and hurries a mount back once its own is open."""
+
+import logging
+from collections.abc import Collection
+from concurrent.futures import Future
+from functools import partial
+
+from guestinit.brands.base import Brand
+from guestinit.model import Fence, Mount
+from guestinit.runtime.jobs import Jobs
+from guestinit.runtime.logs import cause
+
+log = logging.getLogger(__name__)
+
+
+class Fencer:
+    def __init__(self, brand: Brand, jobs: Jobs) -> None:
+        self._brand = brand
+        self._jobs = jobs
+        self._fences: frozenset[Fence] = frozenset()
+        self._is_due = False
+        self._proven: set[str] = set()
+        self._back: dict[str, Mount] = {}
+        self._failure = ""
+
+    def renew(self) -> None:
+        self._is_due = bool(self._fences or self._failure)
+
+    def vouch_for(self, address: str) -> None:
+        self._proven.add(address)
+
+    def reconnect(self, mount: Mount) -> None:
+        self._back[mount.address] = mount
+
+    def keep(self, fences: frozenset[Fence], leaving: Collection[str]) -> None:
+        """Some transports of a mount that is `leaving` an address may still point at it."""
+        fences |= {f for f in self._fences if f.is_closed and f.address in leaving}
+        is_due = self._is_due or self._back or fences != self._fences or (fences and self._proven)
+        if is_due and not self._jobs.running("fence"):
+            opened = _closed(self._fences) - _closed(fences)
+            work = partial(self._apply, fences, self._proven | opened, [*self._back.values()])
+            self._jobs.start("fence", None, work, partial(self._note, self._fences))
+            self._fences, self._is_due, self._proven, self._back = fences, False, set(), {}
+
+    def _apply(self, fences: frozenset[Fence], proven: set[str], back: list[Mount]) -> None:
+        try:
+            self._brand.fence(fences, proven)
+        finally:
+            for mount in back:
+                self._brand.reconnect(mount)
+
+    def _note(self, before: frozenset[Fence], outcome: "Future[None]") -> bool:
+        failure = cause(error) if (error := outcome.exception()) else ""
+        if failure and failure != self._failure:
+            log.warning("mounts are not fenced from strangers: %s", failure)
+        if not failure and (closed := _closed(self._fences) - _closed(before)):
+            log.info("fenced off until proven again: %s", ", ".join(sorted(closed)))
+        self._failure = failure
+        return False
+
+
+def _closed(fences: Collection[Fence]) -> set[str]:
+    return {fence.address for fence in fences if fence.is_closed}
