@@ -1,0 +1,59 @@
+"""Work of the kinds that people do, until /tmp/stop exists: `programs.py KIND FOLDER`.
+
+Each prints the number of every round that it has finished.
+"""
+
+import itertools
+import mmap
+import os
+import sqlite3
+import subprocess
+import sys
+
+PAGE = 4096
+
+
+def page(number):
+    return b"%016d" % number * (PAGE // 16)
+
+
+def sqlite(folder):
+    database = sqlite3.connect(f"{folder}/database")
+    database.execute("create table rounds (number integer primary key, page blob)")
+    for number in itertools.count():
+        with database:
+            database.execute("insert into rounds values (?, ?)", (number, page(number)))
+        yield number
+
+
+def mapped(folder):
+    with open(f"{folder}/mapped", "w+b") as file:
+        file.truncate(PAGE * 16384)
+        memory = mmap.mmap(file.fileno(), 0)
+    for number in range(16384):
+        memory[number * PAGE : (number + 1) * PAGE] = page(number)
+        memory.flush()
+        yield number
+
+
+def tar(folder):
+    subprocess.run(["tar", "-cf", f"{folder}/archive", "-C", "/etc", "apt"], check=True)
+    for number in itertools.count():
+        for action in ("--extract", "--compare"):
+            subprocess.run(["tar", action, "-f", "archive"], cwd=folder, check=True)
+        yield number
+
+
+def fio(folder):
+    job = "--name=fio --size=1m --bs=32k --rw=randwrite --direct=1 --verify=crc32c --verify_fatal=1"
+    for number in itertools.count():
+        command = ["fio", *job.split(), f"--randseed={number}", "--output=/dev/null"]
+        subprocess.run(command, cwd=folder, check=True)
+        yield number
+
+
+if __name__ == "__main__":
+    for done in globals()[sys.argv[1]](sys.argv[2]):
+        print(done, flush=True)
+        if os.path.exists("/tmp/stop"):
+            break

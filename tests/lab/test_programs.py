@@ -1,0 +1,58 @@
+"""Real programs, through a planned move and an unplanned one."""
+
+import pytest
+
+from tests.lab.inside.programs import page
+
+PROGRAMS = "/opt/lab/tests/lab/inside/programs.py"
+CHECK_DATABASE = """
+import sqlite3, sys
+database = sqlite3.connect(sys.argv[1])
+for query in ("pragma integrity_check", "select count(*) from rounds"):
+    print(*database.execute(query).fetchone())
+"""
+
+
+def work_through_moves(lab, scenario, volume, kinds):
+    """Returns how many rounds each program finished."""
+    scenario.start(writers=False)
+    running = [lab.spawn(["exec", "python3", "-SI", PROGRAMS, k, volume.mountpoint]) for k in kinds]
+
+    def await_progress():
+        for program in running:
+            before = program.output()
+            lab.wait_until(lambda p=program, b=before: p.output() != b or not p.running())
+            assert program.running(), program.output()
+
+    await_progress()
+    scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    scenario.arrived(volume)
+    await_progress()
+    scenario.move(volume)
+    scenario.arrived(volume)
+    await_progress()
+
+    lab.write("/tmp/stop", "")
+    for program in running:
+        program.wait()
+        assert program.output().split() == [*map(str, range(len(program.output().split())))]
+    return [len(program.output().split()) for program in running]
+
+
+@pytest.mark.parametrize("version", ["4.0", "4.2"])
+def test_sqlite_keeps_every_transaction(lab, scenario, version):
+    volume = scenario.add(options=f"vers={version}", named=True)
+    (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"])
+    checked = lab.run(["python3", "-SIc", CHECK_DATABASE, "/mnt/data/database"])
+    assert checked.stdout.split() == ["ok", str(rounds)]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("version", ["3", "4.0", "4.2"])
+def test_fio_tar_and_a_mapped_file_lose_nothing(lab, scenario, version):
+    volume = scenario.add(options=f"vers={version}", named=True)
+    *_, pages = work_through_moves(lab, scenario, volume, ["fio", "tar", "mapped"])
+    expected = b"".join(map(page, range(pages)))
+    lab.run(f"head -c {len(expected)} {volume.export.on_disk('mapped')} >/tmp/mapped")
+    assert lab.read_bytes("/tmp/mapped") == expected
