@@ -78,7 +78,7 @@ class Agent:
                 if decision.volume and decision.action:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
-            self.fencer.keep(self.plan.fences, self.dispatcher.leaving())
+            self.fencer.keep(self.plan.fences, self.dispatcher.moves())
         self.floating.start(floating.inputs(self.sources, self._table), act)
         self.prober.ask()
         if act and changed:

@@ -101,11 +101,11 @@ class Redirects:
             self._write(nft.family(original), {**self._read(), original: rule})
         # The kernel reconnects from the same port, and would meet the old translation.
         family = "ipv6" if ":" in original else "ipv4"
-        servers = [(original, port) for port in ports]
-        for port in {*ports, *(each.port for each in sockets.nfs_connections(servers))}:
+        old = sockets.nfs_connections((original, port) for port in ports)
+        for port in {*ports, *(each.port for each in old)}:
             flow = ["-f", family, "-p", "tcp", "--orig-dst", original, "--dport", str(port)]
             child.run(["conntrack", "-D", *flow], _TIMEOUT)
-        sockets.drop_nfs(servers)
+        sockets.drop(old)  # and none that the kernel has made since, with calls under way on it
 
     def confirm(self, original: str) -> None:
         """Notes that I/O has got through. A rule that points home has then done its job."""

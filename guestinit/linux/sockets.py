@@ -86,8 +86,12 @@ def nfs_connections(servers: Iterable[Server]) -> list[Connection]:
 
 
 def drop_nfs(servers: Iterable[Server]) -> None:
+    drop(nfs_connections(servers))
+
+
+def drop(doomed: Iterable[Connection]) -> None:
     """Makes the kernel connect afresh."""
-    for connection in nfs_connections(servers):
+    for connection in doomed:
         with contextlib.suppress(OSError):  # then it ends at TCP's own pace
             destroy(connection)
 

@@ -90,10 +90,8 @@ class Dispatcher:
     def next_due(self) -> float:
         return self._next_due
 
-    def leaving(self) -> set[str]:
-        """The addresses from which mounts are being moved."""
-        moves = (d.action for d in self.running.values() if d.action and d.action.kind == "move")
-        return {m.address for move in moves for m in move.mounts if m.address != move.address}
+    def moves(self) -> list[Action]:
+        return [d.action for d in self.running.values() if d.action and d.action.kind == "move"]
 
     def retry_now(self) -> None:
         self._failures = {

@@ -7,6 +7,7 @@ from functools import partial
 
 from guestinit.brands.base import Brand
 from guestinit.model import Fence, Mount
+from guestinit.plan import Action
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 
@@ -32,9 +33,14 @@ class Fencer:
     def reconnect(self, mount: Mount) -> None:
         self._back[mount.address] = mount
 
-    def keep(self, fences: frozenset[Fence], leaving: Collection[str]) -> None:
-        """Some transports of a mount that is `leaving` an address may still point at it."""
-        fences |= {f for f in self._fences if f.is_closed and f.address in leaving}
+    def keep(self, fences: frozenset[Fence], moves: Collection[Action]) -> None:
+        """While a move is under way, some transports may still point at the old address, and the
+        new server may reset what is left of the old connection."""
+        arriving = {move.address for move in moves}
+        leaving = {mount.address for move in moves for mount in move.mounts} - arriving
+        kept = {f for f in self._fences if f.is_closed and f.address in leaving}
+        unwatched = arriving - {fence.address for fence in self._fences}
+        fences = frozenset(f for f in fences | kept if f.address not in unwatched)
         is_due = self._is_due or self._back or fences != self._fences or (fences and self._proven)
         if is_due and not self._jobs.running("fence"):
             opened = _closed(self._fences) - _closed(fences)
