@@ -124,7 +124,7 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """
     config = load()
     require_root("remount a volume")
-    # A script was never asked this, and must not be now.
+    # With no terminal nobody could answer, and scripts rely on not being asked.
     if not yes and sys.stdin and sys.stdin.isatty():
         with progress.shown(f"looking for {volume}"):
             found = front.replacement(config, volume)
