@@ -271,11 +271,13 @@ class Agent:
         self.identities.save()
 
     def _notice_stalls(self, now: float) -> bool:
+        assert self.brand.stalls
         began = time.thread_time()
-        if stalled := self.brand.stalls and self.brand.stalls.look():
+        if stalled := self.brand.stalls.look():
             self.prober.hurry_the_stalled(stalled)
         # The counters of hundreds of mounts take long to read, and get a twentieth of a core.
-        self._tick_due = now + min(max(20 * (time.thread_time() - began), 0.25), 1)
+        cost = time.thread_time() - began
+        self._tick_due = now + min(max(20 * cost, self.brand.stalls.interval()), 1)
         return bool(stalled)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:

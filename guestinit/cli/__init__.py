@@ -3,6 +3,7 @@
 import io
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,54 +12,37 @@ from typing import NoReturn, Optional
 import click
 
 from guestinit import __version__
-from guestinit.cli import (
-    address,
-    cleaning,
-    control,
-    doctor,
-    fstab,
-    history,
-    looking,
-    operator,
-    output,
-    passes,
-    waiting,
-)
+from guestinit.cli import output
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import settings, text, values
 from guestinit.runtime import logs
 
 log = logging.getLogger(__name__)
 
-COMMANDS: dict[str, click.Command] = {
-    str(command.name): command
-    for some in (
-        (
-            looking.status,
-            looking.explain,
-            looking.plan,
-            waiting.wait,
-            history.events,
-            doctor.doctor,
-        ),
-        (
-            passes.refresh,
-            control.pause,
-            control.resume,
-            control.pin,
-            control.unpin,
-            control.remount,
-        ),
-        (address.command, passes.boot, passes.run, passes.shutdown),
-        (fstab.import_fstab, cleaning.clean, operator.command),
-    )
-    for command in some
+# Each is loaded when it is run, so that `status` does not pay for the agent.
+COMMANDS = {
+    "status": "looking:status",
+    "explain": "looking:explain",
+    "plan": "looking:plan",
+    "wait": "waiting:wait",
+    "events": "history:events",
+    "doctor": "doctor:doctor",
+    "refresh": "passes:refresh",
+    **{name: f"control:{name}" for name in ("pause", "resume", "pin", "unpin", "remount")},
+    "address": "address:command",
+    **{name: f"passes:{name}" for name in ("boot", "run", "shutdown")},
+    "import-fstab": "fstab:import_fstab",
+    "clean": "cleaning:clean",
+    "operator": "operator:command",
 }
 
 
 class _Group(click.Group):
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)  # in the order of their use
+
+    def get_command(self, ctx: click.Context, name: str) -> Optional[click.Command]:
+        return pkgutil.resolve_name(f"{__name__}.{COMMANDS[name]}") if name in COMMANDS else None
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -72,7 +56,6 @@ class _Group(click.Group):
 @click.group(
     "guestinit",
     cls=_Group,
-    commands=COMMANDS,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.option(

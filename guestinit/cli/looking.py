@@ -2,7 +2,6 @@
 
 import click
 
-from guestinit import front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import (
     Load,
@@ -42,6 +41,8 @@ def plan(load: Load, as_json: bool) -> None:
     Example:
       guestinit --config ./trial.toml plan
     """
+    from guestinit import front
+
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.plan(config)
@@ -66,6 +67,8 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     Example:
       guestinit explain data
     """
+    from guestinit import front
+
     config = load()
     with progress.shown("asking sources and servers"):
         result = front.explain(config, volume)

@@ -15,7 +15,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
-_QUIET_AFTER = 4
+_QUIET_AFTER, _IDLE_AFTER = 4, 20
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -43,6 +43,10 @@ class Stalls:
         self._quiet_looks = 0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
+
+    def interval(self) -> float:
+        """Seconds until the next look. Waking up is most of what an idle daemon costs."""
+        return 1 if self._quiet_looks > _IDLE_AFTER else 0.25
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""

@@ -1,13 +1,15 @@
 """The JSON documents that commands print. docs/schemas describes them."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Optional, TypedDict
+from typing import TYPE_CHECKING, Optional, TypedDict
 
-from guestinit.addresses import Outcome
 from guestinit.config import Config
 from guestinit.model import AddressStatus, Check, Listing, Problem, Verdict, Volume, Wanted
-from guestinit.plan import Decision, Observed
-from guestinit.sources import MetadataReport
+
+if TYPE_CHECKING:  # to read a status, none of them need be loaded
+    from guestinit.addresses import Outcome
+    from guestinit.plan import Decision, Observed
+    from guestinit.sources import MetadataReport
 
 FORMAT = 1
 Row = Mapping[str, Optional[str]]
@@ -82,7 +84,7 @@ class Shutdown(TypedDict):
     volumes: list[VolumeStatus]
 
 
-def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) -> VolumeStatus:
+def volume_status(decision: "Decision", moves: int = 0, stall_seconds: float = 0) -> VolumeStatus:
     mount = decision.mount
     is_wanted_one = mount and decision.volume and decision.volume.export == mount.export
     return VolumeStatus(
@@ -100,7 +102,7 @@ def volume_status(decision: Decision, moves: int = 0, stall_seconds: float = 0) 
 
 
 def problems(
-    config: Config, wanted: Wanted, addresses: Outcome, more: Iterable[tuple[str, str]] = ()
+    config: Config, wanted: Wanted, addresses: "Outcome", more: Iterable[tuple[str, str]] = ()
 ) -> list[ProblemStatus]:
     damaged = [Problem("overrides", config.overrides_error)] if config.overrides_error else []
     found = (*damaged, *wanted.problems, *addresses.problems, *more)
@@ -112,7 +114,7 @@ def status(
     volumes: list[VolumeStatus],
     addresses: Sequence[AddressStatus],
     found: list[ProblemStatus],
-    report: MetadataReport,
+    report: "MetadataReport",
 ) -> Status:
     """As of now, and with no daemon."""
     is_well = (
@@ -155,8 +157,8 @@ def wanted_volume(volume: Volume) -> Row:
 
 def plan(
     wanted: Wanted,
-    decisions: Sequence[Decision],
-    addresses: Outcome,
+    decisions: Sequence["Decision"],
+    addresses: "Outcome",
     found: list[ProblemStatus],
 ) -> Plan:
     actions: list[Row] = [
@@ -182,8 +184,8 @@ def plan(
 
 
 def explanation(
-    decision: Decision,
-    observed: Observed,
+    decision: "Decision",
+    observed: "Observed",
     entry: VolumeStatus,
     listings: list[Listing],
     warning: Optional[Check],

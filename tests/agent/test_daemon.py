@@ -147,6 +147,6 @@ def test_at_exit_a_hook_may_finish_within_its_limit_and_nothing_else_may(tmp_pat
 def test_counters_that_are_slow_to_read_are_read_less_often(guest, monkeypatch, cost, interval):
     guest.turn()
     monkeypatch.setattr(daemon.time, "thread_time", iter([0, cost]).__next__)
-    guest.agent.brand.stalls = SimpleNamespace(look=set)
+    guest.agent.brand.stalls = SimpleNamespace(look=set, interval=lambda: 0.25)
     guest.agent._notice_stalls(0)
     assert guest.agent._tick_due == pytest.approx(interval)

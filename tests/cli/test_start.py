@@ -2,8 +2,18 @@ import subprocess
 import sys
 
 
-def test_a_command_starts_without_the_heavy_libraries():
-    program = "import sys, guestinit.cli, guestinit.brands.kvm; print(*sys.modules)"
-    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+def loaded_by(modules):
+    program = f"import sys, guestinit.brands.kvm, {modules}; print(*sys.modules)"
+    return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
+
+
+def test_the_agent_starts_without_the_heavy_libraries():
+    loaded = loaded_by("guestinit.cli.passes")
     assert "guestinit.agent.loop" in loaded
-    assert not {"dns", "ssl", "http", "pyroute2", "tenacity", "cryptography"}.intersection(loaded)
+    assert not {"dns", "ssl", "http", "pyroute2", "tenacity", "cryptography"} & loaded
+
+
+def test_status_loads_nothing_that_only_an_agent_needs():
+    loaded = loaded_by("guestinit.cli.looking")
+    assert "guestinit.status.published" in loaded
+    assert not {f"guestinit.{name}" for name in ("front", "plan", "sources", "addresses")} & loaded

@@ -75,11 +75,12 @@ def test_a_request_that_waits_is_reported_and_a_busy_transport_never(look, has_t
     assert seen == [False, False, False, True, False, False, False, True]
 
 
-def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look):
+def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, watcher):
     backlog = [(10, 5), (20, 15)]  # all begun at once, and sent one after another
     assert [look(*pair, begun=99) for pair in backlog] == [False, False]
     assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
-    assert (look(26, 15, begun=99), look(26, 15, begun=100)) == (False, True)
+    assert (look(26, 15, begun=99), watcher.interval()) == (False, 1)
+    assert (look(26, 15, begun=100), watcher.interval()) == (True, 0.25)
 
 
 def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):

@@ -1,0 +1,47 @@
+"""With no daemon: the mount table, the cached lists and the last pass's findings."""
+
+from typing import Optional
+
+from guestinit.addresses import Addresses, Outcome, floating
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.model import Machine
+from guestinit.plan import Decision, Observed, plan
+from guestinit.sources import Caller, Sources
+from guestinit.status import documents
+from guestinit.status.documents import Status, VolumeStatus
+from guestinit.volumes import mountpoints
+from guestinit.volumes.claims import Claims
+
+
+def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status]) -> Status:
+    sources = Sources(config, machine, brand.transport(), lambda: None, Caller.COMMAND)
+    report = sources.report()
+    table = brand.observe()
+    wanted = mountpoints.resolve(sources.wanted(), table, brand.displaced())
+    observed = Observed(table, claims=Claims(config, machine).by_path, paused=config.paused)
+    decisions = plan(wanted, observed).decisions
+    earlier = {(v["name"], v["mountpoint"]): v for v in last["volumes"]} if last else {}
+    addresses = Outcome()
+    if config.addresses_enabled:
+        addresses = Addresses(config, brand.address_backend).preview(
+            *floating.inputs(sources, table)
+        )
+    problems = documents.problems(config, wanted, addresses)
+    if not (wanted.complete or problems or report.error):
+        message = "it has not been read yet; `guestinit refresh` reads it"
+        problems.append({"subject": "metadata", "message": message})
+    volumes = [_recall(d, earlier.get((d.name, d.mountpoint))) for d in decisions]
+    status = documents.status(brand.name, volumes, addresses.statuses, problems, report)
+    return {**status, "age": last["age"] if last else None}
+
+
+def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus:
+    """The last pass's word on a volume holds while the mount table agrees with it."""
+    if decision.state == "waiting":
+        decision = decision._replace(reason="not mounted yet", next="guestinit refresh")
+    entry = documents.volume_status(decision)
+    if decision.state not in ("mounted", "waiting") or earlier is None:
+        return entry
+    is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
+    return earlier if is_lasting and earlier["address"] == entry["address"] else entry
