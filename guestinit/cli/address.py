@@ -17,8 +17,6 @@ from guestinit.inputs import overrides, values
 from guestinit.inputs.text import InputError, about
 from guestinit.model import AddressStatus
 
-_MOVE_TIME = 5  # seconds; a move takes one or two
-
 
 @click.group("address")
 def command() -> None:
@@ -161,7 +159,7 @@ def _settled_addresses(config: Config) -> list[AddressStatus]:
     moving = [volume["name"] for volume in report["volumes"] if volume["state"] == "moving"]
     if moving:
         raise GuestinitError(
-            f"volume {moving[0]} is moving, so nothing was changed; retry in {_MOVE_TIME} seconds"
+            f"volume {moving[0]} is moving, so nothing was changed; retry in 5 seconds"
         )
     return list(report["addresses"])
 

@@ -23,7 +23,6 @@ from guestinit.volumes.identities import Identities
 
 # How every file of a Store begins. Its folder may be shared, so nothing else is removed.
 _OURS = re.compile(rb'\{"format": \d+, "owner": ')
-_NO_OVERRIDES = overrides.Overrides()
 
 
 @click.command()
@@ -61,7 +60,7 @@ def clean(load: Load, everything: bool) -> None:
         if path.is_file():
             path.unlink()
             output.say(f"Removed {path}")
-    if not everything and (config.overrides_error or overrides.read(config.path) != _NO_OVERRIDES):
+    if not everything and (config.overrides_error or any(overrides.read(config.path))):
         output.note(f"{asked} holds pins, pauses or addresses; --overrides removes them too.")
     output.say("Ready for an image to be captured.")
 

@@ -3,11 +3,7 @@
 import click
 
 from guestinit.cli import output, progress, report
-from guestinit.cli.common import (
-    Load,
-    json_option,
-    volume_argument,
-)
+from guestinit.cli.common import Load, json_option, volume_argument
 from guestinit.inputs.text import quote
 from guestinit.status import current
 from guestinit.status.documents import Explanation, Plan, Row

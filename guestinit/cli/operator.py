@@ -4,7 +4,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import TYPE_CHECKING, Any, Callable, Optional
+from typing import Any, Callable, Optional
 
 import click
 
@@ -13,15 +13,10 @@ from guestinit.cli.common import F
 from guestinit.errors import GuestinitError
 from guestinit.inputs import endpoints, values
 from guestinit.inputs.text import InputError
+from guestinit.operator.service import serve
+from guestinit.operator.sync import Options, Report, sync
 from guestinit.runtime import logs
 from guestinit.runtime.terminal import is_terminal
-
-if TYPE_CHECKING:
-    from guestinit.operator.sync import Options, Report
-
-
-def _vm(value: object) -> str:
-    return str(click.UUID(values.string(value)))
 
 
 def _interval(value: object) -> float:
@@ -65,7 +60,7 @@ def command() -> None:
 @_service_option("VOLAPI")
 @_service_option("VMAPI")
 @click.option("--dry-run", is_flag=True, help="Show what is out of date, and write nothing.")
-@_option("--vm", "UUID", _vm, help="Only this VM.")
+@_option("--vm", "UUID", lambda value: str(click.UUID(values.string(value))), help="Only this VM.")
 @_option("--interval", "SECONDS", _interval, help="Keep running, with this long between passes.")
 @click.option(
     "--owner-key",
@@ -98,8 +93,6 @@ def sync_command(
       guestinit operator sync --vm 5f0c6f0e-8d3a-4c55-9d0b-0c2f6a1e7b44
       guestinit operator sync --owner-key --interval 60
     """
-    from guestinit.operator.sync import Options
-
     options = Options(**{name: value for name, value in given.items() if value is not None})
     previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
@@ -108,9 +101,7 @@ def sync_command(
         signal.signal(signal.SIGTERM, previous)
 
 
-def _once(options: "Options", as_json: bool) -> int:
-    from guestinit.operator.sync import Report, sync
-
+def _once(options: Options, as_json: bool) -> int:
     report = Report()
     try:
         sync(options, report, progress=_progress)
@@ -128,10 +119,8 @@ def _once(options: "Options", as_json: bool) -> int:
     return output.ATTENTION if report.needs_attention else output.OK
 
 
-def _serve(options: "Options", interval: float, as_json: bool) -> int:
-    from guestinit.operator.service import serve
-
-    def on_pass(report: "Report") -> None:
+def _serve(options: Options, interval: float, as_json: bool) -> int:
+    def on_pass(report: Report) -> None:
         if as_json:
             output.emit_json(report.document(), one_line=True)
 
@@ -150,7 +139,7 @@ def _progress(items: Iterable[Any], label: str, length: Optional[int]) -> Iterat
         yield from bar
 
 
-def _lines(report: "Report") -> Iterator[str]:
+def _lines(report: Report) -> Iterator[str]:
     for update in report.updates:
         yield f"{update.vm} {update.state}" + (f": {update.reason}" if update.reason else "")
         yield from (f"  {change}" for change in update.changes)

@@ -2,9 +2,9 @@
 
 import contextlib
 import gc
-import importlib
 import os
 import pickle
+import pkgutil
 import select
 import signal
 import subprocess
@@ -138,8 +138,7 @@ def _refuse_if_stuck(task: str) -> None:
 
 
 def _main() -> None:
-    module, _, name = sys.argv[1].partition(":")
-    function = getattr(importlib.import_module(module), name)
+    function = pkgutil.resolve_name(sys.argv[1])
     argument = pickle.loads(bytes.fromhex(sys.argv[2]))
     # To unpack any other error, the daemon might have to import the library that defines it.
     print(_MARK + _pack(partial(function, argument), GuestinitError).hex(), flush=True)

@@ -2,7 +2,8 @@
 
 from typing import Optional
 
-from guestinit.addresses import Addresses, Outcome, floating
+from guestinit.addresses import Addresses, Outcome
+from guestinit.addresses.floating import inputs
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import Machine
@@ -24,9 +25,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
     earlier = {(v["name"], v["mountpoint"]): v for v in last["volumes"]} if last else {}
     addresses = Outcome()
     if config.addresses_enabled:
-        addresses = Addresses(config, brand.address_backend).preview(
-            *floating.inputs(sources, table)
-        )
+        addresses = Addresses(config, brand.address_backend).preview(*inputs(sources, table))
     problems = documents.problems(config, wanted, addresses)
     if not (wanted.complete or problems or report.error):
         message = "it has not been read yet; `guestinit refresh` reads it"

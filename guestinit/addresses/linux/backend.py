@@ -1,6 +1,5 @@
 """The Linux backend: it probes here, and has a worker process read the network and change it."""
 
-import contextlib
 import os
 from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
@@ -73,9 +72,7 @@ class Netlink(Backend):
             return None
         # The NFS client would wait minutes on a connection whose address has gone.
         gone = {rule.source for rule in rules} - {a.address.ip for a in network.addresses}
-        for connection in rerouting.nfs_connections(gone, servers):
-            with contextlib.suppress(OSError):
-                sockets.destroy(connection)
+        sockets.drop(rerouting.nfs_connections(gone, servers))
         failure = launcher.perform({"": steps.remove(network, routes, rules)}).get("")
         return failure.reason if failure else None
 
