@@ -6,9 +6,10 @@ APT_PACKAGES = \
 	libxml2-utils man-db shellcheck systemd openssl zsh fish python3-pyroute2
 
 BIN = .venv/bin
+GUESTS = 2
 SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 
-.PHONY: test lint test-host test-lab test-slow demo soak bench setup packages
+.PHONY: test lint test-host test-lab test-slow test-kernels demo soak bench setup packages
 .NOTPARALLEL:
 
 # The lab mostly waits, so the rest runs beside it, in the time that it leaves.
@@ -30,10 +31,14 @@ test-host: setup $(BIN)/promtool
 
 test-lab: setup
 	$(BIN)/python -m tests.lab image
-	$(BIN)/pytest -m "lab and not slow" -v --instafail --durations=15 $(ARGS)
+	$(BIN)/pytest -m "lab and not slow" --numprocesses $(GUESTS) --maxschedchunk 1 \
+		-v --instafail --durations=15 $(ARGS)
 
 test-slow: setup
 	$(BIN)/pytest -m slow -v --instafail --durations=15 $(ARGS)
+
+test-kernels: setup
+	$(BIN)/python -m tests.lab.kernels $(ARGS)
 
 demo: setup
 	$(BIN)/python -m tests.lab.demo

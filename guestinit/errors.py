@@ -13,5 +13,9 @@ class BusyError(GuestinitError):
     """A mount is in use, so a plain unmount was refused."""
 
 
+class LockedError(GuestinitError):
+    """A version 3 lock is held, and the change has to wait for a moment with none."""
+
+
 class HungError(GuestinitError):
     """A child process passed its deadline, or an earlier one has not let go yet."""

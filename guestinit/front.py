@@ -7,6 +7,7 @@ from contextlib import closing, contextmanager, suppress
 from typing import Any, Callable, Optional, cast
 
 from guestinit import brands, status
+from guestinit.agent import check as checking
 from guestinit.agent import control, daemon, requests
 from guestinit.agent.loop import Agent
 from guestinit.agent.publish import Publisher
@@ -15,7 +16,7 @@ from guestinit.errors import GuestinitError
 from guestinit.runtime import child, jobs
 from guestinit.sources import Caller
 from guestinit.status import documents
-from guestinit.status.documents import Explanation, Plan, Shutdown, Status
+from guestinit.status.documents import Explanation, Plan, Shutdown, Status, Verification
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.shutdown import unmount_all
 
@@ -64,9 +65,14 @@ def explain(config: Config, name: str) -> Explanation:
         # A daemon also knows what it has tried.
         now = status.current(config)
         told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
-        entry = next(told, documents.volume_status(decision))
+        entry = next(told, agent.journal.status_of(decision))
         listings, warning = agent.sources.listings(name), agent.cannot_follow(decision)
         return documents.explanation(decision, agent.observed, entry, listings, warning)
+
+
+def check(config: Config, name: str, address: str) -> Verification:
+    with closing(Agent(config, brands.load(config), Caller.COMMAND)) as agent:
+        return checking.check(agent, name, address)
 
 
 def holders(config: Config, name: str) -> list[str]:

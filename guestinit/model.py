@@ -1,7 +1,7 @@
 """Frozen data that the layers hand to each other."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
@@ -38,6 +38,10 @@ def is_address(host: str) -> bool:
 
 def nfs_source(host: str, export: str) -> str:
     return f"[{host}]:{export}" if ":" in host else f"{host}:{export}"
+
+
+def listed(names: Sequence[str], most: int = 8) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if names[most:] else "")
 
 
 def former(name: str) -> str:
@@ -82,6 +86,8 @@ class Volume(NamedTuple):
     origin: str = LOCAL  # the source that gave the host
     hooks: Optional[Hooks] = None
     on_stale: Optional[str] = None  # "report" or "remount"; None leaves it to the export's path
+    listed_host: str = ""  # what a pin has replaced
+    listed_origin: str = ""
 
     @property
     def nfsvolume(self) -> str:
@@ -90,6 +96,10 @@ class Volume(NamedTuple):
     @property
     def port(self) -> int:
         return int(self.option("port") or 0) or NFS_PORT
+
+    def unpinned(self) -> "Volume":
+        host, origin = self.listed_host or self.host, self.listed_origin or self.origin
+        return self._replace(host=host, origin=origin, listed_host="", listed_origin="")
 
     def option(self, name: str) -> Optional[str]:
         """The option's value, "" for a flag, or None when it is not set."""
@@ -163,11 +173,15 @@ class Mount(NamedTuple):
     torn: bool = False  # a move stopped half way
     covered_by: str = ""  # the type of a file system that was mounted on top of it
     noresvport: bool = False  # it connects from any port, as other programs do
+    minor_version: int = 0
+    local_locks: bool = False  # its server never hears of them
 
 
 class MountTable(NamedTuple):
     nfs: tuple[Mount, ...] = ()  # oldest first
     others: Mapping[str, str] = {}  # mountpoint to file system type
+    stranded: frozenset[str] = frozenset()  # devices with locks filed under an earlier address
+    locked: Mapping[str, str] = {}  # by device: who has held a version 3 lock since the last look
 
 
 class Holder(NamedTuple):
@@ -242,6 +256,7 @@ class Finding(NamedTuple):
     offer: Optional[Offer] = None
     identity: Optional[Identity] = None  # what was learned of the volume there
     is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
+    lacks_version: bool = False
 
 
 class Move(NamedTuple):

@@ -21,6 +21,23 @@ groups:
           summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} is {{ $labels.state }}"
           description: "It will not mend itself. guestinit status gives the reason and next step."
 
+      - alert: GuestinitMoveOverdue
+        expr: guestinit_volume_announced_address and ignoring (address) guestinit_volume_move_overdue == 1
+        labels:
+          severity: warning
+        annotations:
+          summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} is not at {{ $labels.address }}"
+          description: "Keep the old address. guestinit status gives the reason and next step."
+
+      - alert: GuestinitLocksStranded
+        expr: guestinit_volume_stranded_locks == 1
+        for: 5m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} has stranded locks"
+          description: "guestinit status names the holder. They are freed once it lets go."
+
       - alert: GuestinitVolumeLeftPaused
         expr: guestinit_volume_state{state="paused"} == 1
         for: 6h
@@ -67,7 +84,8 @@ groups:
 
       # node_exporter goes on serving the file after the daemon has stopped.
       - alert: GuestinitNotRunning
-        expr: time() - node_textfile_mtime_seconds{file=~"(.*/)?guestinit[.]prom"} > 600
+        expr: changes(guestinit_report_timestamp_seconds[2m]) == 0
+        for: 5m
         labels:
           severity: critical
         annotations:

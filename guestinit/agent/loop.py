@@ -7,7 +7,7 @@ result that arrives leads to a new plan.
 import math
 import select
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from functools import partial
 from typing import Optional
@@ -16,13 +16,15 @@ from guestinit.addresses import Outcome, floating
 from guestinit.addresses.floating import Floating
 from guestinit.brands.base import Brand
 from guestinit.config import Config
-from guestinit.model import Check, Identity, MountTable, Question, Wanted
+from guestinit.model import PIN, Candidates, Check, Identity, MountTable, Question, Volume, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
 from guestinit.plan.facts import where
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
+from guestinit.runtime.store import Store
 from guestinit.sources import Caller, Sources
 from guestinit.status.events import Events
+from guestinit.status.journal import Journal
 from guestinit.volumes import mountpoints
 from guestinit.volumes.apply import Done, Performer
 from guestinit.volumes.claims import Claims
@@ -34,6 +36,7 @@ from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.upkeep import Upkeep
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
+_LOCK_POLL = 2  # seconds
 
 
 class Agent:
@@ -42,10 +45,11 @@ class Agent:
         self.waker = Waker()
         self.jobs = jobs = Jobs(self.waker.wake)
         self.machine = machine = brand.machine()
-        events = Events(config.state_dir, machine.identity)
+        self.events = events = Events(config.state_dir, machine.identity)
         self.sources = self._open_sources()
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
-        self.outages = Outages(events.add, brand.has_locks)
+        self.journal = Journal(Store(config.run_dir, machine.boot), events)
+        self.outages = Outages(events.add, brand.has_locks, self.journal.waited)
         self.prober = Prober(brand, self.identities, jobs, self._reconnected)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
@@ -55,6 +59,7 @@ class Agent:
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
         self._network = brand.subscribe_to_network()
         self._table = MountTable()
+        self._also_asked: Sequence[Question] = ()
         self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
         self._observe_due = 0.0
         # A table that was read before the latest action or request must not be acted on.
@@ -66,6 +71,7 @@ class Agent:
         """Takes in what has arrived, and starts what is due. True if it planned afresh."""
         self.upkeep.is_allowed = act
         changed = self.jobs.collect() | self._poll_sources()
+        changed |= act and time.monotonic() >= self.journal.next_due()
         self._observe()
         if not self.is_current():
             return False
@@ -87,9 +93,10 @@ class Agent:
 
     def next_due(self) -> float:
         """When `step` will have something to start, if nothing arrives before."""
-        parts = (self.prober, self.dispatcher, self.floating) if self.is_current() else ()
+        due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
+        due += [self.journal.next_due()] if self.upkeep.is_allowed else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
-        return min(observe, self.sources.next_due(), *(part.next_due() for part in parts))
+        return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
     def wait(self, until: float, readers: Iterable[int] = ()) -> None:
         """Sleeps until there is something for `step` to do, or one of `readers` is readable."""
@@ -137,6 +144,12 @@ class Agent:
         self.remounts[name] = force
         self.dispatcher.retry_now()
         self.look_again()
+
+    def also_ask(self, questions: Sequence[Question]) -> None:
+        """Has these probed along with the plan's own."""
+        if questions != self._also_asked:
+            self._also_asked = questions
+            self.look_again()
 
     def reconfigure(self, config: Config) -> None:
         old = self.config
@@ -224,13 +237,10 @@ class Agent:
         if listed is not self._listed:
             self._listed = listed
             self.wanted = mountpoints.resolve(listed, self._table, self.brand.displaced())
-        candidates = {
-            volume.name: self.identities.freshen(volume, self.sources.candidates(volume))
-            for volume in self.wanted.volumes
-        }
+        volumes = self.wanted.volumes
         self.observed = Observed(
             self._table,
-            candidates,
+            self._candidates(volumes),
             self.prober.findings,
             self.claims.by_path,
             self.brand.versions,
@@ -241,11 +251,15 @@ class Agent:
             self._looked_up,
             self.identities.noted(),
             self.brand.can_fence(),
+            self._candidates(volume.unpinned() for volume in volumes if volume.origin == PIN),
+            frozenset(map(str, self.jobs.running("mountpoint"))),
         )
         self.plan = plan(self.wanted, self.observed)
-        self.prober.pursue(self.plan.questions)
+        self.prober.pursue([*self.plan.questions, *self._also_asked])
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
             self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
+        if any(decision.awaits_locks for decision in self.plan.decisions):
+            self._observe_due = min(self._observe_due, time.monotonic() + _LOCK_POLL)
         # A mount that a worker is changing is neither in trouble nor out of it.
         running = self.dispatcher.running
         steady = [
@@ -255,7 +269,11 @@ class Agent:
             if self.prober.is_proven(mount):  # never hurry the kernel to a stranger
                 self.fencer.reconnect(mount)
 
+    def _candidates(self, volumes: Iterable[Volume]) -> dict[str, Candidates]:
+        return {v.name: self.identities.freshen(v, self.sources.candidates(v)) for v in volumes}
+
     def _keep_house(self) -> None:
+        self.journal.follow(self.decisions(), self.fencer.closed)
         running = self.dispatcher.running
         self.upkeep.start(self.wanted, self._table, self.plan.decisions, running)
         for decision in self.plan.decisions:
@@ -284,8 +302,12 @@ class Agent:
         self.fencer.vouch_for(question.address)
         if question.mount and notes.root:
             name = question.name or where(question.mount)
-            told = partial(self.outages.reclaiming, name, question.address)
+            told = partial(self._reclaiming, name, question.address)
             self.upkeep.reclaim_locks(question.mount, notes.root.handle, told)
+
+    def _reclaiming(self, name: str, address: str) -> None:
+        self.outages.reclaiming(name, address)
+        self.look_again()
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self.look_again()

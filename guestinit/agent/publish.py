@@ -30,13 +30,15 @@ class Publisher:
     def document(self) -> Status:
         agent, outages, addresses = self._agent, self._agent.outages, self._agent.floating.outcome
         volumes = [
-            documents.volume_status(d, outages.moves[d.name], outages.stall_seconds[d.name])
+            agent.journal.status_of(d, outages.moves[d.name], outages.stall_seconds[d.name])
             for d in agent.decisions()
         ]
         own = {**self.errors, **agent.upkeep.errors}
         problems = documents.problems(agent.config, agent.wanted, addresses, own.items())
-        report = agent.sources.report()
-        status = documents.status(agent.brand.name, volumes, addresses.statuses, problems, report)
+        report, table = agent.sources.report(), agent.observed.table
+        status = documents.status(
+            agent.brand.name, volumes, addresses.statuses, problems, report, table
+        )
         return {**status, "daemon": self._daemon}
 
     def publish(self, last: bool = False) -> Status:
@@ -46,6 +48,7 @@ class Publisher:
         if gist == self._gist and now < self._written + published.HEARTBEAT and not last:
             return status
         self._gist, self._written = gist, now
+        self._agent.events.flush(everything=last)
         published.write(self._agent.config, self._agent.machine, status, self._daemon and not last)
         if path := self._agent.config.metrics_file:
             self._write_metrics(path, status, last)

@@ -63,6 +63,10 @@ class Brand(ABC):
         """Has news when a link, address or route changes."""
         return None
 
+    def strategy(self, mount: Mount) -> str:
+        """How it would be moved."""
+        return "remount"
+
     def has_locks(self, mount: Mount) -> bool:
         return False
 
@@ -114,6 +118,9 @@ class Brand(ABC):
     def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         """True if the mount's server has restarted, and the kernel has been told to reclaim."""
         return False
+
+    def free_locks(self, mount: Mount) -> None:  # noqa: B027
+        """For a mount in `MountTable.stranded`. Raises LockedError while a lock is in use."""
 
     def move(self, moves: Sequence[Move]) -> None:
         """Moves each `Mount.group` with its files open, and returns once I/O gets through."""

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 COMMANDS = {
     "status": "looking:status",
     "explain": "looking:explain",
+    "check": "checking:check",
     "plan": "looking:plan",
     "wait": "waiting:wait",
     "events": "history:events",

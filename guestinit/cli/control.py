@@ -2,11 +2,12 @@
 
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 
 import click
 
 from guestinit import brands, front, status
-from guestinit.cli import output, progress, report
+from guestinit.cli import checking, output, progress, report
 from guestinit.cli.common import (
     Load,
     checked,
@@ -71,8 +72,8 @@ def resume(load: Load, volumes: Sequence[str]) -> None:
 def pin(load: Load, volume: str, address: str) -> None:
     """Give a volume's address, overriding every source.
 
-    The address must still prove that it serves the same volume before a mount moves to it. A pin
-    lasts until `unpin`, across reboots too.
+    The address must still prove that it serves the same volume before a mount moves to it. If it
+    does not, this says why and exits 3. Either way the pin lasts until `unpin`, across reboots too.
 
     \b
     Example:
@@ -84,6 +85,9 @@ def pin(load: Load, volume: str, address: str) -> None:
     changed = overrides.pin(config.path, volume, address)
     _announce(config, changed, "pinned", [volume], f"to {address}, by command")
     output.say(f"Pinned {volume} to {address}. Undo with: guestinit unpin {volume}")
+    with suppress(ConfigError):  # an entry that is invalid can be pinned, though not checked
+        checking.show(result := checking.rehearse(load(), volume, address))
+        output.exit_if_unwell(not result["ok"])
 
 
 @click.command()

@@ -140,7 +140,7 @@ def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
         reason, step = (known["reason"], known["next"]) if known else (None, None)
         detail = reason or f"a {action.kind} is due: {action.why}"
         return Check(name, False, detail, step or "guestinit refresh")
-    if mount and decision.state == "mounted":
+    if mount and documents.is_settled(decision):
         return Check(name, True, f"mounted, and {mount.address} answers")
     fix = decision.next or f"guestinit explain {decision.name}"
     return Check(name, False, decision.reason or decision.state, fix)

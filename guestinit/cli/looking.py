@@ -6,7 +6,7 @@ from guestinit.cli import output, progress, report
 from guestinit.cli.common import Load, json_option, volume_argument
 from guestinit.inputs.text import quote
 from guestinit.status import current
-from guestinit.status.documents import Explanation, Plan, Row
+from guestinit.status.documents import Explanation, Plan, Row, needs_attention
 
 
 @click.command()
@@ -72,7 +72,7 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
         output.emit_json(result)
     else:
         _show_explanation(result)
-    output.exit_if_unwell(result["volume"]["state"] != "mounted")
+    output.exit_if_unwell(needs_attention(result["volume"]))
 
 
 def _show_plan(result: Plan) -> None:
@@ -82,7 +82,7 @@ def _show_plan(result: Plan) -> None:
         output.table([("VOLUME", *map(str.upper, columns[1:])), *rows])
     else:
         output.say("No volumes are wanted.")
-    output.say("", "Would do:" if result["actions"] else "Nothing to do.")
+    output.say("", "Would do:" if result["actions"] else _nothing(result))
     for action in result["actions"]:
         if "volume" in action:
             output.say(f"  {action['action']} {action['volume']} ({action['address']})")
@@ -95,6 +95,10 @@ def _show_plan(result: Plan) -> None:
         output.say(
             "", "Problems:", *(f"  {p['subject']}: {p['message']}" for p in result["problems"])
         )
+
+
+def _nothing(result: Plan) -> str:
+    return "Nothing can be done yet." if result["held"] else "Nothing to do."
 
 
 def _show_explanation(result: Explanation) -> None:

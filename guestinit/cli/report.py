@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Optional
 
 from guestinit.cli import output
+from guestinit.model import listed
 from guestinit.runtime.logs import span
 from guestinit.status.documents import Status
 
@@ -46,10 +47,13 @@ def _troubles(report: Status) -> Iterator[str]:
             step = volume["next"] or (None if is_well else f"guestinit explain {name}")
             sharing.setdefault((volume["reason"] or volume["state"], step), []).append(name)
     for (reason, step), names in sharing.items():
-        more = f" and {len(names) - _MOST_NAMES} more" if len(names) > _MOST_NAMES else ""
-        yield f"{', '.join(names[:_MOST_NAMES])}{more}: {reason}"
+        yield f"{listed(names, _MOST_NAMES)}: {reason}"
         if step:
             yield f"  next: {step}"
+    for volume in report["volumes"]:
+        if (pending := volume.get("pending")) and volume.get("overdue"):
+            since = f" since {pending['since']}" if pending["since"] else ""
+            yield f"{volume['name']}: the move to {pending['address']} has been due{since}"
     told = {reason for reason, _ in sharing}
     for address in report["addresses"]:
         if address["reason"]:

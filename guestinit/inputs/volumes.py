@@ -58,6 +58,7 @@ def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]
         result = _build(fields, volumes)
         if isinstance(result, Volume):
             if result.name in pins:
+                result = result._replace(listed_host=result.host, listed_origin=result.origin)
                 result = result._replace(host=pins[result.name], origin=PIN)
             volumes[result.mountpoint] = result
         else:

@@ -1,4 +1,4 @@
-"""Holds back the kernel's new NFS calls, so that a server can finish its work before a move.
+"""Holds back the kernel's new calls, so that a server can finish its work before a change.
 
 A call that a move cuts off is sent again while the server is still busy with it. Version 4 then
 makes the caller wait 15 s, and version 3 drops the copy. Acknowledgements pass, so replies arrive.
@@ -6,15 +6,14 @@ makes the caller wait 15 s, and version 3 drops the copy. Acknowledgements pass,
 
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import nft
 from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Mount
 
-_TABLE = "inet guestinit_hold"
 _LAPSES_AFTER, _LONGEST_WAIT = 8, 4  # seconds
 _SAMPLE, _LEAST_QUIET = 0.25, 0.05
 _LONGEST_ACKNOWLEDGEMENT = {"ip": 80, "ip6": 100}  # bytes, with every TCP option
@@ -28,41 +27,51 @@ class Traffic(NamedTuple):
     pending: Optional[int]  # calls with no reply yet, where the kernel says
 
 
-def render(mounts: Sequence[Mount]) -> str:
-    lines = [f"add table {_TABLE}", f"delete table {_TABLE}", f"table {_TABLE} {{"]
+def render(table: str, mounts: Iterable[Mount], seconds: int, every_other: bool) -> str:
+    lines = [f"add table {table}", f"delete table {table}", f"table {table} {{"]
     lines += [
         "set on { type inet_proto; flags timeout;",
-        f"elements = {{ tcp timeout {_LAPSES_AFTER}s }}; }}",
+        f"elements = {{ tcp timeout {seconds}s }}; }}",
         "chain output { type filter hook output priority 0;",
     ]
     for address, port, noresvport in sorted({(m.address, m.port, m.noresvport) for m in mounts}):
         ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
         if noresvport:
             source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
+        share = "numgen inc mod 2 0" if every_other else ""
         lines.append(
             f"meta l4proto @on {ip} daddr {address} tcp dport {port} {source} "
-            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} drop"
+            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} {share} drop"
         )
     return "\n".join([*lines, "}", "}", ""])
 
 
 @contextmanager
+def calls(
+    name: str, mounts: Iterable[Mount], seconds: int, every_other: bool = False
+) -> Iterator[None]:
+    """Holds the calls to each mount's address and port, for `seconds` at the most. If only
+    `every_other` packet is dropped, each call waits for TCP to send it again: about 0.2 s."""
+    table = f"inet guestinit_{name}"
+    nft.run("nft refused the hold", render(table, mounts, seconds, every_other))
+    try:
+        yield
+    finally:
+        with suppress(GuestinitError):  # then it lapses
+            nft.run("nft did not end the hold", f"delete table {table}")
+
+
+@contextmanager
 def held(mounts: Sequence[Mount], read: Callable[[], Traffic]) -> Iterator[bool]:
     """Yields once the servers have answered what reached them. False if nothing can be held."""
-    with _one_at_a_time:
-        before, began = read(), time.monotonic()
+    with _one_at_a_time, ExitStack() as stack:
+        before, began, is_held = read(), time.monotonic(), False
         time.sleep(_SAMPLE)
-        try:
-            nft.run("nft refused the hold", render(mounts))
-        except GuestinitError:
-            yield False
-            return
-        try:
+        with suppress(GuestinitError):
+            stack.enter_context(calls("hold", mounts, _LAPSES_AFTER))
             await_replies(before, time.monotonic() - began, read)
-            yield True
-        finally:
-            with suppress(GuestinitError):  # then it lapses
-                nft.run("nft did not end the hold", f"delete table {_TABLE}")
+            is_held = True
+        yield is_held
 
 
 def await_replies(before: Traffic, ago: float, read: Callable[[], Traffic]) -> None:

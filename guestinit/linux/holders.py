@@ -73,6 +73,11 @@ def find(proc: Path, mountpoint: str, timeout: float) -> list[Holder]:
         return []
 
 
+def holder(process: Path) -> Holder:
+    # Not cmdline: reading that waits for a process that is stuck in a page fault.
+    return Holder(int(process.name), printable(read_text(process / "comm")))
+
+
 def _mappings(process: str, marks: Iterable[bytes]) -> Iterator[Use]:
     with open(f"{process}/maps", "rb", 0) as file:
         text = file.read()
@@ -84,5 +89,4 @@ def _mappings(process: str, marks: Iterable[bytes]) -> Iterator[Use]:
 def _holders(proc: Path, mountpoint: str) -> list[Holder]:
     found = uses(processes(proc), [os.fsencode(mountpoint)])
     users = {Path(use.process) for use in found if is_beneath(f"{use.path}/", mountpoint)}
-    # Not cmdline: reading that waits for a process that is stuck in a page fault.
-    return sorted(Holder(int(user.name), printable(read_text(user / "comm"))) for user in users)
+    return sorted(map(holder, users))

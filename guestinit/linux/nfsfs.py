@@ -5,16 +5,18 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from ipaddress import ip_address
+from pathlib import Path
 from typing import NamedTuple
 
 from guestinit.linux import mountinfo
 from guestinit.model import NFS_PORT, Mount
+from guestinit.runtime.store import read_text
 
 _SUPERBLOCK = re.compile(
     r"^v([0-9]) +([0-9a-f]{32}|[0-9a-f]{8}) +([0-9a-f]+) +([0-9]+:[0-9]+) +([0-9a-f]+):([0-9a-f]+)",
     re.MULTILINE,
 )
-_LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* ([0-9a-f]+):([0-9a-f]+):[0-9]+ ")
+_LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* (-?[0-9]+) ([0-9a-f]+):([0-9a-f]+):([0-9]+ .*)")
 
 
 class Superblock(NamedTuple):
@@ -24,10 +26,21 @@ class Superblock(NamedTuple):
     fsid: tuple[int, int]
 
 
+class Lock(NamedTuple):
+    device: str
+    pid: int  # -1 for a lock that belongs to an open file, and not to a process
+    extent: str  # the inode and the bytes
+
+
 class Tables(NamedTuple):
     mounts: Sequence[Mount]  # at the addresses that the kernel believes in
     others: Mapping[str, str]
     superblocks: Mapping[str, Superblock]
+
+
+def read_tables(root: Path) -> Tables:
+    table = (root / "proc/self/mountinfo").read_bytes()
+    return parse_tables(table, read_text(root / "proc/fs/nfsfs/volumes"))
 
 
 @lru_cache(maxsize=1)  # they seldom change
@@ -39,10 +52,14 @@ def parse_tables(mount_table: bytes, volumes: str) -> Tables:
         # After a move only `addr` is new: the source keeps the old address.
         address = line.options.get("addr", mount.address)
         fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
-        mount = mount._replace(noresvport="noresvport" in line.options)
+        mount = mount._replace(
+            noresvport="noresvport" in line.options,
+            minor_version=int(line.options.get("vers", "").partition(".")[2] or 0),
+            local_locks=line.options.get("local_lock") == "all",
+        )
         return _placed(mount, superblocks.get(line.device, fallback), address)
 
-    seen, others = mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
+    seen, others, *_ = mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
     devices = {mount.device for mount in seen}
     now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
     hidden = (
@@ -74,6 +91,9 @@ def _placed(mount: Mount, block: Superblock, address: str) -> Mount:
     )
 
 
-def parse_locks(text: str) -> set[str]:
-    """The devices on which `/proc/locks` shows a lock."""
-    return {f"{int(major, 16)}:{int(minor, 16)}" for major, minor in _LOCK.findall(text)}
+def parse_locks(text: str) -> set[Lock]:
+    """`/proc/locks`."""
+    return {
+        Lock(f"{int(major, 16)}:{int(minor, 16)}", int(pid), extent)
+        for pid, major, minor, extent in _LOCK.findall(text)
+    }

@@ -11,7 +11,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import nft, sockets, subscriptions
-from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS, Move
 from guestinit.runtime import child
 
 PROGRAMS = ("nft", "conntrack")
@@ -94,34 +94,46 @@ class Redirects:
                     raise
                 return self._rules  # good enough to look at, though not to write back
 
-    def point(self, original: str, target: str, ports: Collection[int]) -> None:
-        """Redirects new connections, and ends the old ones."""
+    def point(self, moves: Mapping[str, Move]) -> None:
+        """Redirects new connections from these original addresses, and ends the old ones."""
+        new = {
+            original: Rule(move.address, frozenset(m.port for m in move.mounts), unconfirmed=True)
+            for original, move in moves.items()
+        }
+        servers = {(original, port) for original, rule in new.items() for port in rule.ports}
+        old = [each for each in sockets.nfs_connections(servers) if not each.is_connecting]
         with self._lock:
-            rule = Rule(target, frozenset(ports), unconfirmed=True)
-            self._write(nft.family(original), {**self._read(), original: rule})
-        # The kernel reconnects from the same port, and would meet the old translation.
-        family = "ipv6" if ":" in original else "ipv4"
-        old = sockets.nfs_connections((original, port) for port in ports)
-        for port in {*ports, *(each.port for each in old)}:
-            flow = ["-f", family, "-p", "tcp", "--orig-dst", original, "--dport", str(port)]
-            child.run(["conntrack", "-D", *flow], _TIMEOUT)
-        sockets.drop(old)  # and none that the kernel has made since, with calls under way on it
+            before = self._read()
+            self._write({**before, **new})
 
-    def confirm(self, original: str) -> None:
+        def hurry() -> None:
+            """A connection that has just been made is left alone: calls are under way on it."""
+            sockets.drop(each for each in sockets.nfs_connections(servers) if each.is_connecting)
+
+        hurry()
+        sockets.drop(old)
+        # The kernel may reconnect from the same port, and would meet the old translation.
+        for original, port in servers | {(each.destination, each.port) for each in old}:
+            earlier, target = before.get(original), new[original].target
+            former = earlier.target if earlier and earlier.target != target else original
+            flow = ["-f", "ipv6" if ":" in original else "ipv4", "-p", "tcp", "--dport", str(port)]
+            if former != target:
+                flow += ["--orig-dst", original, "--reply-src", former]
+                child.run(["conntrack", "-D", *flow], _TIMEOUT)
+        hurry()
+
+    def confirm(self, originals: Collection[str]) -> None:
         """Notes that I/O has got through. A rule that points home has then done its job."""
         with self._lock:
             rules = dict(self._read())
-            if rule := rules.pop(original, None):
-                if rule.target != original:
+            for original in rules.keys() & originals:
+                if (rule := rules.pop(original)).target != original:
                     rules[original] = rule._replace(unconfirmed=False)
-                self._write(nft.family(original), rules)
+            self._write(rules)
 
     def keep_only(self, originals: Collection[str]) -> None:
         with self._lock:
-            rules = self._read()
-            kept = {original: rule for original, rule in rules.items() if original in originals}
-            for family in {nft.family(original) for original in rules.keys() - kept.keys()}:
-                self._write(family, kept)
+            self._write({old: rule for old, rule in self._read().items() if old in originals})
 
     def _read(self) -> dict[str, Rule]:
         if self.subscription is None:
@@ -137,8 +149,11 @@ class Redirects:
             self._is_outdated = False
         return self._rules
 
-    def _write(self, family: str, rules: Mapping[str, Rule]) -> None:
-        nft.run("nft refused the redirect", render(family, rules))
+    def _write(self, rules: Mapping[str, Rule]) -> None:
+        changed = {nft.family(old) for old, _ in rules.items() ^ (self._rules or {}).items()}
+        if not changed:
+            return
+        nft.run("nft refused the redirect", "".join(render(family, rules) for family in changed))
         if self.subscription:
             self.subscription.has_news()
         self._rules = dict(rules)

@@ -6,7 +6,7 @@ import os
 import socket
 import struct
 from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 
@@ -14,7 +14,7 @@ _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
 _ACK, _DUMP, _ERROR, _DONE = 0x5, 0x301, 2, 3
 _HEADER = struct.Struct("=IHH8x")
-_ID_SIZE = 48
+_ID_SIZE, _SYN_SENT = 48, 2
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
 
 Server = tuple[str, int]  # an address, and its NFS port
@@ -27,6 +27,7 @@ class Connection(NamedTuple):
     port: int
     family: int
     socket_id: bytes  # holds the kernel's cookie, so a later socket on these ports is safe
+    is_connecting: bool = False
 
 
 def connections() -> list[Connection]:
@@ -47,7 +48,9 @@ def _parse(message: bytes) -> Connection:
     source_port, port = struct.unpack_from(">HH", socket_id)
     size = 4 if family == socket.AF_INET else 16
     source, destination = (socket.inet_ntop(family, socket_id[at : at + size]) for at in (4, 20))
-    return Connection(source, source_port, destination, port, family, socket_id)
+    return Connection(
+        source, source_port, destination, port, family, socket_id, message[1] == _SYN_SENT
+    )
 
 
 def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[bytes]:
@@ -101,6 +104,15 @@ def drop_orphans(servers: Container[Server]) -> None:
     ours = [each for each in connections() if (each.destination, each.port) in servers]
     lost = {source for source in {each.source for each in ours} if not _is_local(source)}
     drop_nfs((each.destination, each.port) for each in ours if each.source in lost)
+
+
+def source_for(address: str) -> Optional[str]:
+    """The address from which this guest would reach that one, or None with no route."""
+    family = socket.AF_INET6 if ":" in address else socket.AF_INET
+    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.connect((address, PORTMAPPER_PORT))
+        return str(sock.getsockname()[0])
+    return None
 
 
 def _is_local(address: str) -> bool:

@@ -58,6 +58,9 @@ class Dialect(ABC):
     def ping(self) -> None:
         self.connection.call(NFS_PROGRAM, self.version, NULL)
 
+    def require_minor_version(self, minor: int) -> None:  # noqa: B027
+        """A mount keeps its own, whichever one we speak."""
+
     @abstractmethod
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         """Asking a file's `times` recalls a write delegation, from a guest that may be cut off."""

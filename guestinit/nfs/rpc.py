@@ -68,7 +68,7 @@ class Connection:
         self.timeout = timeout
         self._xid = random.getrandbits(31)
         try:
-            self._socket = _connect(address, port, timeout)
+            self._socket = connect(address, port, timeout)
         except OSError as error:
             raise _silence(error) from error
 
@@ -120,7 +120,7 @@ class Connection:
         return received
 
 
-def _connect(address: str, port: int, timeout: float) -> socket.socket:
+def connect(address: str, port: int, timeout: float) -> socket.socket:
     family = socket.AF_INET6 if ":" in address else socket.AF_INET
     # Port 0 comes last, for a caller that is not root.
     for source_port in [*random.sample(PROBE_PORTS, 8), 0]:

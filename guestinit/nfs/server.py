@@ -62,6 +62,8 @@ class Server:
                 if question.is_current:
                     return self._watch(dialect, question, remembered, evidence)
                 dialect.ping()  # before the kernel's evidence, which costs a child process
+                if question.mount.mountpoint:  # of the others, the kernel does not tell
+                    dialect.require_minor_version(question.mount.minor_version)
                 return judge(dialect, question.export, evidence(), remembered, cached=cached)
         except NotReadyError as error:
             # A server in its grace period is alive, and no reason to look for another.
@@ -71,7 +73,8 @@ class Server:
             # The kernel may have credentials that we lack, so it can still be mounted.
             return Finding(Verdict.UNPROVEN, str(error), Offer(question.versions[0]))
         except (RefusedError, UnavailableError) as error:
-            return Finding(Verdict.REFUSED, str(error))
+            lacks_version = isinstance(error, UnavailableError)
+            return Finding(Verdict.REFUSED, str(error), lacks_version=lacks_version)
         except (SilentError, MalformedError) as error:
             # A reset comes at once, and says only that the server dropped an old connection.
             if reused and time.monotonic() - started < timeout / 2:

@@ -37,6 +37,13 @@ class Version4(Dialect):
         self._session: Optional[bytes] = None
         self._sequence = 0
 
+    def require_minor_version(self, minor: int) -> None:
+        try:
+            with suppress(RefusedError):  # for want of a session, which shows that it knows of them
+                self._send(minor, u32(_PUTROOTFH))
+        except UnavailableError:
+            raise UnavailableError(f"it does not offer NFS version 4.{minor}") from None
+
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         stamps = (_TIME_ACCESS, _TIME_METADATA) if times else ()
         values = self._getattr(handle, user, _FSID, _FILEID, *stamps)

@@ -8,6 +8,8 @@ from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
 from guestinit.plan.fence import fences, wait_behind
 from guestinit.plan.follow import Follower
+from guestinit.plan.locks import mind_locks
+from guestinit.plan.pending import mind_announcements
 
 __all__ = ["Action", "Claim", "Decision", "Observed", "Plan", "plan"]
 
@@ -27,7 +29,8 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
             decisions.append(leaving)
     fenced = fences(facts, decisions) if observed.can_fence else frozenset()
     closed = {fence.address for fence in fenced if fence.is_closed}
-    held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in decisions)
+    explained = (mind_announcements(facts, decision) for decision in decisions)
+    held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in explained)
     return Plan(held, tuple(facts.questions), fenced)
 
 
@@ -50,12 +53,14 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
         whose = "it is mounted from" if claim else "somebody else has mounted"
         return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
 
-    decision = follower.follow(mounted, volume, mount)
+    decision = mind_locks(facts, follower.follow(mounted, volume, mount), mount)
     here = facts.ask_about_mount(mount, mount.address)
     if decision.state != "mounted" or here is None:
         return decision
     if volume.name in facts.observed.stopped:
         return decision._replace(action=Action("start", mount.address, "it is mounted again"))
+    if decision.stranded:
+        return decision
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})

@@ -84,6 +84,9 @@ def choose(
         return stuck._replace(state="blocked", reason=reason, next=step)
     said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
     reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
+    if volume.origin == PIN:
+        step = f"unless the pin is right: guestinit unpin {volume.name}"
+        return stuck._replace(reason=f"it is pinned to {volume.host}; {reason}", next=step)
     return stuck._replace(reason=reason, next=CHECK_SERVER)
 
 
@@ -97,5 +100,5 @@ def misled(decision: Decision, candidate: Candidate, reason: str) -> Decision:
 
 
 def _blocked(waiting: Decision, reason: str, path: str) -> Decision:
-    step = f"umount {path}"
-    return waiting._replace(state="blocked", reason=f"{reason}; `{step}` clears the way", next=step)
+    step = f"choose another mountpoint or, if nothing needs that mount: umount {path}"
+    return waiting._replace(state="blocked", reason=reason, next=step)

@@ -45,10 +45,12 @@ class Observed(NamedTuple):
     looked_up: frozenset[str] = frozenset()  # in trouble, and the sources have been asked since
     noted: frozenset[str] = frozenset()  # the names under which a volume's identity is known
     can_fence: bool = False
+    unpinned: Mapping[str, Candidates] = {}  # what the sources say of a volume that is pinned
+    in_upkeep: frozenset[str] = frozenset()  # mountpoints whose locks may yet be reclaimed
 
 
 class Action(NamedTuple):
-    kind: Literal["mount", "unmount", "move", "remount", "start"]
+    kind: Literal["mount", "unmount", "move", "remount", "start", "unlock"]
     address: str
     why: str
     mounts: tuple[Mount, ...] = ()  # the volume's own first
@@ -58,6 +60,13 @@ class Action(NamedTuple):
     planned: bool = False  # a move from an address that still answers
     renews: bool = False  # the volume is taken to be the same, although its handles are new
     replaces: str = ""  # why the volume that was asked for may not be the one that we had
+
+
+class Pending(NamedTuple):
+    """A move that has been announced, and not made."""
+
+    address: str
+    is_refused: bool = False  # the address has not proved that it has the volume
 
 
 class Decision(NamedTuple):
@@ -75,6 +84,9 @@ class Decision(NamedTuple):
     # Whether it needs an address that it does not have. None while answers are awaited.
     trouble: Optional[bool] = False
     has_lead: bool = False  # a new address is being checked or moved to
+    stranded: bool = False  # its server may keep locks that nobody here can release
+    awaits_locks: bool = False  # the kernel does not tell us when they are released
+    pending: Optional[Pending] = None
 
 
 class Plan(NamedTuple):

@@ -2,10 +2,12 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 from typing import Optional
 
 from guestinit.config import EVERY_VOLUME
 from guestinit.model import (
+    PIN,
     PLATFORM_KEYS,
     Candidates,
     Finding,
@@ -59,6 +61,7 @@ class Facts:
             self.groups[mount.group].setdefault(mount.device, mount)
         self.invalid = {entry.name for entry in wanted.invalid}
         self.invalid_paths = {entry.mountpoint for entry in wanted.invalid}
+        self._listed_at = cache(self._find_listed_at)  # once for a group, however large
 
     def volume_of(self, mount: Mount) -> Optional[Volume]:
         volume = self.volume_at.get(mount.mountpoint)
@@ -87,14 +90,30 @@ class Facts:
     def is_paused(self, name: str) -> bool:
         return not self.observed.paused.isdisjoint((name, EVERY_VOLUME))
 
+    def anchors(self, volume: Volume, mount: Mount) -> list[Volume]:
+        """The volumes on the same transports that want them here, and would pull them back."""
+        listed = self._listed_at(mount.group, mount.address) if mount.group else []
+        return [anchor for anchor in listed if anchor.origin == PIN or volume.origin != PIN]
+
+    def finding_on(self, mount: Mount, address: str) -> Optional[Finding]:
+        return self.observed.findings.get(self._about(mount, address))
+
     def ask_about_mount(self, mount: Mount, address: str) -> Optional[Finding]:
-        volume = self.volume_of(mount)
-        name = volume.name if volume else ""
-        return self._ask(Question(address, mount.port, name, mount.export, (mount.version,), mount))
+        return self.ask(self._about(mount, address))
 
     def ask_about_export(self, volume: Volume, address: str) -> Optional[Finding]:
-        return self._ask(export_question(volume, address, self.observed.versions))
+        return self.ask(export_question(volume, address, self.observed.versions))
 
-    def _ask(self, question: Question) -> Optional[Finding]:
+    def ask(self, question: Question) -> Optional[Finding]:
         self.questions[question] = None
         return self.observed.findings.get(question)
+
+    def _about(self, mount: Mount, address: str) -> Question:
+        volume = self.volume_of(mount)
+        name = volume.name if volume else ""
+        return Question(address, mount.port, name, mount.export, (mount.version,), mount)
+
+    def _find_listed_at(self, group: str, address: str) -> list[Volume]:
+        volumes = filter(None, map(self.volume_of, self.groups[group].values()))
+        is_leaving = address in self.observed.leaving
+        return [volume for volume in volumes if self.lists(volume, address) and not is_leaving]

@@ -13,7 +13,9 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
     # A server that we never could check, as one that refuses our probes, would stay shut out.
     groups: dict[str, dict[str, list[Mount]]] = defaultdict(lambda: defaultdict(list))
     for mount in facts.mount_at.values():
-        if (volume := facts.volume_of(mount)) and volume.name in facts.observed.noted:
+        volume, here = facts.volume_of(mount), facts.finding_on(mount, mount.address)
+        is_stranger = here and here.verdict is Verdict.DIFFERENT
+        if volume and (is_stranger or volume.name in facts.observed.noted):
             groups[mount.address][mount.group].append(mount)
     # What was asked for by a person may yet fail as busy, so it counts once the old mount is gone.
     actions = filter(None, (decision.action for decision in decisions))

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from functools import cache
 from typing import NamedTuple, Optional
 
-from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, former, is_address
+from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, former, is_address
 from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, misled
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
@@ -21,7 +21,7 @@ class Follower:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         # Worked out once for a group, however many volumes are in it.
-        self._weighed, self._anchors = cache(self._weigh_group), cache(self._listed_at)
+        self._weighed = cache(self._weigh_group)
 
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
         here = self._facts.ask_about_mount(mount, mount.address)
@@ -52,7 +52,7 @@ class Follower:
 
         for candidate in proven:
             if passages[candidate] == _Passage():
-                if not (answering and self._is_anchored(volume, mount)):
+                if not (answering and self._facts.anchors(volume, mount)):
                     return going("move", candidate)
                 return standing
         if any(passages[candidate].awaited for candidate in proven):
@@ -63,7 +63,7 @@ class Follower:
                 return going("remount", candidate)
         if proven:
             reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
-            step = f"guestinit explain {volume.name}"
+            step = f"`guestinit check {volume.name} {proven[0].address}` shows each mount's cause"
             return standing._replace(state="blocked", reason=reason, next=step)
         if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
             action = Action("move", mount.address, "finishing a move", self._members(mount))
@@ -126,18 +126,6 @@ class Follower:
         # A frozen source must not pull a mount back from an address that works.
         return [c for c in others if c.live]
 
-    def _is_anchored(self, volume: Volume, mount: Mount) -> bool:
-        """Whether a volume on the same transports wants them here, and would pull them back."""
-        anchors = self._anchors(mount.group, mount.address)
-        return any(anchor.origin == PIN or volume.origin != PIN for anchor in anchors)
-
-    def _listed_at(self, group: str, address: str) -> list[Volume]:
-        facts = self._facts
-        volumes = filter(None, map(facts.volume_of, facts.groups[group].values()))
-        return [
-            v for v in volumes if facts.lists(v, address) and address not in facts.observed.leaving
-        ]
-
     def _members(self, mount: Mount) -> tuple[Mount, ...]:
         return (mount, *(m for m in self._facts.groups[mount.group].values() if m != mount))
 
@@ -182,11 +170,13 @@ class Follower:
         ]
         doubted = (Verdict.DIFFERENT, Verdict.UNPROVEN)
         refused = [(c, f) for c, f in answers.items() if f and f.verdict in doubted]
-        command = f"guestinit remount {volume.name}"
-        remedy = f"`{command}` accepts the volume that is there now"
         if here.verdict is Verdict.DIFFERENT:
-            reason = f"{mount.address} no longer serves this volume: {here.detail}; {remedy}"
-            return mounted._replace(state="stale", reason=reason, next=command, trouble=True)
+            reason = f"{mount.address} no longer serves this volume: {here.detail}"
+            step = (
+                "if the volume has moved, announce its new address; only if it was replaced or "
+                f"has migrated, `guestinit remount {volume.name}` accepts what is there now"
+            )
+            return mounted._replace(state="stale", reason=reason, next=step, trouble=True)
         trouble = not here.verdict.is_acceptable
         if refused:
             candidate, finding = refused[0]

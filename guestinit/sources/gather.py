@@ -250,6 +250,10 @@ class Sources:
         for volume in movable:
             for name in filter(None, (_own_name(volume), self._cns_name(volume))):
                 users.setdefault(name, []).append(volume)
+        # Whether a pin still agrees with the sources is worth knowing, though never in a hurry.
+        for volume in (each.unpinned() for each in wanted.volumes if each.origin == PIN):
+            for name in filter(None, (_own_name(volume), self._cns_name(volume))):
+                users.setdefault(name, [])
         names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
         self._dns.want(names, wanted.complete, self._purpose)
         if self._metadata:

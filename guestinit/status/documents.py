@@ -1,10 +1,20 @@
 """The JSON documents that commands print. docs/schemas describes them."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Optional, TypedDict
 
 from guestinit.config import Config
-from guestinit.model import AddressStatus, Check, Listing, Problem, Verdict, Volume, Wanted
+from guestinit.model import (
+    AddressStatus,
+    Check,
+    Listing,
+    MountTable,
+    Problem,
+    Verdict,
+    Volume,
+    Wanted,
+)
 
 if TYPE_CHECKING:  # to read a status, none of them need be loaded
     from guestinit.addresses import Outcome
@@ -12,10 +22,17 @@ if TYPE_CHECKING:  # to read a status, none of them need be loaded
     from guestinit.sources import MetadataReport
 
 FORMAT = 1
+OVERDUE_AFTER = 30  # seconds, after which a move that is not made needs attention
 Row = Mapping[str, Optional[str]]
 
 
-class VolumeStatus(TypedDict):
+class PendingStatus(TypedDict):
+    address: str
+    since: Optional[str]
+    reason: str
+
+
+class _FirstVolumeStatus(TypedDict):
     name: str
     mountpoint: Optional[str]
     state: str
@@ -26,6 +43,14 @@ class VolumeStatus(TypedDict):
     ready: bool
     moves: int
     stall_seconds: float
+
+
+class VolumeStatus(_FirstVolumeStatus, total=False):
+    """With the fields that an earlier release's status file lacks."""
+
+    stranded_locks: bool
+    pending: Optional[PendingStatus]
+    overdue: bool
 
 
 class ProblemStatus(TypedDict):
@@ -46,7 +71,7 @@ class SourceStatus(TypedDict):
     error: Optional[str]
 
 
-class Status(TypedDict):
+class _FirstStatus(TypedDict):
     format: int
     brand: str
     health: str
@@ -57,6 +82,24 @@ class Status(TypedDict):
     sources: dict[str, SourceStatus]
     daemon: bool
     age: Optional[float]
+
+
+class Status(_FirstStatus, total=False):
+    servers: dict[str, int]
+
+
+class Verification(TypedDict):
+    format: int
+    volume: str
+    address: str
+    ok: bool
+    cause: Optional[str]
+    reason: Optional[str]
+    next: Optional[str]
+    strategy: Optional[str]
+    files_stay_open: bool
+    mounts: list[Row]
+    warnings: list[str]
 
 
 class Plan(TypedDict):
@@ -84,8 +127,18 @@ class Shutdown(TypedDict):
     volumes: list[VolumeStatus]
 
 
-def volume_status(decision: "Decision", moves: int = 0, stall_seconds: float = 0) -> VolumeStatus:
-    mount = decision.mount
+def volume_status(
+    decision: "Decision",
+    moves: int = 0,
+    stall_seconds: float = 0,
+    pending_since: Optional[str] = None,
+    is_overdue: bool = False,
+) -> VolumeStatus:
+    mount, pending = decision.mount, None
+    if decision.pending:
+        why = decision.reason or decision.state
+        why = f"it is paused; {why}" if decision.state == "paused" else why
+        pending = PendingStatus(address=decision.pending.address, since=pending_since, reason=why)
     is_wanted_one = mount and decision.volume and decision.volume.export == mount.export
     return VolumeStatus(
         name=decision.name,
@@ -98,7 +151,18 @@ def volume_status(decision: "Decision", moves: int = 0, stall_seconds: float = 0
         ready=bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
         moves=moves,
         stall_seconds=round(stall_seconds, 2),
+        stranded_locks=decision.stranded,
+        pending=pending,
+        overdue=is_overdue,
     )
+
+
+def is_settled(decision: "Decision") -> bool:
+    return decision.state == "mounted" and not (decision.pending or decision.stranded)
+
+
+def needs_attention(volume: VolumeStatus) -> bool:
+    return volume["state"] != "mounted" or any(map(volume.get, ("stranded_locks", "overdue")))
 
 
 def problems(
@@ -115,10 +179,11 @@ def status(
     addresses: Sequence[AddressStatus],
     found: list[ProblemStatus],
     report: "MetadataReport",
+    table: MountTable,
 ) -> Status:
     """As of now, and with no daemon."""
     is_well = (
-        all(volume["state"] == "mounted" for volume in volumes)
+        not any(map(needs_attention, volumes))
         and all(address["state"] == "attached" for address in addresses)
         and not (found or report.error)
     )
@@ -141,6 +206,7 @@ def status(
         },
         daemon=False,
         age=0.0,
+        servers=dict(Counter(mount.address for mount in table.nfs)),
     )
 
 
@@ -178,7 +244,7 @@ def plan(
         "held": [
             {"volume": decision.name, "state": decision.state, "reason": decision.reason}
             for decision in decisions
-            if not decision.action and decision.state not in ("mounted", "invalid")
+            if not decision.action and not is_settled(decision) and decision.state != "invalid"
         ],
     }
 
@@ -193,7 +259,8 @@ def explanation(
     candidates = observed.candidates.get(decision.name)
     findings = {q.address: f for q, f in observed.findings.items() if q.name == decision.name}
     listed = {c.address: c.source for c in candidates.found} if candidates else {}
-    current, action = decision.mount.address if decision.mount else None, decision.action
+    current = decision.mount.address if decision.mount else None
+    action = decision.action if decision.action and decision.action.kind != "unlock" else None
     rows: list[Row] = []
     for address in dict.fromkeys(filter(None, [current, *listed])):
         finding = findings.get(address)

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import logging
+import math
 import os
 import threading
 import time
@@ -10,6 +11,8 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Optional
+
+from cachetools import TTLCache
 
 from guestinit.runtime.logs import span
 from guestinit.runtime.store import WRONG_SHAPE
@@ -22,13 +25,24 @@ MOST_BYTES = 256 * 1024  # in each of the two files
 _LONGEST_TEXT = 1000
 _POLL = 0.5
 
+_FOLDED_AFTER = 3  # like events, with no long gap between them
+_FOLDED_FOR, _FORGOTTEN_AFTER = 300, 900  # seconds
+# The daemon logs these for as long as they last, with their next steps.
+_LOGGED_AS_WARNINGS = ("unreachable", "refused", "blocked", "stale", "stranded")
+
 Event = dict[str, Any]
+_Key = tuple[str, str, str]
+
+
+def timestamp() -> str:
+    return time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime())
 
 
 def describe(event: Mapping[str, Any]) -> str:
     stall = "" if event["stalled"] is None else f" (I/O stalled for {span(event['stalled'])})"
     why = f": {event['why']}" if event["why"] else ""
-    return f"{event['subject']}: {event['kind']}{why}{stall}"
+    times = f" ({event['repeats']} times)" if event.get("repeats", 1) > 1 else ""
+    return f"{event['subject']}: {event['kind']}{times}{why}{stall}"
 
 
 class Events:
@@ -39,25 +53,42 @@ class Events:
         self._owner = owner
         self._logged = logged
         self._lock = threading.Lock()
+        self._counts: TTLCache[_Key, int] = TTLCache(4096, _FORGOTTEN_AFTER, time.monotonic)
+        self._folded: dict[_Key, Event] = {}
+        self._flush_due = math.inf
 
     def add(
         self, kind: str, subject: str, why: str, stalled: Optional[float] = None, **fields: object
     ) -> None:
         """Logs the change too. A disk that will not take it never stops the agent."""
-        event = {
+        event: Event = {
             **fields,
             "format": FORMAT,
             "owner": self._owner,
-            "time": time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime()),
+            "time": timestamp(),
             "kind": kind,
             "subject": subject[:_LONGEST_TEXT],
             "why": why[:_LONGEST_TEXT],
             "stalled": None if stalled is None else round(stalled, 2),
         }
-        if self._logged:
+        if self._logged and kind not in _LOGGED_AS_WARNINGS:
             log.info("%s", describe(event))
-        with self._lock, contextlib.suppress(OSError, ValueError, TypeError):
-            self._append(json.dumps(event, default=str, allow_nan=False).encode() + b"\n")
+        key = subject, kind, str(fields.get("address") or why)
+        with self._lock:
+            self._counts[key] = count = self._counts.get(key, 0) + 1
+            if count <= _FOLDED_AFTER:
+                self._write([*self._take_folded(), event])
+                return
+            # Put last again, so that the history ends as things stand.
+            repeats = self._folded.pop(key, {}).get("repeats", 0) + 1
+            self._folded[key] = {**event, "repeats": repeats}
+            self._flush_due = min(self._flush_due, time.monotonic() + _FOLDED_FOR)
+
+    def flush(self, everything: bool = False) -> None:
+        """Writes the repeats that have been held back for long enough."""
+        with self._lock:
+            if everything or time.monotonic() >= self._flush_due:
+                self._write(self._take_folded())
 
     def read(self, last: Optional[int] = None) -> list[Event]:
         """Oldest first. Raises OSError if they are there but cannot be read."""
@@ -71,6 +102,15 @@ class Events:
             if (lines := self._lines()) != seen:
                 yield from self._parse(lines[_overlap(seen, lines) :])
                 seen = lines
+
+    def _take_folded(self) -> list[Event]:
+        folded, self._folded, self._flush_due = self._folded, {}, math.inf
+        return [*folded.values()]
+
+    def _write(self, events: Iterable[Event]) -> None:
+        for event in events:
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                self._append(json.dumps(event, default=str, allow_nan=False).encode() + b"\n")
 
     def _append(self, line: bytes) -> None:
         self._newer.parent.mkdir(mode=0o755, parents=True, exist_ok=True)

@@ -1,5 +1,6 @@
 """The status document in Prometheus's text format, for node_exporter's textfile collector."""
 
+import time
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Optional, get_args
 
@@ -20,6 +21,9 @@ def render(report: Status) -> str:
     sources = report.get("sources", {})
     failing = {name: {"up": not source.get("error")} for name, source in sources.items()}
     metadata = report["metadata"]
+    in_use = {name: volume.get("address") for name, volume in volumes.items()}
+    pending = {name: p["address"] for name, v in volumes.items() if (p := v.get("pending"))}
+    overdue = {name for name, volume in volumes.items() if volume.get("overdue")}
     families: dict[tuple[str, str], Iterable[_Sample]] = {
         ("info", "The agent's version and brand."): [
             ({"version": __version__, "brand": report["brand"]}, 1)
@@ -35,6 +39,20 @@ def render(report: Status) -> str:
         ("volume_stall_seconds_total", "Time for which a volume's server was silent."): _each(
             "volume", volumes, "stall_seconds"
         ),
+        ("volume_address", "1 for the address that a volume is mounted from."): _placed(in_use),
+        ("volume_announced_address", "1 for the address that it is meant to use."): _placed(
+            in_use | pending
+        ),
+        ("volume_move_overdue", "1 if an announced move has waited for 30 s."): [
+            ({"volume": name}, name in overdue) for name in volumes
+        ],
+        ("volume_stranded_locks", "1 if a move may have stranded version 3 locks."): _each(
+            "volume", volumes, "stranded_locks"
+        ),
+        ("server_mounts", "NFS mounts from an address, whoever made them."): [
+            ({"address": address}, count) for address, count in report.get("servers", {}).items()
+        ],
+        ("report_timestamp_seconds", "When this file was written."): [({}, int(time.time()))],
         ("address_state", "1 for the state that an address is in."): _states(
             "address", addresses, ADDRESS_STATES
         ),
@@ -53,6 +71,10 @@ def render(report: Status) -> str:
 
 def _each(label: str, items: Mapping[str, Any], field: str) -> Iterator[_Sample]:
     return (({label: name}, item.get(field) or 0) for name, item in items.items())
+
+
+def _placed(addresses: Mapping[str, Optional[str]]) -> Iterator[_Sample]:
+    return (({"volume": name, "address": at}, 1) for name, at in addresses.items() if at)
 
 
 def _states(label: str, items: Mapping[str, Any], states: Iterable[str]) -> Iterator[_Sample]:

@@ -31,7 +31,10 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
         message = "it has not been read yet; `guestinit refresh` reads it"
         problems.append({"subject": "metadata", "message": message})
     volumes = [_recall(d, earlier.get((d.name, d.mountpoint))) for d in decisions]
-    status = documents.status(brand.name, volumes, addresses.statuses, problems, report)
+    for volume in volumes:
+        if volume.get("pending"):  # and nobody is there to make the move
+            volume["overdue"] = True
+    status = documents.status(brand.name, volumes, addresses.statuses, problems, report, table)
     return {**status, "age": last["age"] if last else None}
 
 

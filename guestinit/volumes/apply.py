@@ -7,7 +7,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Move, Verdict, Volume
+from guestinit.model import Finding, Identity, Mount, Move, Verdict, Volume, listed
 from guestinit.nfs.server import Server
 from guestinit.plan import Action, Claim
 from guestinit.plan.facts import export_question, filed_under, where
@@ -18,7 +18,6 @@ from guestinit.volumes.claims import Claims
 log = logging.getLogger(__name__)
 
 _TIMEOUT = 3
-_MOST_HOLDERS = 8
 _HOOK_GRACE = 10  # seconds, of the 15 that init gives the daemon to stop
 
 
@@ -50,7 +49,9 @@ class Performer:
         if action.kind == "move":
             self._brand.move([Move(each.mounts, each.address, each.planned) for each in actions])
             return Done()
-        if action.kind == "unmount":
+        if action.kind == "unlock":
+            self._brand.free_locks(action.mounts[0])
+        elif action.kind == "unmount":
             self._unmount(action.mounts[0], force=False)
             self._claims.set(action.mounts[0].mountpoint, None)
         elif volume and action.kind == "start":
@@ -94,9 +95,7 @@ class Performer:
         try:
             self._brand.unmount(mount, force)
         except BusyError as error:
-            holders = [str(holder) for holder in self._brand.holders(mount)]
-            more = len(holders) - _MOST_HOLDERS
-            names = ", ".join(holders[:_MOST_HOLDERS]) + (f" and {more} more" if more > 0 else "")
+            names = listed([str(holder) for holder in self._brand.holders(mount)])
             raise BusyError(f"{mount.mountpoint} is in use{names and ' by '}{names}") from error
         except HungError as error:
             # Linux takes the mount out of the table first, and only then waits for the server.

@@ -7,8 +7,8 @@ from concurrent.futures import Future
 from functools import partial
 from typing import NamedTuple, Optional
 
-from guestinit.errors import BusyError, HungError
-from guestinit.plan import Action, Decision
+from guestinit.errors import BusyError, HungError, LockedError
+from guestinit.plan import Action, Decision, locks
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
@@ -16,7 +16,11 @@ from guestinit.volumes.apply import DisruptedError, Done, Performer
 
 _MOST_AT_ONCE = 64
 _FORGET = 300  # seconds after which a failure that was never retried is dropped
-_BACKOFF: dict[type, tuple[float, float]] = {DisruptedError: (240, 3600), BusyError: (1, 5)}
+_BACKOFF: dict[type, tuple[float, float]] = {
+    DisruptedError: (240, 3600),
+    BusyError: (1, 5),
+    LockedError: (1, 15),
+}
 
 _Batch = list[tuple[Decision, Action]]
 
@@ -26,6 +30,7 @@ class _Failure(NamedTuple):
     error: BaseException
     streak: int
     retry_at: float
+    is_shared: bool  # with the rest of its batch, any of which may be the cause
 
     def __str__(self) -> str:
         return cause(self.error)
@@ -33,7 +38,7 @@ class _Failure(NamedTuple):
 
 def _attempt(decision: Decision, action: Action) -> object:
     """A failure holds back only the very same thing."""
-    return action.kind, action.address, action.asked, decision.volume
+    return action.kind, action.address, action.asked, action.planned, decision.volume
 
 
 def _addresses(action: Action) -> set[str]:
@@ -62,8 +67,8 @@ class Dispatcher:
 
     def start(self, decisions: Sequence[Decision]) -> list[Decision]:
         """Returns those that it has started. Moves that are ready together share one job."""
-        moves: _Batch = []
-        batches = [moves]
+        moves: dict[bool, _Batch] = {False: [], True: []}  # an outage must not wait for a hold
+        batches = [*moves.values()]
         now, self._next_due = time.monotonic(), math.inf
         self._failures = {p: f for p, f in self._failures.items() if now < f.retry_at + _FORGET}
         for decision in decisions:
@@ -78,7 +83,7 @@ class Dispatcher:
             elif not any(d.action and _clash(action, d.action) for d in self.running.values()):
                 self.running[path] = decision
                 if action.kind == "move" and not failure:  # one that failed gets its own error
-                    moves.append((decision, action))
+                    moves[action.planned].append((decision, action))
                 else:
                     batches.append([(decision, action)])
         for batch in filter(None, batches):
@@ -107,10 +112,15 @@ class Dispatcher:
         path = decision.mountpoint
         shown = self.running.get(path, decision)
         failure, action = self._failure(shown), shown.action
-        if failure is None or action is None:
+        if failure is None or failure.is_shared or action is None:
             return shown
         if action.kind == "mount":
             return shown._replace(reason=str(failure), next="guestinit doctor")
+        if isinstance(failure.error, LockedError):
+            return locks.waiting(shown, action, str(failure))
+        if action.kind == "unlock":
+            step = f"free them on the server, then: guestinit remount {shown.name}"
+            return shown._replace(reason=f"{action.why}, and freeing fails: {failure}", next=step)
         if action.kind == "move":
             return shown._replace(reason=f"the move to {action.address} is not done: {failure}")
         if action.kind == "start":
@@ -145,5 +155,6 @@ class Dispatcher:
                 count = earlier.streak + 1 if earlier else 1
                 first, most = _BACKOFF.get(type(error), (1, 60))
                 retry_at = time.monotonic() + doubling(count, first, most) * (len(batch) == 1)
-                self._failures[path] = _Failure(_attempt(decision, action), error, count, retry_at)
+                attempt = _attempt(decision, action)
+                self._failures[path] = _Failure(attempt, error, count, retry_at, len(batch) > 1)
             self._ended(decision, action, None if error else outcome.result())

@@ -16,6 +16,7 @@ log = logging.getLogger(__name__)
 
 class Fencer:
     def __init__(self, brand: Brand, jobs: Jobs) -> None:
+        self.closed: set[str] = set()  # as far as the kernel has taken them
         self._brand = brand
         self._jobs = jobs
         self._fences: frozenset[Fence] = frozenset()
@@ -45,7 +46,7 @@ class Fencer:
         if is_due and not self._jobs.running("fence"):
             opened = _closed(self._fences) - _closed(fences)
             work = partial(self._apply, fences, self._proven | opened, [*self._back.values()])
-            self._jobs.start("fence", None, work, partial(self._note, self._fences))
+            self._jobs.start("fence", None, work, partial(self._note, _closed(fences)))
             self._fences, self._is_due, self._proven, self._back = fences, False, set(), {}
 
     def _apply(self, fences: frozenset[Fence], proven: set[str], back: list[Mount]) -> None:
@@ -55,14 +56,12 @@ class Fencer:
             for mount in back:
                 self._brand.reconnect(mount)
 
-    def _note(self, before: frozenset[Fence], outcome: "Future[None]") -> bool:
+    def _note(self, closed: set[str], outcome: "Future[None]") -> bool:
         failure = cause(error) if (error := outcome.exception()) else ""
         if failure and failure != self._failure:
             log.warning("mounts are not fenced from strangers: %s", failure)
-        if not failure and (closed := _closed(self._fences) - _closed(before)):
-            log.info("fenced off until proven again: %s", ", ".join(sorted(closed)))
-        self._failure = failure
-        return False
+        before, self.closed, self._failure = self.closed, set() if failure else closed, failure
+        return self.closed != before
 
 
 def _closed(fences: Collection[Fence]) -> set[str]:

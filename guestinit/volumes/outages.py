@@ -7,18 +7,26 @@ from typing import Callable, Optional
 
 from guestinit.model import Mount, Volume
 from guestinit.plan import Action, Decision
+from guestinit.runtime.logs import span
 
 # Leases are 90 s on Linux and illumos, and the last renewal may have been a minute earlier.
 _LOCKS_SAFE_FOR = 15
 
 
 class Outages:
-    def __init__(self, record: Callable[..., None], has_locks: Callable[[Mount], bool]) -> None:
+    def __init__(
+        self,
+        record: Callable[..., None],
+        has_locks: Callable[[Mount], bool],
+        waited: Callable[[str], Optional[float]],
+    ) -> None:
+        """`waited` gives the seconds since a volume's move was announced."""
         self.trouble: dict[str, float] = {}  # since when each volume has needed an address
         self.moves: Counter[str] = Counter()
         self.stall_seconds: dict[str, float] = defaultdict(float)
         self._add_event = record
         self._has_locks = has_locks
+        self._waited = waited
 
     def follow(
         self,
@@ -56,8 +64,10 @@ class Outages:
             for volume in volumes:
                 if mount := moved.get(volume.mountpoint):
                     since = self.trouble.get(volume.name)
-                    locks = self._about_locks(mount, since, moved=True)
+                    locks = self._about_locks(mount, since)
                     self._moved("moved", volume.name, why + locks, action.address)
+        elif action.kind == "unlock":
+            self._add_event("unlocked", name, f"{action.address} has no stranded locks any more")
         elif action.kind == "remount" and action.mounts[0].address != action.address:
             self._moved("remounted", name, why, action.address)
         else:
@@ -66,17 +76,17 @@ class Outages:
             why = f"{decision.mountpoint} from {action.address}: {action.why}"
             self._add_event(f"{action.kind}ed", name, why, address=action.address)
 
-    def _about_locks(self, mount: Mount, since: Optional[float], moved: bool = False) -> str:
+    def _about_locks(self, mount: Mount, since: Optional[float]) -> str:
         is_long = since is not None and time.monotonic() - since > _LOCKS_SAFE_FOR
         if mount.version == 4 and is_long and self._has_locks(mount):
             return "; locks may be lost, if the outage outlasted the server's lease"
-        if mount.version == 3 and moved and self._has_locks(mount):
-            return "; version 3 locks may be lost if the server restarted, or else never released"
         return ""
 
     def _moved(self, kind: str, name: str, why: str, address: str) -> None:
         self.moves[name] += 1
-        self._record(kind, name, why, self.trouble.pop(name, None), address=address)
+        if (waited := self._waited(name)) is not None:
+            why, waited = f"{why}; {span(waited)} after it was announced", round(waited, 2)
+        self._record(kind, name, why, self.trouble.pop(name, None), address=address, waited=waited)
 
     def _record(
         self, kind: str, name: str, why: str, since: Optional[float], **fields: object

@@ -39,8 +39,9 @@ class Upkeep:
             running = self._jobs.running("mountpoint")
             return path not in busy and path not in running and len(running) < _MOST_AT_ONCE
 
-        if self._tidied != (wanted.volumes, table) and _TIDYING not in self._jobs.running("chore"):
-            self._tidied = (wanted.volumes, table)
+        state = wanted.volumes, table.nfs, table.others
+        if self._tidied != state and _TIDYING not in self._jobs.running("chore"):
+            self._tidied = state
             tidy = partial(self._brand.tidy, wanted.volumes, table)
             self._jobs.start("chore", _TIDYING, tidy, self._note_tidied)
 
@@ -73,7 +74,8 @@ class Upkeep:
 
         if self.is_allowed:
             work = partial(self._brand.reclaim_locks, mount, root)
-            self._jobs.start("chore", (mount.device, mount.address), work, note)
+            # Actions on the mountpoint wait for it: a lock that is reclaimed is not stranded.
+            self._jobs.start("mountpoint", mount.mountpoint, work, note)
 
     def _note_tidied(self, outcome: "Future[None]") -> None:
         self.errors = {_TIDYING: cause(error)} if (error := outcome.exception()) else {}

@@ -9,11 +9,11 @@ from types import SimpleNamespace
 
 import pytest
 
-from guestinit.agent import loop, requests
+from guestinit.agent import check, loop, requests
 from guestinit.agent.publish import Publisher
 from guestinit.config import Config
 from guestinit.model import Volume
-from guestinit.nfs import server
+from guestinit.nfs import reach, server
 from guestinit.runtime import child, jobs
 from guestinit.sources import Caller
 from guestinit.status.events import Events
@@ -37,6 +37,7 @@ class Guest(World):
         for name, module in list(sys.modules.items()):
             if name.startswith("guestinit") and getattr(module, "time", None) is time:
                 patch.setattr(module, "time", clock)
+        patch.setattr(reach, "diagnose", lambda *_: None)
         patch.setattr(jobs, "submit", self._submit)
         patch.setattr(child, "call", self._call)
         patch.setattr(child, "run", self._run_hook)
@@ -110,6 +111,18 @@ class Guest(World):
     def status(self, name=None):
         document = self.publisher.document()
         return next(v for v in document["volumes"] if v["name"] == name) if name else document
+
+    def check(self, name, address):
+        agent = loop.Agent(self.config, self.brand(self.config), Caller.COMMAND)
+        agent.wait = lambda _: self.finish_jobs()
+        try:
+            return check.check(agent, name, address)
+        finally:
+            agent.close()
+
+    def reconfigure(self, **settings):
+        self.config = self.config._replace(**settings)
+        self.agent.reconfigure(self.config)
 
     def events(self):
         return [(e["subject"], e["kind"]) for e in Events(self.config.state_dir, "guest").read()]

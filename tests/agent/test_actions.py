@@ -45,7 +45,7 @@ def test_a_volume_is_mounted_followed_and_dropped(guest):
         [],
         False,
     )
-    assert [kind for _, kind in guest.events()] == ["mounted", "moved", "unmounted"]
+    assert [kind for _, kind in guest.events()] == ["mounted", "announced", "moved", "unmounted"]
 
 
 def test_an_outage_of_the_sources_leaves_volumes_mounted_even_across_a_restart(guest):

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.model import (
+    PIN,
     ROOT_USER,
     Candidate,
     Candidates,
@@ -59,6 +60,7 @@ class World:
         self.fault = lambda step: None  # may raise, before and after each step
         self.is_killed = False
         self.fenced = set()  # addresses to which the kernel cannot connect
+        self.locked, self.stranded = {}, set()  # as in a MountTable
         self.devices = map("0:{}".format, itertools.count(50))
 
     def step(self, name):
@@ -129,7 +131,17 @@ class Kernel(Brand):
 
         mounts = self.world.mounts
         others = {mounted.path: "tmpfs" for mounted in mounts if not mounted.client}
-        return MountTable(tuple(shown(mounted) for mounted in mounts if mounted.client), others)
+        nfs = tuple(shown(mounted) for mounted in mounts if mounted.client)
+        return MountTable(nfs, others, frozenset(self.world.stranded), dict(self.world.locked))
+
+    def strategy(self, mount):
+        return "repoint" if mount.group else "remount"
+
+    def free_locks(self, mount):
+        if mount.device in self.world.locked:
+            self.world.harm.append(f"a lock on {mount.mountpoint} was freed under its holder")
+        self.world.stranded.discard(mount.device)
+        self.world.step("after unlock")
 
     def evidence(self, mounts):
         known = [mounted for mounted in self.world.mounts if mounted.client and self.moves_live]
@@ -187,6 +199,8 @@ class Sources:
         return self._wanted
 
     def candidates(self, volume):
+        if volume.origin == PIN:
+            return Candidates((Candidate(volume.host, PIN),))
         is_live = not self.world.sources_fail
         return Candidates((Candidate(self._names[volume.name], "dns", is_live),))
 

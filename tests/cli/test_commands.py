@@ -60,7 +60,7 @@ def test_another_user_sees_the_same_status_and_events(guest):
         pytest.skip("the checkout is closed to other users")
     guest.publish(guest.volume("data"))
     guest.run("refresh", 3, umask=0o077)
-    guest.run("pin data 192.0.2.9", umask=0o077)
+    guest.run("pin data 192.0.2.9", expect=3, umask=0o077)
     report = json.loads(guest.run("status --json", 3, under=nobody).stdout)
     assert report["volumes"] == guest.json("status", 3)["volumes"] != []
     assert "data: pinned" in guest.run("events", under=nobody).stdout
@@ -118,7 +118,7 @@ def test_pauses_and_pins_reach_a_running_daemon_and_the_history(guest):
         assert states(guest.json("status", 3)) == {"data": "paused", "logs": "paused"}
         guest.run("resume data")
         assert [n for n, s in states(guest.json("status", 3)).items() if s == "paused"] == ["logs"]
-        guest.run("pin data 192.0.2.99")
+        assert "192.0.2.99 (no-route)" in guest.run("pin data 192.0.2.99", expect=3).stdout
         assert guest.json("status", 3)["volumes"][0]["origin"] == "pin"
         guest.run("unpin data")
         assert guest.json("status", 3)["volumes"][0]["origin"] == "guestinit:volumes"

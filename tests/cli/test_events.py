@@ -21,7 +21,7 @@ def test_a_machine_made_from_an_image_sees_none_of_the_originals(tmp_path):
 def test_history_is_bounded_and_keeps_the_newest(tmp_path):
     history = Events(tmp_path, "a")
     for number in range(1500):
-        history.add("moved", "data", "x" * 5000, number=number)
+        history.add("moved", f"data{number}", "x" * 5000, number=number)
     assert sum(file.stat().st_size for file in tmp_path.iterdir()) <= 2 * events.MOST_BYTES
     numbers = [event["number"] for event in history.read()]
     assert len(numbers) > 200 and numbers == list(range(1500 - len(numbers), 1500))

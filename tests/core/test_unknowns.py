@@ -6,9 +6,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from guestinit.brands import kvm
 from guestinit.errors import GuestinitError
-from guestinit.linux import nfsfs, redirect
+from guestinit.linux import mover, nfsfs, redirect
 from guestinit.model import Mount, Move
 from guestinit.runtime import child
 
@@ -32,7 +31,7 @@ def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(m
     assert redirects.rules() == RULES
     works = False
     with pytest.raises(GuestinitError, match="unknown"):
-        redirects.point("192.0.2.3", "192.0.2.4", [2049])
+        redirects.point({"192.0.2.3": Move((), "192.0.2.4")})
     assert (redirects.rules(), written) == (RULES, [])
 
 
@@ -43,7 +42,7 @@ def test_an_error_does_not_confirm_a_move(monkeypatch, code):
 
     monkeypatch.setattr(os, "statvfs", statvfs)
     with pytest.raises(GuestinitError, match=os.strerror(code)):
-        kvm._await_io([Move([Mount("/mnt/data", "/data", "192.0.2.1", "0:50")], "192.0.2.2")])
+        mover.await_io([Move([Mount("/mnt/data", "/data", "192.0.2.1", "0:50")], "192.0.2.2")])
 
 
 @pytest.mark.parametrize(("order", "cover"), [(1, "tmpfs"), (-1, "")])

@@ -135,7 +135,7 @@ def test_stronger_sources_win_field_by_field():
     moved = CLEAN._replace(host="198.51.100.9", mode="ro", options=("vers=3",))
     assert merged(platform, owner, local).volumes == (moved,)
     pinned = merged(platform, owner, local, {"data": "192.0.2.5", "gone": "192.0.2.6"})
-    assert pinned == Wanted((moved._replace(host="192.0.2.5", origin=PIN),))
+    assert [(v.host, v.origin, v.unpinned()) for v in pinned.volumes] == [("192.0.2.5", PIN, moved)]
 
 
 def test_a_stronger_source_can_mend_a_field_that_the_owner_cannot_edit():

@@ -6,7 +6,7 @@ import runpy
 
 from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
-from tests.lab.machine import host_lock
+from tests.lab.machine import choose_accelerator, host_lock
 from tests.lab.waiting import say
 
 
@@ -17,6 +17,7 @@ def main():
     arguments = parser.parse_args()
     with host_lock():
         image = ensure_image()
+        choose_accelerator(image)
         if arguments.action == "shell":
             say("booting")
             lab = Lab(image)

@@ -1,6 +1,7 @@
 #!/bin/bash
 # Builds the lab's guest, a stock Debian of the suite $2, into the folder $1. Runs as root.
 # A suite such as trixie-backports takes only its kernel from there.
+# $3 is a Python that has pip.
 # Any change to this file builds a new image. What changes often belongs in inside/.
 set -euo pipefail
 out=$1
@@ -12,9 +13,11 @@ packages=(
     systemd-sysv udev kmod dbus
     nfs-common nfs-kernel-server nfs-ganesha nfs-ganesha-vfs rpcbind autofs
     dnsmasq-base iproute2 nftables conntrack
-    python3 python3-{click,dnspython,cachetools,tenacity,pyroute2,cryptography}
-    procps psmisc e2fsprogs strace fio openssh-client iputils-ping
+    python3 python3-cryptography
+    procps psmisc e2fsprogs strace fio openssh-client iputils-ping jq
 )
+# Debian 11's libraries are too old, so it gets the bundle's below.
+[ "$release" = bullseye ] || packages+=(python3-{click,dnspython,cachetools,tenacity,pyroute2})
 # These conflict with systemd, so they wait in /opt/debs for the tests that boot under them.
 other_inits=(sysvinit-core initscripts sysv-rc insserv startpar openrc libeinfo1 librc1)
 [ "$release" = bookworm ] || other_inits=(sysvinit-core)
@@ -34,8 +37,9 @@ while read -r setting; do
     options+=("--aptopt=$setting")
 done < <(apt-config dump | grep -Ei '^Acquire::https?::Proxy' || true)
 
-# The kernel has NVMe and ext4 built in, so it boots with no initrd.
-INITRD=No mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*]}" \
+# Later kernels have NVMe and ext4 built in, and boot with no initrd.
+[ "$release" = bullseye ] || export INITRD=No
+mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*]}" \
     --keyring=/usr/share/keyrings/debian-archive-keyring.gpg "${options[@]}" \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --customize-hook='mkdir -p "$1/opt/debs" && cd "$1/opt/debs" &&
@@ -43,12 +47,17 @@ INITRD=No mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*
     "$release" "$root" "${sources[@]}"
 
 python=$(readlink "$root/usr/bin/python3")
-chroot "$root" python3 -m compileall -qq -j0 "/usr/lib/$python" /usr/lib/python3 || true
+if [ "$release" = bullseye ]; then
+    "$3" -m pip install --quiet --no-deps --no-compile --target "$root/usr/lib/python3/dist-packages" \
+        -r "$(dirname "$0")/../../packaging/bundle.lock"
+    cp "$root"/boot/initrd.img-* "$out/initrd"
+fi
+chroot "$root" python3 -m compileall -qq "/usr/lib/$python" /usr/lib/python3 || true
 
 cat >"$root/lab-init" <<'INIT'
 #!/bin/sh
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
-mount -t devtmpfs dev /dev
+mountpoint -q /dev || mount -t devtmpfs dev /dev
 if [ ! -e /opt/lab ]; then
     until [ -e /dev/nvme0n2 ]; do sleep 0.05; done
     tar -xf /dev/nvme0n2 -C /
@@ -61,8 +70,8 @@ chmod +x "$root/lab-init"
 mkdir -p "$out/python/"{bin,lib}
 cp "$root/usr/bin/$python" "$out/python/bin/python3"
 cp -a "$root/usr/lib/$python" "$out/python/lib/"
-cp -L "$root"/usr/lib/x86_64-linux-gnu/{ld-linux-x86-64.so.2,lib{c,m}.so.6,lib{z,expat}.so.1} \
-    "$out/python/lib/"
+cp -L "$root"/lib/x86_64-linux-gnu/{ld-linux-x86-64.so.2,lib{c,m}.so.6,lib{z,expat,util}.so.1} \
+    "$root"/lib/x86_64-linux-gnu/{libpthread.so.0,libdl.so.2} "$out/python/lib/"
 
 cp "$root"/boot/vmlinuz-* "$out/vmlinuz"
 mke2fs -q -t ext4 -O ^metadata_csum -E lazy_itable_init=0 -d "$root" "$out/root.img" 6G

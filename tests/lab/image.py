@@ -4,6 +4,7 @@ import hashlib
 import os
 import shutil
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -38,7 +39,7 @@ def ensure_image():
     say(f"building the guest's image in {image}; this takes a few minutes, once")
     unfinished = tempfile.mkdtemp(prefix="unfinished-", dir=image.parent)
     sudo = ["sudo", "--preserve-env=http_proxy,https_proxy"] if os.geteuid() else []
-    if subprocess.run([*sudo, "bash", RECIPE, unfinished, suite]).returncode:
+    if subprocess.run([*sudo, "bash", RECIPE, unfinished, suite, sys.executable]).returncode:
         raise LabError(f"the image did not build; what is left of it is in {unfinished}")
     os.rename(unfinished, image)
     return image

@@ -1,6 +1,7 @@
 """A booted guest with its servers: what a test gets as `lab`."""
 
 import json
+import os
 from concurrent.futures import ThreadPoolExecutor
 
 from tests.lab.daemon import Daemon
@@ -43,8 +44,9 @@ class Lab(Guest):
             self.close()
             raise
 
-    def server(self, flavour="default", address=None, subnet="main"):
+    def server(self, flavour=None, address=None, subnet="main"):
         """An NFS server with one address and no exports. See `servers.FLAVOURS`."""
+        flavour = flavour or os.environ.get("GUESTINIT_LAB_SERVER") or "default"
         server = next((spare for spare in self._spare_servers if spare.flavour == flavour), None)
         if server:
             self._spare_servers.remove(server)
@@ -57,7 +59,7 @@ class Lab(Guest):
 
     def mount(self, source, mountpoint, options="defaults"):
         """A stock mount, which guestinit has no part in."""
-        self.run(["mount", "--mkdir", "-t", "nfs", "-o", options, source, mountpoint])
+        self.run(["mount", "-t", "nfs", "-o", f"{options},X-mount.mkdir", source, mountpoint])
 
     def mounts(self):
         """The NFS mounts: {mountpoint: {option: value}}. This contacts no server."""

@@ -1,4 +1,4 @@
-"""One QEMU process, and the lock that lets only one run on this host."""
+"""One QEMU process, and the lock that keeps other labs off this host meanwhile."""
 
 import contextlib
 import fcntl
@@ -25,12 +25,14 @@ KERNEL_OPTIONS = (
     "softlockup_panic=1"
 )
 KEPT_CONSOLES = 20
+# `make test-lab` runs two guests. The second has a lock and console logs of its own.
+SLOT = "-2" if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" else ""
 
 
 @contextlib.contextmanager
 def host_lock():
     # Read-only and never created twice, so that every user of the host can take it.
-    path = "/tmp/guestinit-lab.lock"
+    path = f"/tmp/guestinit-lab{SLOT}.lock"
     with contextlib.suppress(FileExistsError):
         os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
     with open(path) as lock:
@@ -49,6 +51,7 @@ def qemu(image, accelerator):
         *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
         *("-accel", accelerator, "-cpu", processor, "-smp", "2", "-m", "1536"),
         *("-kernel", image / "vmlinuz"),
+        *(("-initrd", image / "initrd") if (image / "initrd").exists() else ()),
     ]
 
 
@@ -73,7 +76,7 @@ def choose_accelerator(image):
 
 
 def new_console_log():
-    folder = cache_folder() / "consoles"
+    folder = cache_folder() / f"consoles{SLOT}"
     folder.mkdir(exist_ok=True)
     for old in sorted(folder.iterdir())[:-KEPT_CONSOLES]:
         old.unlink()
@@ -81,7 +84,7 @@ def new_console_log():
 
 
 def newest_console():
-    return max((cache_folder() / "consoles").glob("*"), default=None)
+    return max((cache_folder() / f"consoles{SLOT}").glob("*"), default=None)
 
 
 class Machine:

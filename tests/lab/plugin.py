@@ -1,6 +1,7 @@
 """The `lab` fixture. One guest serves many tests, and is reset between them."""
 
 import contextlib
+import warnings
 
 import pytest
 from _pytest.runner import runtestprotocol
@@ -68,7 +69,7 @@ class AfterALockup:
         failed = [report for report in reports if report.failed]
         if failed and not any(r.is_assertion for r in failed) and keeper.has_locked_up():
             message = f"the guest's kernel locked up, so {item.name} runs again: {newest_console()}"
-            item.config.get_terminal_writer().line(f"\nlab: {message}")
+            warnings.warn(message, stacklevel=1)
             keeper.discard()
             reports = runtestprotocol(item, log=False, nextitem=nextitem)
         for report in reports:
@@ -81,6 +82,7 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "lab: runs in the lab's guest; set by the `lab` fixture")
     config.addinivalue_line("markers", "reboots: loses the guest's spare servers, so it runs last")
     config.addinivalue_line("markers", "slow: left to `make test-slow`, to keep `make test` short")
+    config.addinivalue_line("markers", "core: also run on other kernels, by `make test-kernels`")
     config.stash[KEEPER] = Keeper()
     config.pluginmanager.register(AfterALockup())
 
@@ -120,4 +122,6 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture
 def lab(request):
-    return request.config.stash[KEEPER].clean_lab()
+    lab = request.config.stash[KEEPER].clean_lab()
+    request.node.user_properties.append(("kernel", lab.read("/proc/sys/kernel/osrelease").strip()))
+    return lab

@@ -1,7 +1,9 @@
 """A volume as a scenario sees it: its export, its entry in the metadata, and a writer on it."""
 
+import re
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import partial
 from typing import Optional
 
 from tests.lab.exports import Export
@@ -94,17 +96,44 @@ class Scenario:
         return address
 
     def arrived(self, volume, address=None, timeout=60):
-        self.lab.wait_for(volume.name, address=address or volume.server.address, timeout=timeout)
+        """If a planned move waits for version 3 locks, their holders let go until it is made."""
+        address, released = address or volume.server.address, []
+
+        def is_there():
+            status = self.status(volume)
+            for writer in (each.writer for each in self.volumes if each.writer not in released):
+                if writer and re.search(rf"would strand.*\({writer.pid}\)", str(status)):
+                    released.append(writer)
+                    writer.toggle_lock()
+            return (status.get("state"), status.get("address")) == ("mounted", address)
+
+        self.lab.wait_until(is_there, lambda: f"{address}: {self.status(volume)}", timeout)
+        for writer in released:
+            writer.toggle_lock()
         if volume.writer:
             volume.writer.wait_for_progress(timeout=timeout)
 
+    def status(self, volume):
+        listed = (self.lab.daemon.published() or {}).get("volumes", [])
+        return next((status for status in listed if status["name"] == volume.name), {})
+
     def verify(self, *volumes):
-        """Each writer's lock is still held on the server, and none of its bytes is lost.
+        """None of each writer's bytes is lost, and its lock is held until it lets go. It can change
+        the lock unless the status says that it is stranded, and either way a rival then gets it.
 
         Returns how many records they wrote.
         """
         volumes = volumes or self.volumes
+        stranded = [volume for volume in volumes if self.status(volume).get("stranded_locks")]
         for volume in volumes:
             assert not volume.export.rival_can_lock(volume.writer.name), volume.name
             volume.writer.ask_to_stop()
-        return sum(volume.writer.verify(volume.export) for volume in volumes)
+        records = sum(volume.writer.verify(volume.export) for volume in volumes)
+        if stranded and not self.lab.daemon.pid():
+            self.lab.guestinit("refresh")
+        for volume in volumes:
+            outcome = volume.writer.lock_events()[-1]
+            assert outcome == "changed" or volume in stranded, (volume.name, outcome)
+            is_free = partial(volume.export.rival_can_lock, volume.writer.name)
+            self.lab.wait_until(is_free, f"a rival to get {volume.name}'s lock")
+        return records

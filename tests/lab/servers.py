@@ -8,6 +8,8 @@ from tests.lab.network import TUNING, Namespace, ip, placed
 from tests.lab.waiting import wait_until
 
 LEASE = GRACE = 10  # seconds; the least that the kernel takes
+# Debian 11 has no nfsdcld, and its kernel keeps the list of clients in a folder.
+TRACKER = "if command -v nfsdcld; then nfsdcld; else mkdir v4recovery; fi"
 
 
 class Server:
@@ -160,8 +162,8 @@ class Linux(Server):
     def daemons(self):
         helpers = {
             "triton1": "rpc.mountd -p 1892 -N 4",
-            "default": "rpc.statd --no-notify; nfsdcld; rpc.mountd",
-        }.get(self.flavour, "nfsdcld; rpc.mountd -N 2 -N 3")
+            "default": f"rpc.statd --no-notify; {TRACKER}; rpc.mountd",
+        }.get(self.flavour, f"{TRACKER}; rpc.mountd -N 2 -N 3")
         return (
             "mkdir nfsdcld /run/rpc_pipefs; : >etab; : >rmtab\n"
             "mount -t nfsd nfsd /proc/fs/nfsd\n"

@@ -10,17 +10,20 @@ from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
 from tests.lab.machine import host_lock
 from tests.lab.scenario import Scenario
+from tests.lab.strangers import assert_unvisited, stranger_for
 from tests.lab.waiting import say
 
 # A generous budget, as the soak packs a year's moves into minutes.
 SETTINGS = "[metadata]\ninterval = 5\nrefill = 1\n"
 EVENTS_A_ROUND = 10
+STORAGE_VM = "/zones/3f0c1b52-7a68-4c1b-9d3e-5e2a9d80f6a3/data"
 
 
 class Soak:
     def __init__(self, lab, seed):
         self.lab, self.scenario, self.random = lab, Scenario(lab), random.Random(seed)
         self.counts, self.samples = Counter(), []
+        self.records = 0
 
     def run(self, events):
         lab, scenario = self.lab, self.scenario
@@ -30,12 +33,18 @@ class Soak:
         scenario.add("nconnect", "vers=3,nconnect=4")
         scenario.add("v4", "vers=4.1")
         scenario.add("six", "vers=4.2", lab.server(subnet="ipv6").export(), named=True)
+        self.triton = scenario.add(
+            "triton", "vers=3", lab.server("ganesha").export(STORAGE_VM), True
+        )
+        self.twin = stranger_for(lab, scenario.volumes)
         scenario.start()
-        kinds = [self.move] * 3 + [self.planned_move, self.outage, self.source_fault]
-        kinds += [self.lose_state, self.clock_step]
+        kinds = [self.move] * 3 + [self.planned_move, self.outage, self.source_fault, self.stranger]
+        kinds += [self.restart, self.new_fsid, self.migration, self.lose_state, self.clock_step]
+        deck = []
         for number in range(1, events + 1):
+            deck = deck or self.random.sample(kinds, len(kinds))
             # One process lives through the second half, so that any growth shows.
-            event = self.random.choice(kinds + [self.kill] * 2 * (number <= events / 2))
+            event = self.kill if number % 6 == 3 and number <= events / 2 else deck.pop()
             self.counts[event.__name__] += 1
             event(self.random.choice(scenario.volumes))
             time.sleep(self.random.uniform(0, 1.5))
@@ -43,7 +52,8 @@ class Soak:
                 self.heal()
                 say(f"soak: {number} of {events} events; {self.samples[-1]}")
         assert "a pass failed" not in lab.daemon.log()
-        self.records = scenario.verify()
+        self.records += scenario.verify()
+        assert_unvisited(self.twin)
         self.check_flat()
 
     def subnet(self, volume):
@@ -59,6 +69,35 @@ class Soak:
         volume.server.black_hole()
         time.sleep(self.random.uniform(0.5, 3))
         volume.server.restore()
+
+    def stranger(self, volume):
+        """It takes every address that the server had, before the new one is announced."""
+        vacated = volume.server.addresses
+        address = volume.server.move(subnet=self.subnet(volume))
+        self.twin.server.set_addresses([*self.twin.server.addresses[-4:], *vacated])
+        time.sleep(self.random.uniform(0, 5))
+        self.scenario.announce(volume, address)
+
+    def restart(self, volume, new_fsid=False):
+        """Locks can be reclaimed only in the grace period, so the sources must be up."""
+        self.settle(volume)
+        volume.server.restart(self.random.random() < 0.5, new_fsid, self.subnet(volume))
+        self.scenario.announce(volume, volume.server.address)
+        self.lab.wait_until(lambda: volume.export.locks("records"), f"{volume.name}'s lock")
+        self.scenario.arrived(volume)
+
+    def new_fsid(self, _):
+        self.restart(self.triton, new_fsid=True)
+
+    def migration(self, _):
+        """No open file outlives one, so the writer finishes first and another starts after."""
+        lab, volume = self.lab, self.triton
+        self.settle(volume)
+        self.records += self.scenario.verify(volume)
+        volume.server.migrate()
+        lab.wait_until(lambda: not lab.run("ls /mnt/triton/records", False).returncode, every=1)
+        lab.wait_for("triton", ready=True)
+        self.scenario.write(volume)
 
     def source_fault(self, _):
         fault = self.random.choice(["silent", "failure", "garbage", "dns"])
@@ -78,15 +117,18 @@ class Soak:
         self.lab.call("set_clock", time.time() + self.random.choice([-86400, 86400]))
 
     def heal(self):
-        """Ends the faults. Every volume must then reach its newest address unaided."""
+        self.settle(*self.scenario.volumes)
+        self.lab.daemon.refresh()  # a new process loads its libraries only at its first lookup
+        self.samples.append(self.sample())
+
+    def settle(self, *volumes):
+        """Ends the faults. The volumes must then reach their newest addresses unaided."""
         lab = self.lab
         lab.metadata.silent, lab.metadata.failure, lab.metadata.garbage = False, False, None
         if not lab.dns.process:
             lab.dns.start()
-        for volume in self.scenario.volumes:
+        for volume in volumes:
             self.scenario.arrived(volume, timeout=150)
-        lab.daemon.refresh()  # a new process loads its libraries only at its first lookup
-        self.samples.append(self.sample())
 
     def sample(self):
         """The least of a few looks, since a probe or a fetch may be under way."""
@@ -105,7 +147,7 @@ class Soak:
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--events", type=int, default=200)
+    parser.add_argument("--events", type=int, default=300)
     parser.add_argument("--seed", type=int, default=1)
     options = parser.parse_args()
     with host_lock(), closing(Lab(ensure_image())) as lab:
@@ -116,7 +158,7 @@ def main():
             print(*lab.evidence().values(), sep="\n")
             raise
     print(f"{options.events} events in {time.monotonic() - began:.0f} s: {dict(soak.counts)}")
-    print(f"{soak.records} records written; no byte lost, no writer error, every lock held")
+    print(f"{soak.records} records written; no byte lost, no writer error, no lock lost")
 
 
 if __name__ == "__main__":

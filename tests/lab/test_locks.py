@@ -1,10 +1,11 @@
-"""What becomes of a lock when its server restarts. The long outage is in test_moves.py."""
+"""What becomes of a lock when its server moves or restarts. The long outage is in test_moves.py."""
 
 import pytest
 
 from tests.lab.servers import GRACE
 
 
+@pytest.mark.core
 def test_a_server_that_restarts_as_it_moves_gives_its_locks_back(lab, scenario):
     """F3 too: it is announced before it serves."""
     volumes = scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")
@@ -28,7 +29,6 @@ def test_a_server_that_restarts_as_it_moves_gives_its_locks_back(lab, scenario):
 
     assert "version 3 locks are being reclaimed" in lab.daemon.log()
     scenario.verify()
-    lab.wait_until(lambda: all(volume.export.rival_can_lock("records") for volume in volumes))
 
 
 @pytest.mark.parametrize("flavour", ["default", "ganesha"])
@@ -52,5 +52,65 @@ def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
             lab.wait_until(lambda v=volume: v.export.locks("records"), f"{volume.name}'s lock")
 
     assert "stale" not in lab.daemon.log() and "blocked" not in lab.daemon.log()
+    assert "stranded" not in lab.daemon.log()
+    assert lab.daemon.refresh()["health"] == "ok"
     scenario.verify()
-    lab.wait_until(lambda: all(volume.export.rival_can_lock("records") for volume in volumes))
+
+
+@pytest.mark.core
+def test_a_version_3_lock_delays_a_planned_move_and_is_freed_after_an_unplanned_one(lab, scenario):
+    volume = scenario.add(options="vers=3", named=True)
+    elsewhere = scenario.add("elsewhere", "vers=3")
+    scenario.start()
+    writer, export, old = volume.writer, volume.export, volume.server.address
+
+    scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    status = lab.wait_for("data", "blocked", address=old, ready=True)
+    assert f"would strand a lock: a version 3 lock is held by python3 ({writer.pid})" in str(status)
+    scenario.arrived(volume)
+    assert lab.daemon.refresh()["health"] == "ok"
+    writer.toggle_lock()
+    assert export.rival_can_lock("records")
+    writer.toggle_lock()
+
+    scenario.move(volume, subnet="other")
+    scenario.arrived(volume)
+    lab.daemon.kill()
+    lab.run("rm -r /run/guestinit /var/lib/guestinit")
+    lab.daemon.start()
+    lab.wait_until(lambda: f"({writer.pid})" in str(scenario.status(volume)))
+    assert (scenario.status(volume)["stranded_locks"], lab.status()["health"]) == (True, "degraded")
+    assert not export.rival_can_lock("records")
+
+    writer.toggle_lock()
+    lab.wait_for("data", stranded_locks=False)
+    assert export.rival_can_lock("records")
+    writer.toggle_lock()
+    assert lab.daemon.refresh()["health"] == "ok"
+    scenario.verify(volume, elsewhere)
+
+
+def test_nothing_is_freed_under_a_lock_that_was_taken_at_another_of_the_servers_addresses(
+    lab, scenario
+):
+    server = lab.server()
+    moving = scenario.add("moving", "vers=3", server.export("/exports/moving"))
+    old, kept = server.address, server.add_address()
+    staying = scenario.add("staying", "vers=3", server.export("/exports/staying"))
+    scenario.start()
+
+    server.remove_address(old)
+    scenario.announce(moving, server.add_address())
+    scenario.arrived(moving)
+    moving.writer.toggle_lock()
+    lab.wait_until(lambda: f"({staying.writer.pid})" in str(scenario.status(moving)))
+    assert lab.wait_for("staying", address=kept, stranded_locks=False)
+
+    # This one waits for the stranded lock, and must not be left to the kernel's own retry.
+    waiter = lab.spawn("exec flock /mnt/moving/records true")
+    scenario.verify(staying)
+    waiter.wait(timeout=25)
+    assert waiter.output() == ""
+    moving.writer.toggle_lock()
+    scenario.verify(moving)

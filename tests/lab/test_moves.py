@@ -24,6 +24,7 @@ def volumes(scenario):
 
 
 def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenario, volumes):
+    lab.configure('strategy = "repoint"')
     scenario.start()
 
     for volume, subnet in zip(volumes, cycle(["main", "other"])):
@@ -46,6 +47,23 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
 
     counts = Counter(transports(lab))
     assert counts == {v.server.address: count for v, count in zip(volumes, [2, 5, 1] * 2)}
+    scenario.verify()
+
+
+@pytest.mark.core
+@pytest.mark.slow
+def test_every_version_follows_a_planned_move_and_two_unplanned_ones(lab, scenario):
+    for version in ("3", "4.0", "4.2"):
+        scenario.add(f"v{version}", f"vers={version}", named=True)
+    scenario.start()
+    for volume in scenario.volumes:
+        scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    for subnet in ("other", "main", None):
+        for volume in scenario.volumes:
+            scenario.arrived(volume)
+        for volume in scenario.volumes if subnet else ():
+            scenario.move(volume, subnet=subnet)
     scenario.verify()
 
 
@@ -72,6 +90,7 @@ def test_a_write_that_the_server_is_busy_with_survives_a_planned_move(lab, scena
     lab.configure(f'strategy = "{strategy}"')
     volume = scenario.add(options="vers=3,timeo=6000")  # the kernel will not ask again in time
     scenario.start()
+    volume.writer.toggle_lock()
     lab.run(f"fsfreeze --freeze {volume.export.on_disk()}")
     try:
         lab.wait_until(lambda: "D" in lab.run("ps -o stat= -C nfsd").stdout)
@@ -81,6 +100,7 @@ def test_a_write_that_the_server_is_busy_with_survives_a_planned_move(lab, scena
     finally:
         lab.run(f"fsfreeze --unfreeze {volume.export.on_disk()}")
     volume.writer.wait_for_progress(timeout=30)
+    volume.writer.toggle_lock()
     scenario.verify()
 
 
@@ -110,7 +130,7 @@ def test_a_planned_move_lets_a_slow_server_finish_its_calls_first(lab, scenario,
 def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
     rivalled = scenario.add("rivalled", "vers=4.1", named=True)
     scenario.start()
-    v3, _, v4 = volumes[:3]
+    v3 = volumes[0]
 
     for volume in scenario.volumes:
         volume.server.remove_address()
@@ -128,13 +148,6 @@ def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, 
     assert "Input/output error" in lab.wait_until(rivalled.writer.errors)[0]
     assert "locks may be lost, if the outage outlasted" in lab.daemon.log()
     scenario.verify(*volumes)
-
-    # A Linux server files a version 3 lock under its own old address, where no unlock finds it.
-    lab.wait_until(lambda: v4.export.rival_can_lock("records"))
-    assert not v3.export.rival_can_lock("records")
-    assert "or else never released" in lab.daemon.log()
-    v3.server.run(f"echo {v3.export.path} >/proc/fs/nfsd/unlock_filesystem")
-    assert v3.export.rival_can_lock("records")
 
 
 @pytest.mark.parametrize("options", ["vers=3", "vers=4.1"])

@@ -13,22 +13,29 @@ for query in ("pragma integrity_check", "select count(*) from rounds"):
 """
 
 
-def work_through_moves(lab, scenario, volume, kinds):
-    """Returns how many rounds each program finished."""
+def work_through_moves(lab, scenario, volume, kinds, tolerated=()):
+    """Returns how many rounds each program finished. Only the unplanned move may bring one of the
+    `tolerated` errors."""
     scenario.start(writers=False)
     running = [lab.spawn(["exec", "python3", "-SI", PROGRAMS, k, volume.mountpoint]) for k in kinds]
 
+    def rounds(program):
+        return [line for line in program.output().splitlines() if line not in tolerated]
+
     def await_progress():
         for program in running:
-            before = program.output()
-            lab.wait_until(lambda p=program, b=before: p.output() != b or not p.running())
+            before = rounds(program)
+            lab.wait_until(
+                lambda p=program, b=before: rounds(p) != b or not p.running(), "a round", 150
+            )
             assert program.running(), program.output()
 
     await_progress()
     scenario.announce(volume, volume.server.add_address())
     lab.daemon.refresh()
-    scenario.arrived(volume)
+    scenario.arrived(volume, timeout=200)
     await_progress()
+    assert all("".join(program.output().split()).isdigit() for program in running)
     scenario.move(volume)
     scenario.arrived(volume)
     await_progress()
@@ -36,14 +43,16 @@ def work_through_moves(lab, scenario, volume, kinds):
     lab.write("/tmp/stop", "")
     for program in running:
         program.wait()
-        assert program.output().split() == [*map(str, range(len(program.output().split())))]
-    return [len(program.output().split()) for program in running]
+        assert rounds(program) == [*map(str, range(len(rounds(program))))]
+    return [len(rounds(program)) for program in running]
 
 
-@pytest.mark.parametrize("version", ["4.0", "4.2"])
+@pytest.mark.parametrize("version", ["3", "4.0", pytest.param("4.2", marks=pytest.mark.core)])
 def test_sqlite_keeps_every_transaction(lab, scenario, version):
     volume = scenario.add(options=f"vers={version}", named=True)
-    (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"])
+    stranded = ("database is locked", "disk I/O error") if version == "3" else ()
+    (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"], stranded)
+    lab.wait_for("data", stranded_locks=False)
     checked = lab.run(["python3", "-SIc", CHECK_DATABASE, "/mnt/data/database"])
     assert checked.stdout.split() == ["ok", str(rounds)]
 

@@ -1,5 +1,7 @@
 """The `redirect` strategy: for IPv6, and for kernels that cannot repoint a transport."""
 
+import json
+
 ADMINISTRATORS = (
     "table inet admin { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
 )
@@ -24,7 +26,7 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
 
     lab.run("mount -t tmpfs none /sys/kernel/sunrpc")
     v4 = scenario.add_each_protocol()
-    assert lab.daemon.refresh()["health"] == "ok"
+    assert {volume["state"] for volume in lab.daemon.refresh()["volumes"]} == {"mounted"}
     scenario.write(*v4)
     lab.network.add_second()
     for volume, subnet in zip(v4, ("main", "other", "second")):
@@ -54,7 +56,7 @@ def test_its_rules_are_narrow_come_back_and_go_with_the_mount(lab, scenario):
 
     rules = lab.run("nft -a list table ip guestinit").stdout
     lab.daemon.restart()
-    lab.guestinit("refresh", check=True)
+    assert json.loads(lab.guestinit("refresh", "--json").stdout)["volumes"][0]["ready"]
     assert lab.run("nft -a list table ip guestinit").stdout == rules  # the handles show any reload
 
     lab.run(["nft", f"flush ruleset; {ADMINISTRATORS}"])

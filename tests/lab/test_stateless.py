@@ -78,7 +78,7 @@ def test_half_a_move_is_finished_even_with_every_file_lost(lab, scenario):
     volume.server.remove_address(old)
     scenario.announce(volume, new)
 
-    assert refresh(lab)["health"] == "ok"
+    assert [(v["state"], v["ready"]) for v in refresh(lab)["volumes"]] == [("mounted", True)]
     assert old not in lab.run("cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-tcp/dstaddr").stdout
     scenario.verify()
 

@@ -5,6 +5,7 @@ import time
 import pytest
 
 from tests.lab.servers import LEASE
+from tests.lab.strangers import assert_unvisited, stranger_for
 
 # Each is a name, its options and its subnet. IPv6 moves by `redirect`.
 KINDS = [
@@ -13,10 +14,6 @@ KINDS = [
     ("unreserved", "vers=4.1,noresvport", "main"),
     ("six", "vers=4.1", "ipv6"),
 ]
-COUNT_CONNECTIONS = (
-    "table inet calls { chain input { type filter hook input priority 0; "
-    "tcp flags & syn != 0 tcp dport 2049 tcp sport != 640-663 counter; }; }"
-)
 
 
 def fenced(lab):
@@ -24,19 +21,7 @@ def fenced(lab):
     return [word for word in listing.split() if word.count(".") == 3]
 
 
-def stranger_for(lab, volumes):
-    """It has the same path and the same root handle as the first of them."""
-    twin = lab.server().export(fsid=volumes[0].export.fsid)
-    twin.server.run(["nft", COUNT_CONNECTIONS])
-    return twin
-
-
-def assert_unvisited(stranger):
-    counted = stranger.server.run("nft list table inet calls; nft delete table inet calls").stdout
-    assert ("packets 0 " in counted, stranger.listdir()) == (True, []), counted
-
-
-@pytest.mark.parametrize("outage", [0, 3, 35])
+@pytest.mark.parametrize("outage", [0, pytest.param(3, marks=pytest.mark.core), 35])
 def test_a_stranger_that_takes_the_address_never_hears_from_a_writer(lab, scenario, outage):
     """The longest outage outlasts a fence that is not renewed."""
     volumes = [

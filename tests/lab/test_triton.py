@@ -71,12 +71,13 @@ def migrates_under_an_open_file(lab, vm, name):
     before = len(lab.events())
     vm.server.migrate()
     lab.wait_until(lambda: f"sleep ({holder.pid})" in lab.wait_for(name, "stale")["reason"])
-    assert (lab.events()[before:], lab.daemon.published()["health"]) == ([], "degraded")
+    assert "remounted" not in [event["kind"] for event in lab.events()[before:]]
+    assert lab.daemon.published()["health"] == "degraded"
 
     holder.kill()
     lab.wait_for(name, ready=True)
-    (event,) = lab.events()[before:]
-    assert event["kind"] == "remounted" and "new file handles" in event["why"]
+    (event,) = (event for event in lab.events()[before:] if event["kind"] == "remounted")
+    assert "new file handles" in event["why"]
     vm.takes_a_write(f"/mnt/{name}", "migrated")
 
 
@@ -121,7 +122,8 @@ def test_a_kvm_guest(lab, tmp_path):
     assert sorted(lab.mounts()) == ["/mnt/data", "/mnt/three"]
     for name, vm in vms.items():
         vm.takes_a_write(f"/mnt/{name}", "rebooted")
-    assert ["new file handles" in event["why"] for event in lab.events()[-2:]] == [True, True]
+    mounted = [event for event in lab.events() if event["kind"] == "mounted"]
+    assert ["new file handles" in event["why"] for event in mounted[-2:]] == [True, True]
 
 
 @pytest.mark.reboots
@@ -184,7 +186,7 @@ def test_on_stale_remounts_any_export_through_its_hooks_and_only_if_it_is_set(la
 
     reported.server.migrate(), hooked.server.migrate()
     assert lab.wait_until(lambda: lab.read("/tmp/started")) == "kept"
-    assert lab.wait_for("reported", "stale")["next"] == "guestinit remount reported"
+    assert "`guestinit remount reported`" in lab.wait_for("reported", "stale")["next"]
 
     lab.configure('on_stale = "remount"', "conf.d/all.toml")
     lab.daemon.refresh()

@@ -6,6 +6,7 @@ from tests.lab.inside.writer import UNSYNCED, record
 from tests.lab.waiting import LabError, wait_until
 
 PROGRAM = "/opt/lab/tests/lab/inside/writer.py"
+EVENTS = ("synced", "lock", "closed")
 
 
 class Writer:
@@ -25,7 +26,16 @@ class Writer:
         return [float(line.split()[1]) for line in self._lines() if line.startswith("synced ")]
 
     def errors(self):
-        return [line for line in self._lines() if not line.startswith(("synced ", "closed "))]
+        return [line for line in self._lines() if line.partition(" ")[0] not in EVENTS]
+
+    def lock_events(self):
+        return [line.split()[2] for line in self._lines() if line.startswith("lock ")]
+
+    def toggle_lock(self):
+        """Releases its lock, or waits to take it again."""
+        before = self.lock_events()
+        self.process.signal(signal.SIGUSR1)
+        wait_until(lambda: self.lock_events() != before, "the writer's lock")
 
     def longest_gap(self, since=0):
         """The longest time between two completed fsyncs, of which the later is after `since`."""

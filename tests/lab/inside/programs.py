@@ -9,6 +9,7 @@ import os
 import sqlite3
 import subprocess
 import sys
+import time
 
 PAGE = 4096
 
@@ -21,9 +22,20 @@ def sqlite(folder):
     database = sqlite3.connect(f"{folder}/database")
     database.execute("create table rounds (number integer primary key, page blob)")
     for number in itertools.count():
-        with database:
-            database.execute("insert into rounds values (?, ?)", (number, page(number)))
+        while not commit(database, number):
+            time.sleep(1)
         yield number
+
+
+def commit(database, number):
+    """A failure is printed, for the test to judge. One may come after the row is in."""
+    try:
+        with database:
+            database.execute("insert or replace into rounds values (?, ?)", (number, page(number)))
+    except sqlite3.OperationalError as error:
+        print(error, flush=True)
+        return False
+    return True
 
 
 def mapped(folder):

@@ -1,0 +1,89 @@
+"""`guestinit check`: has an agent that only looks rehearse a move, and says how it went."""
+
+import time
+from functools import cache
+
+from guestinit.agent import requests
+from guestinit.agent.loop import Agent
+from guestinit.errors import ConfigError, GuestinitError
+from guestinit.model import Volume, listed
+from guestinit.nfs import reach
+from guestinit.plan import Decision
+from guestinit.plan.rehearsal import Cause, Rehearsal, Trial, rehearse
+from guestinit.status.documents import FORMAT, Verification
+
+_TIMEOUT, _SOURCES_TIMEOUT = 30, 3
+_STEPS: dict[Cause, str] = {
+    "no-route": "give this guest the network that {address} is on",
+    "no-answer": "see that {address} is up, and that firewalls let this guest through",
+    "filtered-port": "let this guest through to {address}",
+    "closed-port": "see that the server listens on {address}",
+    "refused-export": "export {export} to this guest at {address}",
+    "missing-version": "turn on the mount's NFS version at {address}",
+    "another-volume": "do not announce {address}; find the address of this volume's own server",
+    "unproven": "see that {address} is the right server; if the volume is empty, put a file in it",
+    "address-taken": "remount the mount that is named, or choose another address",
+}
+
+
+def check(agent: Agent, name: str, address: str) -> Verification:
+    decision, volume, rehearsal = _rehearse(agent, name, address)
+    diagnose = cache(reach.diagnose)
+
+    def diagnosed(trial: Trial) -> Trial:
+        obstacle = diagnose(address, trial.port) if trial.cause == "no-answer" else None
+        return trial._replace(cause=obstacle.cause, detail=obstacle.detail) if obstacle else trial
+
+    trials = [*map(diagnosed, rehearsal.trials)]
+    failed = next((trial for trial in trials if trial.cause), None)
+    reason = failed.detail if failed else None
+    if failed and failed is not trials[0]:
+        neighbour = failed.mountpoint or "a mount in another namespace"
+        reason = f"{neighbour} shares its connection, and for that one, {reason}"
+
+    strategy, warnings, mount = rehearsal.action, [*rehearsal.warnings], decision.mount
+    if mount and strategy == "remount" and (holders := agent.brand.holders(mount)):
+        users = listed([*map(str, holders)])
+        has_hook = volume.hooks and volume.hooks.stop
+        warnings.append(f"{'its stop hook must end' if has_hook else 'it would wait for'} {users}")
+    step = _STEPS[failed.cause] if failed and failed.cause else None
+    return {
+        "format": FORMAT,
+        "volume": name,
+        "address": address,
+        "ok": not failed,
+        "cause": failed.cause if failed else None,
+        "reason": reason,
+        "next": step.format(address=address, export=failed.export) if step and failed else None,
+        "strategy": agent.brand.strategy(mount) if mount and strategy == "move" else strategy,
+        "files_stay_open": strategy in (None, "move"),
+        "mounts": [
+            {
+                "mountpoint": trial.mountpoint or None,
+                "export": trial.export or None,
+                "cause": trial.cause,
+                "detail": trial.detail or None,
+            }
+            for trial in trials
+        ],
+        "warnings": warnings,
+    }
+
+
+def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, Rehearsal]:
+    began = time.monotonic()
+    while time.monotonic() < began + _TIMEOUT:
+        agent.step(act=False)
+        # A source that is down must not hold up a check that has no need of it.
+        is_listed = any(volume.name == name for volume in agent.wanted.volumes)
+        is_late = is_listed and time.monotonic() >= began + _SOURCES_TIMEOUT
+        if agent.is_current() and (is_late or not agent.sources.busy()):
+            decision = requests.decision_on(agent, name)
+            if decision.volume is None:
+                raise ConfigError(f"{name} cannot be checked: {decision.reason}")
+            rehearsal = rehearse(agent.wanted, agent.observed, decision.volume, address)
+            if rehearsal.trials:
+                return decision, decision.volume, rehearsal
+            agent.also_ask(rehearsal.questions)
+        agent.wait(time.monotonic() + 0.5)
+    raise GuestinitError(f"the check of {name} did not end within {_TIMEOUT} s; try it again")

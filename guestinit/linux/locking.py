@@ -1,0 +1,223 @@
+"""Takes version 3 locks through a move. docs/locks.md gives the reasons.
+
+A server files a lock under the address at which it was asked for. Once the mount has left that
+address the lock is stranded: its holder can neither change nor release it. The server frees it
+only on hearing that the guest has restarted, and then frees all the guest's locks.
+"""
+
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Optional
+
+from guestinit.errors import GuestinitError, LockedError
+from guestinit.linux import evidence, hold, holders, nfsfs, sockets
+from guestinit.linux.nfsfs import Lock
+from guestinit.model import Mount, Move, listed
+from guestinit.nfs import locks
+from guestinit.nfs.dialect import GoneError
+from guestinit.nfs.rpc import Connection, SilentError
+from guestinit.nfs.v3 import Version3
+from guestinit.runtime import child
+from guestinit.runtime.store import Store, read_text
+
+_FILE = "locks.json"
+_STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
+_SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
+
+
+class _Stored(NamedTuple):
+    filed: dict[str, frozenset[str]]  # by a mount's first address: where it may have locks
+
+
+class Locking:
+    def __init__(self, root: Path, store: Store) -> None:
+        self._root = root
+        self._store = store
+        self._filed = (store.read(_FILE, _Stored) or _Stored({})).filed
+        self._noting, self._clearing = threading.Lock(), threading.Lock()
+        self._seen: tuple[float, set[Lock]] = -math.inf, set()
+
+    def held(self, mounts: Iterable[Mount]) -> set[Lock]:
+        devices = {mount.device for mount in mounts}
+        found = nfsfs.parse_locks(read_text(self._root / "proc/locks") if devices else "")
+        return {lock for lock in found if lock.device in devices}
+
+    def lasting(self, mounts: Sequence[Mount]) -> dict[str, str]:
+        """A program whose locks come and go may be caught between two, so it is left out."""
+        (then, before), now = self._seen, self.held(_locking(mounts))
+        self._seen = time.monotonic(), now
+        lasting = now & before if time.monotonic() < then + _RECENT else now
+        return {
+            device: self._whose([lock for lock in lasting if lock.device == device])
+            for device in {lock.device for lock in lasting}
+        }
+
+    def stranded(self, mounts: Sequence[Mount]) -> frozenset[str]:
+        """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
+        mounts = _locking(mounts)
+        with self._noting:
+            firsts = {mount.first_address for mount in mounts}
+            self._filed = {first: at for first, at in self._filed.items() if first in firsts}
+        moved = [mount for mount in mounts if self._filed_under(mount) != {mount.address}]
+        devices = frozenset(mount.device for mount in moved if self._has_locked(mount))
+        for mount in (mount for mount in moved if mount.device not in devices):
+            self._note(mount, {mount.address}, save=False)  # a command that only looks comes here
+        return devices
+
+    @contextmanager
+    def moving(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> Iterator[None]:
+        """Raises LockedError unless the planned ones can be made with no lock held."""
+        users = [(m, move) for move in moves for m in _locking(move.mounts) if self._has_locked(m)]
+        planned = [mount for mount, move in users if move.planned]
+        for mount, _ in users:
+            self._note(mount, {*self._filed_under(mount), mount.address})
+        with ExitStack() as stack:
+            if planned:
+                try:
+                    stack.enter_context(self._cleared(planned, mounts))
+                except LockedError:
+                    raise
+                except GuestinitError:  # with no way to hold calls, a look will have to do
+                    self._require_none(self.held(planned))
+            yield
+            for mount, move in users:
+                if move.planned and not self.held([mount]):
+                    self._note(mount, {move.address})
+
+    def free(self, mount: Mount, mounts: Sequence[Mount]) -> None:
+        with self._cleared([mount], mounts):
+            self._note(mount, {mount.address})
+
+    def reclaim(self, mount: Mount, root: bytes) -> bool:
+        """A server that has restarted tells our statd, which knows only its first address and
+        ignores the news. True if it is in its grace period, and the kernel has been told."""
+        if not self.held(_locking([mount])):
+            return False
+        if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
+            self._announce_restart_of(mount)
+            self._note(mount, {mount.address})
+        return is_restarted
+
+    def save(self) -> None:
+        with self._noting:
+            self._store.write(_FILE, _Stored(self._filed))
+
+    @contextmanager
+    def _cleared(self, chosen: Sequence[Mount], mounts: Sequence[Mount]) -> Iterator[None]:
+        """Yields once their servers have no lock of ours, and lets none be taken until it ends."""
+        servers = {mount.address: mount for mount in chosen}
+        mounts = [*chosen, *_locking(mounts)]
+        services = {at: (locks.lock_manager(at), locks.statd(at)) for at in servers}
+        # A server may have several addresses, and would free the locks taken at any of them.
+        locked = {lock.device for lock in self.held(mounts)}
+        others = {m.address: m for m in mounts if m.device in locked and m.address not in servers}
+        apart = {
+            address
+            for address, other in others.items()
+            if all(_is_another_server(other, servers[at], *services[at]) for at in servers)
+        }
+        near = [mount for mount in mounts if mount.address not in apart]
+        self._require_none(self.held(m for m in near if m.address not in servers))
+
+        ports = {manager.port for manager, _ in services.values()}
+        targets = [mount._replace(port=port) for mount in near for port in ports]
+
+        def settle() -> None:
+            for manager, _ in services.values():
+                manager.call()  # answered after the calls that got past the hold
+            time.sleep(_SETTLE)
+
+        with self._clearing, self._caught_unlocked(near, targets, settle):
+            # Whoever waits for a lock, or has not yet heard that it got one, now asks again.
+            for mount in {mount.first_address: mount for mount in chosen}.values():
+                self._announce_restart_of(mount)
+            settle()
+            self._require_none(self.held(near))
+            for mount in servers.values():
+                self._announce_our_restart(mount, services[mount.address][1])
+            settle()
+            yield
+
+    @contextmanager
+    def _caught_unlocked(
+        self, mounts: Sequence[Mount], targets: Sequence[Mount], settle: Callable[[], None]
+    ) -> Iterator[None]:
+        """A busy program is without a lock for a millisecond. Slowing its calls stretches that."""
+        deadline = time.monotonic() + _SLOWED_FOR
+        with hold.calls("slow", targets, _SLOWED_FOR + 1, every_other=True):
+            while True:
+                if not (held := self.held(mounts)):
+                    with hold.calls("locks", targets, _LAPSES_AFTER):
+                        settle()
+                        if not (held := self.held(mounts)):
+                            yield
+                            return
+                if time.monotonic() > deadline:
+                    raise LockedError(self._whose(held))
+                time.sleep(0.02)
+
+    def _announce_restart_of(self, mount: Mount) -> None:
+        locks.announce_restart(locks.statd("127.0.0.1"), self._statd_name(mount) or mount.address)
+
+    def _announce_our_restart(self, mount: Mount, statd: locks.Service) -> None:
+        """By address, since another guest may have our host name."""
+        ours = map(sockets.source_for, {*self._filed_under(mount), mount.address})
+        statd.call()
+        try:
+            for address in set(filter(None, ours)):
+                locks.announce_restart(statd, address)
+        except SilentError:
+            time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
+            raise
+
+    def _require_none(self, held: Collection[Lock]) -> None:
+        if held:
+            raise LockedError(self._whose(held))
+
+    def _whose(self, held: Collection[Lock]) -> str:
+        pids = sorted({lock.pid for lock in held if lock.pid > 0})
+        names = listed([str(holders.holder(self._root / f"proc/{pid}")) for pid in pids])
+        return f"a version 3 lock is held{names and ' by '}{names}"
+
+    def _has_locked(self, mount: Mount) -> bool:
+        return bool(self._statd_name(mount) or self.held([mount]))
+
+    def _statd_name(self, mount: Mount) -> Optional[str]:
+        """From the first lock on, statd has a file for the server, under the name that it had."""
+        records = (file for folder in _STATD_FOLDERS for file in (self._root / folder).glob("*"))
+        return next((r.name for r in records if mount.first_address in read_text(r).split()), None)
+
+    def _filed_under(self, mount: Mount) -> frozenset[str]:
+        return self._filed.get(mount.first_address, frozenset([mount.first_address]))
+
+    def _note(self, mount: Mount, addresses: Iterable[str], save: bool = True) -> None:
+        with self._noting:
+            self._filed = {**self._filed, mount.first_address: frozenset(addresses)}
+        if save:
+            self.save()
+
+
+def _locking(mounts: Iterable[Mount]) -> list[Mount]:
+    return [mount for mount in mounts if mount.version == 3 and not mount.local_locks]
+
+
+def _is_another_server(
+    other: Mount, mount: Mount, manager: locks.Service, statd: locks.Service
+) -> bool:
+    """It is if its lock services have other ports, or it does not know our volume."""
+    with suppress(GuestinitError):
+        ports = locks.lock_manager(other.address).port, locks.statd(other.address).port
+        if ports != (manager.port, statd.port) and (":" in other.address) == (":" in mount.address):
+            return True
+        root = child.call(f"reaching {mount.mountpoint}", _TIMEOUT, evidence.describe, mount)
+        with closing(Connection(other.address, other.port, _TIMEOUT)) as connection:
+            try:
+                if root:
+                    Version3(connection).attributes(root.handle)
+            except GoneError:
+                return True
+    return False

@@ -1,0 +1,173 @@
+"""Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
+
+import errno
+import os
+import shutil
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from pathlib import Path
+
+from guestinit.errors import GuestinitError
+from guestinit.linux import hold, nfsfs, redirect, sockets
+from guestinit.linux.locking import Locking
+from guestinit.linux.repoint import resend, sunrpc
+from guestinit.linux.repoint.repointer import Repointer
+from guestinit.linux.stalls import Stalls
+from guestinit.model import Mount, Move
+from guestinit.runtime import child, jobs
+from guestinit.runtime.store import Store
+
+_REDIRECTED = "redirected from "
+_CONFIRM_TIMEOUT = 4
+# The server refuses squashed root, or the mountpoint is hidden: neither says that I/O fails.
+_ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
+
+
+class Mover:
+    def __init__(self, root: Path, store: Store, stalls: Stalls) -> None:
+        self.repointer, self.redirects = Repointer(root, store), redirect.Redirects()
+        self.locking = Locking(root, store)
+        self.has_nft = bool(shutil.which("nft", path=child.search_path()))
+        self.can_redirect = redirect.is_installed()
+        self._root = root
+        self._stalls = stalls
+
+    def place(self, mounts: Sequence[Mount], strategy: str) -> tuple[Mount, ...]:
+        """Gives the kernel's mounts their groups, and the addresses that they really reach."""
+        repointable: dict[tuple[str, str], Mount] = {}
+        if strategy in ("auto", "repoint") and self.repointer.is_supported():
+            grouped = self.repointer.group([m for m in mounts if ":" not in m.address])
+            repointable = {(mount.device, mount.mountpoint): mount for mount in grouped}
+        rules = self._rules()
+        can_redirect = strategy in ("auto", "redirect") and self.can_redirect
+        # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
+        # after a repoint no delegation could be recalled.
+        called_back = {mount.address for mount in mounts if mount.minor_version and can_redirect}
+        called_back -= {m.address for m in repointable.values() if m.group != m.first_address}
+        called_back -= {m.address for m in repointable.values() if m.torn}
+
+        def placed(mount: Mount) -> Mount:
+            rule, other = (
+                rules.get(mount.address),
+                repointable.get((mount.device, mount.mountpoint)),
+            )
+            is_preferred = rule or mount.address in called_back
+            # A redirect needs a route to the address that the kernel believes in.
+            if other and not (is_preferred and sockets.source_for(mount.address)):
+                return other._replace(address=rule.target, torn=True) if rule else other
+            redirected = mount._replace(group=_REDIRECTED + mount.address)
+            if rule:
+                return redirected._replace(address=rule.target, torn=rule.unconfirmed)
+            return redirected if can_redirect else mount
+
+        return tuple(map(placed, mounts))
+
+    def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
+        """`mounts` are all that there are, as `place` gave them."""
+        redirected, repointed = self._divide(moves)
+        working = [mount for move in moves if move.planned for mount in move.mounts]
+        holding = hold.held(working, partial(self._traffic, working))
+        with (
+            self.locking.moving(moves, mounts),
+            holding if working and self.has_nft else nullcontext(False) as is_held,
+        ):
+            if repointed:
+                self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
+            if redirected:
+                self.redirects.point(redirected)
+        await_io(moves)
+        self.repointer.confirm(repointed)
+        if redirected:
+            self.redirects.confirm(redirected)
+        for move in (move for move in moves if move.planned):
+            jobs.submit(partial(self._recover_replies, move))
+
+    def reconnect(self, mount: Mount) -> None:
+        sockets.drop_nfs([(_redirected_from(mount) or mount.address, mount.port)])
+
+    def tidy(self) -> None:
+        self.repointer.save()
+        self.locking.save()
+        mounts = self._kernels()
+        if self._rules():
+            self.redirects.keep_only({mount.address for mount in mounts})
+        in_use = {(mount.address, mount.port) for mount in mounts}
+        if in_use:
+            sockets.drop_orphans(in_use)
+        # A move that was killed, and whose record is lost, may have left a socket behind.
+        sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
+
+    def _divide(self, moves: Sequence[Move]) -> tuple[dict[str, Move], list[Move]]:
+        """The redirects by original address, and the repoints."""
+        mounts, redirected, repointed = self._kernels(), {}, []
+        believed = {m.device: m.address for m in mounts if m.mountpoint}
+        for move in moves:
+            original = believed.get(move.mounts[0].device, move.mounts[0].address)
+            if _redirected_from(move.mounts[0]):
+                redirected[original] = move
+            elif move.address == original or move.address not in self._rules():
+                members = (
+                    m._replace(address=believed.get(m.device, m.address)) for m in move.mounts
+                )
+                repointed.append(move._replace(mounts=tuple(members)))
+            # Repointed there, it would be caught by another server's redirect.
+            elif {m.device for m in mounts if m.address == original} <= _devices(move):
+                redirected[original] = move
+            else:
+                raise GuestinitError(f"another server's mounts are redirected from {move.address}")
+        return redirected, repointed
+
+    def _traffic(self, mounts: Sequence[Mount]) -> hold.Traffic:
+        # Mounts of one client show the same transports, which must count once.
+        clients = {
+            (m.first_address, m.version, m.minor_version): m.mountpoint
+            for m in mounts
+            if m.mountpoint
+        }
+        counters = self._stalls.counters(set(clients.values()))
+        believed = {_redirected_from(mount) or mount.address for mount in mounts}
+        pending = sunrpc.pending(self._root / sunrpc.SWITCHES, believed)
+        return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
+
+    def _recover_replies(self, move: Move) -> None:
+        # Version 4 answers a copy, with an order to wait that nothing can cut short.
+        mounts = [m for m in self._kernels() if m.device in _devices(move) and m.version == 3]
+        if mounts:
+            counters = partial(self._stalls.counters, {mount.mountpoint for mount in mounts})
+            resend.recover(counters, partial(self.reconnect, mounts[0]))
+
+    def _kernels(self) -> Sequence[Mount]:
+        return nfsfs.read_tables(self._root).mounts
+
+    def _rules(self) -> Mapping[str, redirect.Rule]:
+        # Asking would load the module into a kernel that has never had a rule.
+        in_use = (self._root / "sys/module/nft_nat").exists() or self.redirects.subscription
+        return self.redirects.rules() if self.can_redirect and in_use else {}
+
+
+def strategy(mount: Mount) -> str:
+    return "redirect" if _redirected_from(mount) else "repoint" if mount.group else "remount"
+
+
+def _redirected_from(mount: Mount) -> str:
+    """The address that the kernel believes in, or "" for a mount that moves by repointing."""
+    return mount.group.partition(_REDIRECTED)[2]
+
+
+def _devices(move: Move) -> set[str]:
+    return {mount.device for mount in move.mounts}
+
+
+def await_io(moves: Sequence[Move]) -> None:
+    paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
+    child.call(f"I/O on {paths[0]}", _CONFIRM_TIMEOUT, _touch, paths)
+
+
+def _touch(paths: Sequence[str]) -> None:
+    for path in paths:
+        try:
+            os.statvfs(path)  # never comes from a cache
+        except OSError as error:
+            if error.errno not in _ANSWERS:
+                raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None

@@ -1,0 +1,149 @@
+"""What would happen if an address were announced for a volume: `guestinit check`."""
+
+from collections.abc import Iterator
+from typing import Literal, NamedTuple, Optional
+
+from guestinit.model import (
+    PIN,
+    Candidate,
+    Candidates,
+    Finding,
+    Mount,
+    Question,
+    Verdict,
+    Volume,
+    Wanted,
+)
+from guestinit.plan.data import Observed
+from guestinit.plan.facts import Facts, export_question, where
+
+Cause = Literal[
+    "no-route",
+    "no-answer",
+    "filtered-port",
+    "closed-port",
+    "refused-export",
+    "missing-version",
+    "another-volume",
+    "unproven",
+    "address-taken",
+]
+
+
+class Trial(NamedTuple):
+    """How one mount, or a volume that is not mounted, fares at the address."""
+
+    mountpoint: str
+    export: str
+    port: int
+    cause: Optional[Cause] = None
+    detail: str = ""
+    has_new_handles: bool = False
+
+
+class Rehearsal(NamedTuple):
+    questions: tuple[Question, ...]
+    trials: tuple[Trial, ...] = ()  # the volume's own first; none until every answer is in
+    action: Optional[Literal["mount", "move", "remount"]] = None  # None if it is there already
+    warnings: tuple[str, ...] = ()
+
+
+def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -> Rehearsal:
+    # Volumes that are listed alike would be announced together.
+    alike = (v.name for v in wanted.volumes if v == volume or v.host == volume.host)
+    announced = dict.fromkeys(alike, Candidates((Candidate(address, "check"),)))
+    facts = Facts(wanted, observed._replace(candidates={**observed.candidates, **announced}))
+    mount = facts.mount_at.get(volume.mountpoint)
+    if mount is None or mount.export != volume.export:
+        trial = _try_export(facts, volume, address)
+        trials = (_unless_taken(facts, trial, address, None),) if trial else ()
+        return Rehearsal(tuple(facts.questions), trials, "mount")
+
+    is_live = bool(mount.group) and (":" in address) == (":" in mount.address)
+    others = [m for m in facts.groups[mount.group].values() if is_live and m != mount]
+    own, *rest = tried = [_try_mount(facts, each, address) for each in (mount, *others)]
+    if own is None or None in tried:
+        return Rehearsal(tuple(facts.questions))
+    action: Optional[Literal["move", "remount"]] = "move" if address != mount.address else None
+    if own.has_new_handles or (action and not is_live):
+        action, own = "remount", _unless_taken(facts, own, address, mount)
+    warnings = tuple(_warnings(facts, volume, mount, address, action))
+    return Rehearsal(tuple(facts.questions), (own, *filter(None, rest)), action, warnings)
+
+
+def _try_export(facts: Facts, volume: Volume, address: str) -> Optional[Trial]:
+    if (found := facts.ask_about_export(volume, address)) is None:
+        return None
+    trial = Trial(volume.mountpoint, volume.export, volume.port)
+    is_renewed = found.verdict is Verdict.DIFFERENT and facts.accepts_new_handles(volume, address)
+    is_known = found.verdict.is_acceptable and not found.detail  # or has never been seen
+    return trial if found.offer and (is_known or is_renewed) else _failed(trial, found)
+
+
+def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
+    """A server refuses the handles of an export that it will not give us, as it does another
+    volume's. Only asking for the export by its path tells the two apart."""
+    volume, trial = facts.volume_of(mount), Trial(mount.mountpoint, mount.export, mount.port)
+    proof = export = facts.ask_about_mount(mount, address)
+    if volume:
+        question = export_question(volume, address, ())
+        export = facts.ask(question._replace(versions=(mount.version,)))
+    elif mount.mountpoint:
+        export = facts.ask(Question(address, mount.port, "", mount.export, (mount.version,)))
+    if proof is None or export is None:
+        return None
+    if proof.verdict is Verdict.SILENT or proof.lacks_version:
+        return _failed(trial, proof)
+    # Somebody else's mount may be of a folder that cannot be mounted by itself.
+    if export.verdict in (Verdict.REFUSED, Verdict.SILENT) and (
+        volume or not proof.verdict.is_acceptable
+    ):
+        return _failed(trial, export)
+    if proof.verdict is Verdict.DIFFERENT and volume and facts.accepts_new_handles(volume, address):
+        return trial._replace(has_new_handles=True)
+    is_enough = proof.verdict is Verdict.SAME if mount.mountpoint else proof.verdict.is_acceptable
+    return trial if is_enough else _failed(trial, proof)
+
+
+def _failed(trial: Trial, finding: Finding) -> Trial:
+    causes: dict[Verdict, Cause] = {
+        Verdict.SILENT: "no-answer",
+        Verdict.REFUSED: "missing-version" if finding.lacks_version else "refused-export",
+        Verdict.DIFFERENT: "another-volume",
+    }
+    cause = causes.get(finding.verdict, "unproven") if finding.is_checked else "unproven"
+    return trial._replace(cause=cause, detail=finding.detail)
+
+
+def _unless_taken(facts: Facts, trial: Trial, address: str, replacing: Optional[Mount]) -> Trial:
+    filed = facts.filed_under.get(address, [])
+    rival = next((m for m in filed if not replacing or m.device != replacing.device), None)
+    if trial.cause or not rival:
+        return trial
+    detail = f"the kernel still files {where(rival)} under that address"
+    return trial._replace(cause="address-taken", detail=detail)
+
+
+def _warnings(
+    facts: Facts, volume: Volume, mount: Mount, address: str, action: Optional[str]
+) -> Iterator[str]:
+    """What would delay the move, or be left behind by it."""
+    if action is None:
+        return
+    group = facts.groups[mount.group].values() if action == "move" else [mount]
+    for each in filter(None, map(facts.volume_of, group)):
+        if facts.is_paused(each.name):
+            yield f"{each.name} is paused, so the move would wait for `guestinit resume`"
+    if volume.origin == PIN and volume.host != address:
+        yield f"{volume.name} is pinned, so the move would wait for `guestinit unpin {volume.name}`"
+    if action == "move":
+        for anchor in facts.anchors(volume, mount):
+            yield f"{anchor.name} shares the connection, so {anchor.origin} must move it too"
+        for held in dict.fromkeys(facts.observed.table.locked.get(m.device) for m in group):
+            if held:
+                yield f"the move would wait for as long as {held}"
+    devices = {member.device for member in group}
+    for other in facts.observed.table.nfs:
+        follows = (listed := facts.volume_of(other)) and facts.lists(listed, address)
+        if other.address == mount.address != address and not (other.device in devices or follows):
+            yield f"{where(other)} would stay at {mount.address}"

@@ -1,0 +1,40 @@
+"""`make test-kernels`: the tests marked `core`, on each kernel and against each server."""
+
+import argparse
+import os
+import subprocess
+import sys
+from pathlib import Path
+from xml.etree import ElementTree
+
+SUITES = ["bullseye", "bookworm", "trixie", "trixie-backports"]
+SERVERS = ["default", "ganesha"]
+RESULTS = Path("build/kernels")
+
+
+def run(suite, server, more):
+    """Returns pytest's exit code, and a row of the table."""
+    report = RESULTS / f"{suite}-{server}.xml"
+    report.unlink(missing_ok=True)
+    command = [sys.executable, "-m", "pytest", "-m", "core", "-v", "--instafail", *more]
+    chosen = {"GUESTINIT_LAB_SUITE": suite, "GUESTINIT_LAB_SERVER": server}
+    code = subprocess.run([*command, f"--junitxml={report}"], env=os.environ | chosen).returncode
+    results = ElementTree.parse(report)
+    cases = [*results.iter("testcase")]
+    passed = sum(not {"failure", "error", "skipped"} & {e.tag for e in case} for case in cases)
+    kernel = next((found.get("value") for found in results.iter("property")), "did not boot")
+    return code, f"| {suite} | {kernel} | {server} | {passed} of {len(cases)} |"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--suites", nargs="+", default=SUITES)
+    parser.add_argument("--servers", nargs="+", choices=SERVERS, default=SERVERS)
+    options, more = parser.parse_known_args()
+    codes, rows = zip(*(run(a, b, more) for a in options.suites for b in options.servers))
+    print("| Suite | Kernel | Server | Passed |", "| --- | --- | --- | --- |", *rows, sep="\n")
+    return max(codes)
+
+
+if __name__ == "__main__":
+    sys.exit(main())
