@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import NamedTuple, Optional, TypedDict
+from typing import Literal, NamedTuple, Optional, TypedDict
 
 NFS_PORT = 2049
 PORTMAPPER_PORT = 111
@@ -20,6 +20,9 @@ LOCAL = "local"
 PIN = "pin"
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
+
+# When a busy volume gets a relay: never, once its address has gone, or for any move.
+Relaying = Literal["never", "in need", "always"]
 
 User = tuple[int, int]  # a uid and a gid
 ROOT_USER = (0, 0)
@@ -175,6 +178,7 @@ class Mount(NamedTuple):
     noresvport: bool = False  # it connects from any port, as other programs do
     minor_version: int = 0
     local_locks: bool = False  # its server never hears of them
+    is_relayed: bool = False  # from `first_address`, which the kernel still believes in
 
 
 class MountTable(NamedTuple):

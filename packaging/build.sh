@@ -36,7 +36,7 @@ deb() {
     tar -xf "$input"
     cd "$name"
     cp -r "$here/debian" .
-    for service in guestinit guestinit-boot; do
+    for service in guestinit guestinit-boot guestinit-relay; do
         # Under systemd, these functions hand a script's job to the unit.
         sed '/^### END INIT INFO/a . /lib/lsb/init-functions' brands/kvm/sysvinit/$service \
             >debian/guestinit.$service.init

@@ -4,6 +4,9 @@
 It needs one writable export whose server has two addresses. It mounts that on a scratch
 directory, with a configuration of its own, so it reads no metadata and leaves a running daemon and
 its volumes alone. It writes one small file to the export and removes it again.
+
+With --relay the zone takes the first address onto its loopback for a moment. So no other mount may
+be using that address.
 """
 
 import argparse
@@ -75,6 +78,22 @@ class Trial:
         self.arrives(self.first)
         expect(started.exists(), "the start hook did not run")
 
+    def relay(self):
+        """a file stays open through the relay, which ends once it is closed"""
+        with self.file.open("r+") as file:
+            self.want(self.second, "relay")
+            volume = self.refresh()
+            expect(
+                volume["relayed_from"] == self.first, f"it is {volume['state']}: {volume['reason']}"
+            )
+            file.write(self.folder.name)
+            file.flush()
+            os.fsync(file.fileno())
+        self.arrives(self.second)
+        expect(not self.guestinit("relay", "--list").strip(), "the relay is still there")
+        self.want(self.first)
+        self.arrives(self.first)
+
     def locks(self):
         """a file on the volume can be locked"""
         with self.file.open("r+") as file:
@@ -94,17 +113,18 @@ class Trial:
             # In children, since the server may be dead.
             for command in (["rm", "-f", self.file], ["umount", self.mountpoint]):
                 subprocess.run(command, timeout=60)
+        print(self.guestinit("relay", "--list"), end="")
         shutil.rmtree(self.folder)
         self.mountpoint.rmdir()
 
     def source(self, address):
         return f"{bracketed(address)}:{self.export}"
 
-    def want(self, address, **hooks):
+    def want(self, address, strategy="auto", **hooks):
         folders = {f"{name}_dir": str(self.folder / name) for name in ("run", "state")}
         volume = {"nfsvolume": self.source(address), "mountpoint": str(self.mountpoint), **hooks}
         tables = {
-            "": {"brand": self.brand, **folders},
+            "": {"brand": self.brand, "strategy": strategy, **folders},
             "[metadata]": {"transport": "none"},
             "[[volume]]": {"name": "selfcheck", **volume},
         }
@@ -142,6 +162,7 @@ def main():
     parser.add_argument("nfsvolume", help="ADDRESS:/PATH")
     parser.add_argument("second", help="another address of the same server")
     parser.add_argument("--dead", action="store_true", help="also ask for the first to be removed")
+    parser.add_argument("--relay", action="store_true", help="also try the relay")
     parser.add_argument("--brand", default="auto", help="default: auto")
     arguments = parser.parse_args()
     first, found, path = arguments.nfsvolume.partition(":/")
@@ -154,6 +175,7 @@ def main():
     print(*os.uname())
     trial = Trial(arguments.brand, "/" + path.strip("/"), first, second)
     steps = [trial.boot, trial.adoption, trial.idle_move, trial.busy_move, trial.hooked_move]
+    steps += [trial.relay] if arguments.relay else []
     steps += [trial.dead_move, trial.locks] if arguments.dead else [trial.locks]
     status = 0
     try:

@@ -81,4 +81,34 @@
       </common_name>
     </template>
   </service>
+
+  <!-- The daemon enables and disables it. It depends on nothing that a restart could reach. -->
+  <service name="site/guestinit-relay" type="service" version="1">
+    <create_default_instance enabled="false"/>
+    <single_instance/>
+
+    <dependency name="system" grouping="require_all" restart_on="none" type="service">
+      <service_fmri value="svc:/system/filesystem/local:default"/>
+    </dependency>
+
+    <!-- At shutdown it stops after the volumes are unmounted. -->
+    <dependent name="guestinit-relay_boot" grouping="optional_all" restart_on="none">
+      <service_fmri value="svc:/site/guestinit-boot"/>
+    </dependent>
+
+    <exec_method type="method" name="start" timeout_seconds="0"
+        exec="/opt/local/lib/svc/method/guestinit relay"/>
+    <exec_method type="method" name="stop" timeout_seconds="15" exec=":kill"/>
+
+    <property_group name="startd" type="framework">
+      <propval name="duration" type="astring" value="child"/>
+      <propval name="ignore_error" type="astring" value="core,signal"/>
+    </property_group>
+
+    <template>
+      <common_name>
+        <loctext xml:lang="C">Relay a moved NFS volume's old address</loctext>
+      </common_name>
+    </template>
+  </service>
 </service_bundle>

@@ -53,9 +53,12 @@ case "${1:-}" in
             svccfg delete "svc:/$service"
         fi
     done
-    rm -f $METHOD $MANIFEST
-    # This gives vfstab back to the platform.
+    # This gives vfstab back to the platform, and stops the relay unless a mount needs it.
     guestinit clean
+    if [ -z "$(guestinit relay --list)" ] && svcs svc:/site/guestinit-relay >/dev/null 2>&1; then
+        svccfg delete svc:/site/guestinit-relay
+    fi
+    rm -f $METHOD $MANIFEST
     ;;
 *)
     echo "Usage: $0 [--image | --remove]" >&2

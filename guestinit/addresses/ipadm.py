@@ -24,11 +24,10 @@ from guestinit.addresses.model import (
     Placed,
 )
 from guestinit.errors import GuestinitError
-from guestinit.runtime import child
+from guestinit.illumos.ipadm import run, show
 
 _OURS = re.compile(r"guestinit([0-9]{1,3})(e?)")
 _CONNECTION = re.compile(r"^\s*(\S+)\.\d+\s+(\S+)\.\d+\s.*\b(ESTABLISHED|SYN_SENT)\b", re.MULTILINE)
-_TIMEOUT = 10
 _DETECTION_TIME = 5
 
 
@@ -36,7 +35,7 @@ class Ipadm(Backend):
     def observe(self) -> Network:
         links = (
             Link(name, up=state not in ("failed", "offline"), loopback=name.startswith("lo"))
-            for name, state in _show("show-if", "ifname,state")
+            for name, state in show("show-if", "ifname,state")
             if state != "disabled"
         )
         return Network(tuple(links), tuple(assigned for assigned, _ in _addresses()))
@@ -52,7 +51,7 @@ class Ipadm(Backend):
         """Nothing here can end the NFS client's connection, so it has to close by itself."""
         if not leaving or not servers:
             return {}
-        uses = {match[:2] for match in _CONNECTION.findall(_run("netstat", "-n", "-P", "tcp"))}
+        uses = {match[:2] for match in _CONNECTION.findall(run("netstat", "-n", "-P", "tcp"))}
         uses |= {
             (ways.present_source(server), str(server))
             for server in servers
@@ -90,7 +89,7 @@ class Ipadm(Backend):
         failures = {}
         for held in batch:
             try:
-                _run("ipadm", "delete-addr", _name(held))
+                run("ipadm", "delete-addr", _name(held))
             except GuestinitError as error:
                 failures[held.address.ip] = Failure(str(error))
         return failures
@@ -99,14 +98,14 @@ class Ipadm(Backend):
 def _create(network: Network, placed: Placed) -> None:
     """It stays down until it is complete, so that one left by a kill can be recognised."""
     if held := network.ours(placed.address.ip):
-        _run("ipadm", "delete-addr", _name(held))
+        run("ipadm", "delete-addr", _name(held))
     name = _name(Assigned(placed.address, placed.link, Mark(placed.slot, placed.kind)))
-    _run("ipadm", "create-addr", "-t", "-T", "static", "-d", "-a", str(placed.address), name)
+    run("ipadm", "create-addr", "-t", "-T", "static", "-d", "-a", str(placed.address), name)
     # illumos starts its own connections from any address of a subnet that is not deprecated.
     if any(not a.mark and placed.address.ip in a.address.network for a in network.addresses):
-        _run("ipadm", "set-addrprop", "-t", "-p", "deprecated=on", name)
+        run("ipadm", "set-addrprop", "-t", "-p", "deprecated=on", name)
     try:
-        _run("ipadm", "up-addr", "-t", name)
+        run("ipadm", "up-addr", "-t", name)
     except GuestinitError as error:
         if "Duplicate address" not in str(error):  # its state will say so
             raise
@@ -118,7 +117,7 @@ def _name(held: Assigned) -> str:
 
 
 def _addresses() -> Iterator[tuple[Assigned, str]]:
-    for name, state, text in _show("show-addr", "addrobj,state,addr"):
+    for name, state, text in show("show-addr", "addrobj,state,addr"):
         link, _, label = name.partition("/")
         ours = _OURS.fullmatch(label)
         finished = state in ("ok", "inaccessible")
@@ -126,17 +125,3 @@ def _addresses() -> Iterator[tuple[Assigned, str]]:
         with contextlib.suppress(ValueError):  # "?" stands for a lease that has not come yet
             address = ipaddress.ip_interface(re.sub(r"%[^/]*|->.*", "", text))
             yield Assigned(address, link, mark), state
-
-
-def _show(command: str, columns: str) -> Iterator[list[str]]:
-    for line in _run("ipadm", command, "-p", "-o", columns).splitlines():
-        fields = [re.sub(r"\\(.)", r"\1", field) for field in re.split(r"(?<!\\):", line)]
-        if len(fields) == len(columns.split(",")):
-            yield fields
-
-
-def _run(*argv: str) -> str:
-    result = child.run(argv, _TIMEOUT, argv[0])
-    if result.status:
-        raise GuestinitError(" ".join(result.output.split()) or f"{argv[0]} failed")
-    return result.output

@@ -71,7 +71,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
 
 
 def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, Rehearsal]:
-    began = time.monotonic()
+    began, holders = time.monotonic(), cache(agent.brand.holders)
     while time.monotonic() < began + _TIMEOUT:
         agent.step(act=False)
         # A source that is down must not hold up a check that has no need of it.
@@ -81,7 +81,10 @@ def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, 
             decision = requests.decision_on(agent, name)
             if decision.volume is None:
                 raise ConfigError(f"{name} cannot be checked: {decision.reason}")
-            rehearsal = rehearse(agent.wanted, agent.observed, decision.volume, address)
+            mount, observed = decision.mount, agent.observed
+            if mount and observed.relaying != "never":
+                observed = observed._replace(busy={mount.mountpoint: bool(holders(mount))})
+            rehearsal = rehearse(agent.wanted, observed, decision.volume, address)
             if rehearsal.trials:
                 return decision, decision.volume, rehearsal
             agent.also_ask(rehearsal.questions)

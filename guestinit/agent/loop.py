@@ -34,6 +34,7 @@ from guestinit.volumes.identities import Identities
 from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.upkeep import Upkeep
+from guestinit.volumes.users import Users
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
 _LOCK_POLL = 2  # seconds
@@ -53,6 +54,7 @@ class Agent:
         self.prober = Prober(brand, self.identities, jobs, self._reconnected)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
+        self.users = Users(brand, jobs)
         self.fencer = Fencer(brand, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
@@ -86,7 +88,7 @@ class Agent:
                     changed = True
             self.fencer.keep(self.plan.fences, self.dispatcher.moves())
         self.floating.start(floating.inputs(self.sources, self._table), act)
-        self.prober.ask()
+        self.prober.ask(act)
         if act and changed:
             self._keep_house()
         return changed
@@ -165,7 +167,8 @@ class Agent:
 
     def is_informed(self, since: float) -> bool:
         """Whether the kernel, the sources and the servers have all been heard since then."""
-        return self.is_current() and not self.sources.busy() and self.prober.is_answered(since)
+        is_asking = self.sources.busy() or self.jobs.running("users")
+        return self.is_current() and not is_asking and self.prober.is_answered(since)
 
     def is_settled(self, since: float) -> bool:
         """Whether what followed from that has been done, too."""
@@ -253,9 +256,12 @@ class Agent:
             self.brand.can_fence(),
             self._candidates(volume.unpinned() for volume in volumes if volume.origin == PIN),
             frozenset(map(str, self.jobs.running("mountpoint"))),
+            self.brand.relays(),
+            self.users.busy,
         )
         self.plan = plan(self.wanted, self.observed)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
+        self.users.follow(self.plan.decisions, act)
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
             self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
         if any(decision.awaits_locks for decision in self.plan.decisions):
@@ -266,6 +272,7 @@ class Agent:
             d._replace(trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
         ]
         for mount in self.outages.follow(steady, self.prober.silent_since, record=act):
+            self.upkeep.tidy_again()  # a relay that was made ready is not needed
             if self.prober.is_proven(mount):  # never hurry the kernel to a stranger
                 self.fencer.reconnect(mount)
 
@@ -316,6 +323,8 @@ class Agent:
         if action.renews if done else action.replaces:  # it is the present volume after all
             self.identities.forget_former(decision.name)
         if done is None:
+            if action.spares_hooks and self.dispatcher.was_in_use(decision.mountpoint):
+                self.users.refused(decision.mountpoint)
             return self.prober.hurry(lambda question: question.name == decision.name)
         self.prober.forget(decision.name)
         if decision.volume and done.identity:

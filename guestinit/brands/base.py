@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, ClassVar, Optional
 
@@ -17,6 +18,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Relaying,
     Volume,
     Witness,
 )
@@ -36,6 +38,7 @@ class Brand(ABC):
     versions: ClassVar[tuple[int, ...]]  # NFS versions to try when a volume names none, in order
     address_backend: ClassVar[str]  # how floating addresses are attached: netlink, ipadm or none
     stalls: Optional["Stalls"] = None  # where the kernel counts its requests
+    probes_often: ClassVar[bool] = False  # for want of that
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
@@ -72,6 +75,9 @@ class Brand(ABC):
 
     def can_fence(self) -> bool:
         return False
+
+    def relays(self) -> Relaying:
+        return "never"
 
     def requirements(self) -> Sequence[Check]:
         """Those without which nothing can be mounted."""
@@ -115,6 +121,13 @@ class Brand(ABC):
         """The mount's root, or a name in it. For a child, since it may wait for the server."""
         return None
 
+    def prepare_relay(self) -> None:  # noqa: B027
+        """One may soon be needed."""
+
+    def reaching(self, address: str, may_interrupt: bool) -> AbstractContextManager[None]:
+        """For a probe of an address that this guest may have taken for a relay."""
+        return nullcontext()
+
     def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         """True if the mount's server has restarted, and the kernel has been told to reclaim."""
         return False
@@ -144,3 +157,7 @@ class Brand(ABC):
 
     def uninstall(self) -> None:  # noqa: B027
         """Undoes what it keeps outside the mount table, other than what a mount needs."""
+
+    def leftovers(self) -> Sequence[str]:
+        """What would stay after that, and why."""
+        return ()

@@ -44,6 +44,7 @@ class Lx(Zone):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         """NFS locks fail until the kernel has started lx_lockd, which it does after a mount by
         Linux's mount.nfs and not by the native program. So one export is mounted that way too."""
+        super().tidy(volumes, table)
         mounting.clear(self.staging, table.nfs)
         ours = {volume.mountpoint for volume in volumes}
         mount = next((mount for mount in self._locking(table) if mount.mountpoint in ours), None)
@@ -62,8 +63,10 @@ class Lx(Zone):
 
     def _locking(self, table: MountTable) -> list[Mount]:
         """The mounts whose locks go to their server."""
-        local = {line.mountpoint for line in self._lines() if {"llock", "nolock"} & {*line.options}}
-        return [mount for mount in table.nfs if mount.mountpoint not in local]
+        return [mount for mount in table.nfs if not mount.local_locks]
+
+    def _run_relay(self, is_wanted: bool) -> None:
+        wiring.control(self.root, "guestinit-relay", "start" if is_wanted else "stop")
 
     def _lines(self) -> Sequence[Line]:
         # To write mountinfo, LX looks up every mountpoint: it can wait on a dead server, and

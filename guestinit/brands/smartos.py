@@ -15,7 +15,7 @@ from typing import Callable
 from guestinit.brands.zone import Zone, complaint
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.illumos import mnttab, run_folder, vfstab
+from guestinit.illumos import ipadm, mnttab, run_folder, vfstab
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
 from guestinit.runtime import child, jobs
@@ -65,6 +65,7 @@ class SmartOS(Zone):
         return [Holder(pid, names.get(pid, "unknown")) for pid in pids]
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        super().tidy(volumes, table)
         ours = {volume.mountpoint for volume in volumes}
         real = ours | {mount.mountpoint for mount in table.nfs}
 
@@ -84,6 +85,7 @@ class SmartOS(Zone):
         return ()
 
     def uninstall(self) -> None:
+        super().uninstall()
         if self._edit_vfstab(vfstab.restore):
             log.info("vfstab: turned the platform's lines back on")
 
@@ -92,6 +94,10 @@ class SmartOS(Zone):
 
     def _lines(self) -> Sequence[Line]:
         return mnttab.parse(self._read("etc/mnttab"))
+
+    def _run_relay(self, is_wanted: bool) -> None:
+        verb = ("enable", "-t") if is_wanted else ("disable", "-st")
+        ipadm.run(str(self._native("usr/sbin/svcadm")), *verb, "svc:/site/guestinit-relay:default")
 
     def _version(self, line: Line) -> int:
         if "vers" in line.options:

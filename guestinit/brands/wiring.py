@@ -1,11 +1,14 @@
-"""Whether a Linux guest's init system will start guestinit at the next boot."""
+"""A Linux guest's init system: whether it will start guestinit, and its commands."""
 
 import glob
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
+from guestinit.errors import GuestinitError
 from guestinit.model import Check
+from guestinit.runtime import child
 
+_TIMEOUT = 20
 _SERVICES = {"boot service": "guestinit-boot", "daemon service": "guestinit"}
 
 
@@ -17,6 +20,7 @@ class _Init(NamedTuple):
     installed: tuple[str, ...]
     enabled: tuple[str, ...]
     enable: str
+    control: str
 
 
 _UNIT_FOLDERS = ("etc", "usr/local/lib", "usr/lib", "lib")
@@ -28,6 +32,7 @@ _INITS = (
         tuple(f"{folder}/systemd/system/{{}}.service" for folder in _UNIT_FOLDERS),
         tuple(f"{folder}/systemd/system/*.wants/{{}}.service" for folder in _UNIT_FOLDERS),
         "systemctl enable --now {0}",
+        "systemctl {1} {0}",
     ),
     _Init(
         "openrc",
@@ -35,6 +40,7 @@ _INITS = (
         ("etc/init.d/{}",),
         ("etc/runlevels/*/{}",),
         "rc-update add {0} default && rc-service {0} start",
+        "rc-service --nodeps {0} {1}",
     ),
     _Init(
         "sysvinit",
@@ -42,16 +48,29 @@ _INITS = (
         ("etc/init.d/{}",),
         ("etc/rc[S2-5].d/S[0-9][0-9]{}",),
         "update-rc.d {0} defaults && update-rc.d {0} enable && service {0} start",
+        "/etc/init.d/{0} {1}",
     ),
 )
 
 
 def checks(root: Path) -> list[Check]:
-    init = next((init for init in _INITS if _find(root, init.running)), None)
-    if init is None:
+    if (init := _running(root)) is None:
         fix = "have init run `guestinit boot` once the network is up, then keep `guestinit run` up"
         return [Check("init system", False, "found none of systemd, OpenRC and sysvinit", fix)]
     return [_check(root, init, *service) for service in _SERVICES.items()]
+
+
+def control(root: Path, service: str, verb: str) -> None:
+    if (init := _running(root)) is None:
+        raise GuestinitError(f"found none of systemd, OpenRC and sysvinit to {verb} {service}")
+    command = init.control.format(service, verb)
+    result = child.run(command.split(), _TIMEOUT, command)
+    if result.status:
+        raise GuestinitError(f"`{command}` failed: {' '.join(result.output.split())}")
+
+
+def _running(root: Path) -> Optional[_Init]:
+    return next((init for init in _INITS if _find(root, init.running)), None)
 
 
 def _check(root: Path, init: _Init, name: str, service: str) -> Check:

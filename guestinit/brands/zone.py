@@ -1,4 +1,4 @@
-"""What LX and native zones share: the illumos NFS client, which moves only by remounting."""
+"""What LX and native zones share: the illumos NFS client, which cannot change its address."""
 
 import contextlib
 import ipaddress
@@ -9,11 +9,25 @@ from pathlib import Path
 from typing import ClassVar, Optional
 
 from guestinit.brands.base import Brand
+from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.illumos import options
 from guestinit.linux import mountinfo
 from guestinit.linux.mountinfo import Line
-from guestinit.model import NFS_PORT, Check, Mount, MountTable, Offer, Volume, Witness, nfs_source
+from guestinit.model import (
+    NFS_PORT,
+    Check,
+    Mount,
+    MountTable,
+    Move,
+    Offer,
+    Relaying,
+    Volume,
+    Witness,
+    nfs_source,
+)
+from guestinit.nfs import locks
+from guestinit.relay.relays import Relays
 from guestinit.runtime import child
 
 
@@ -24,6 +38,15 @@ class Zone(Brand):
     mount_timeout = 30.0
     unmount_timeout = 15.0
     lookup_timeout = 3.0
+    probes_often = True
+
+    def __init__(self, config: Config, root: Path = Path("/")) -> None:
+        super().__init__(config, root)
+        self._relays = Relays(root, self._native("usr/sbin/ipadm"), self._run_relay)
+
+    @abstractmethod
+    def _run_relay(self, is_wanted: bool) -> None:
+        """Has init start or stop the relay's service, for this boot."""
 
     @abstractmethod
     def _lines(self) -> Sequence[Line]:
@@ -39,7 +62,45 @@ class Zone(Brand):
         return f"unix:{socket}" if socket.parent.is_dir() else "none"
 
     def observe(self) -> MountTable:
-        return mountinfo.table(self._lines(), self._complete)
+        table = self._table()
+        return table._replace(nfs=self._relays.place(table.nfs))
+
+    def strategy(self, mount: Mount) -> str:
+        return "relay"
+
+    def relays(self) -> Relaying:
+        ways: dict[str, Relaying] = {"auto": "in need", "relay": "always"}
+        return ways.get(self.config.strategy, "never")
+
+    def prepare_relay(self) -> None:
+        self._relays.start(self._table().nfs)
+
+    def move(self, moves: Sequence[Move]) -> None:
+        for move in moves:
+            self._relays.move(move, self._table().nfs)
+
+    def reaching(
+        self, address: str, may_interrupt: bool
+    ) -> contextlib.AbstractContextManager[None]:
+        return self._relays.bypassing(address, may_interrupt)
+
+    def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
+        """A zone cannot see which locks it holds, so its statd is told in any case."""
+        if not mount.is_relayed or mount.version != 3 or mount.local_locks:
+            return False
+        self._relays.refresh(mount, self._table().nfs)
+        if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
+            locks.announce_restart(locks.statd("127.0.0.1"), mount.first_address)
+        return is_restarted
+
+    def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        self._relays.tidy(self._table().nfs)
+
+    def uninstall(self) -> None:
+        self._relays.tidy(self._table().nfs)
+
+    def leftovers(self) -> Sequence[str]:
+        return self._relays.leftovers()
 
     def requirements(self) -> Sequence[Check]:
         return [self._present("mount program", self.mount_command[0])]
@@ -53,7 +114,7 @@ class Zone(Brand):
         wanted = (volume.mountpoint, _canonical(address), volume.export)
 
         def mounted() -> bool:
-            return wanted in ((m.mountpoint, m.address, m.export) for m in self.observe().nfs)
+            return wanted in ((m.mountpoint, m.address, m.export) for m in self._table().nfs)
 
         try:
             result = child.run(argv, self.mount_timeout, f"mounting {volume.mountpoint}")
@@ -93,6 +154,10 @@ class Zone(Brand):
     def checks(self) -> Sequence[Check]:
         return [*self.requirements(), self._present("zone control directory", ".zonecontrol")]
 
+    def _table(self) -> MountTable:
+        """At the addresses that the kernel believes in."""
+        return mountinfo.table(self._lines(), self._complete)
+
     def _present(self, name: str, native: str) -> Check:
         fix = f'if this is not a Triton {self.name} zone, set brand = "auto"'
         found = os.path.exists(path := self._native(native))
@@ -102,6 +167,7 @@ class Zone(Brand):
         listed = line.options.get("port", "")
         port = int(listed) if listed.isdecimal() and len(listed) <= 5 else 0
         address, version = _canonical(mount.address), self._version(line)
+        mount = mount._replace(local_locks=not {"llock", "nolock"}.isdisjoint(line.options))
         return mount._replace(address=address, version=version, port=port or NFS_PORT)
 
     def _version(self, line: Line) -> int:

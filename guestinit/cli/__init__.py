@@ -31,7 +31,7 @@ COMMANDS = {
     "refresh": "passes:refresh",
     **{name: f"control:{name}" for name in ("pause", "resume", "pin", "unpin", "remount")},
     "address": "address:command",
-    **{name: f"passes:{name}" for name in ("boot", "run", "shutdown")},
+    **{name: f"passes:{name}" for name in ("boot", "run", "relay", "shutdown")},
     "import-fstab": "fstab:import_fstab",
     "clean": "cleaning:clean",
     "operator": "operator:command",

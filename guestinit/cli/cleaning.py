@@ -53,6 +53,8 @@ def clean(load: Load, everything: bool) -> None:
         )
     brand = brands.load(config)
     brand.uninstall()
+    for leftover in brand.leftovers():
+        output.note(leftover)
     _release_mountpoints(config, brand)
     asked = overrides.location(config.path)
     doomed = [*_own_files(config, brand), config.run_dir / published.FILE, config.metrics_file]

@@ -136,6 +136,9 @@ def _volumes(agent: Agent, status: Status) -> Iterator[Check]:
 
 def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
     name, action, mount = f"volume {decision.name}", decision.action, decision.mount
+    if action and mount and mount.is_relayed and documents.is_settled(decision):
+        fix = f"stop what uses {decision.mountpoint} for a moment, or give the volume hooks"
+        return Check(name, True, decision.reason or action.why, fix, warning=True)
     if action:
         reason, step = (known["reason"], known["next"]) if known else (None, None)
         detail = reason or f"a {action.kind} is due: {action.why}"

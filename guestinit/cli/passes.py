@@ -1,8 +1,11 @@
 """The commands that make the agent act."""
 
+import os
+import sys
+
 import click
 
-from guestinit import front
+from guestinit import brands, front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import Load, json_option, require_root, timeout_option
 from guestinit.runtime import logs
@@ -45,6 +48,28 @@ def run(load: Load) -> None:
     load()
     require_root("run the daemon")
     front.run(load)
+
+
+@click.command()
+@click.option("--list", "only_list", is_flag=True, help="Say which relays there are, and exit.")
+@click.pass_obj
+def relay(load: Load, only_list: bool) -> None:
+    """Run a zone's relay in the foreground.
+
+    Init calls this, when the daemon has to move a volume with its files open.
+
+    \b
+    Example:
+      guestinit relay --list
+    """
+    if only_list:
+        output.say(*brands.load(load()).leftovers())
+        return
+    require_root("run the relay")
+    from guestinit.relay import client, process
+
+    # A new interpreter, which sheds all that this one has loaded.
+    os.execv(sys.executable, [sys.executable, "-IS", process.__file__, f"/{client.FOLDER}"])
 
 
 @click.command()

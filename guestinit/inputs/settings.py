@@ -25,11 +25,13 @@ def _path(value: object) -> Path:
     return Path(values.string(value))
 
 
+_STRATEGIES = ("auto", "repoint", "redirect", "remount", "relay")
+
 SETTINGS: dict[str, Callable[[object], object]] = {
     "brand": lambda value: values.choice(value, ("auto", "kvm", "lx", "smartos")),
     "state_dir": _path,
     "run_dir": _path,
-    "strategy": lambda value: values.choice(value, ("auto", "repoint", "redirect", "remount")),
+    "strategy": lambda value: values.choice(value, _STRATEGIES),
     "on_stale": volumes.on_stale,
     "fence": values.boolean,
     "metadata.transport": endpoints.transport,

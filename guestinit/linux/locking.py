@@ -1,7 +1,7 @@
 """Takes version 3 locks through a move. docs/locks.md gives the reasons.
 
-A server files a lock under the address at which it was asked for. Once the mount has left that
-address the lock is stranded: its holder can neither change nor release it. The server frees it
+A server files a lock under both addresses of the connection that asked for it. Once either has
+changed the lock is stranded: its holder can neither change nor release it. The server frees it
 only on hearing that the guest has restarted, and then frees all the guest's locks.
 """
 
@@ -14,14 +14,14 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError, LockedError
-from guestinit.linux import evidence, hold, holders, nfsfs, sockets
+from guestinit.linux import evidence, hold, holders, nfsfs
 from guestinit.linux.nfsfs import Lock
 from guestinit.model import Mount, Move, listed
 from guestinit.nfs import locks
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.rpc import Connection, SilentError
 from guestinit.nfs.v3 import Version3
-from guestinit.runtime import child
+from guestinit.runtime import child, routes
 from guestinit.runtime.store import Store, read_text
 
 _FILE = "locks.json"
@@ -29,8 +29,13 @@ _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
 
 
+class _Ends(NamedTuple):
+    server: str
+    guest: str  # "" with no route
+
+
 class _Stored(NamedTuple):
-    filed: dict[str, frozenset[str]]  # by a mount's first address: where it may have locks
+    filed: dict[str, frozenset[_Ends]]  # by a mount's first address: where it may have locks
 
 
 class Locking:
@@ -62,11 +67,21 @@ class Locking:
         with self._noting:
             firsts = {mount.first_address for mount in mounts}
             self._filed = {first: at for first, at in self._filed.items() if first in firsts}
-        moved = [mount for mount in mounts if self._filed_under(mount) != {mount.address}]
-        devices = frozenset(mount.device for mount in moved if self._has_locked(mount))
-        for mount in (mount for mount in moved if mount.device not in devices):
-            self._note(mount, {mount.address}, save=False)  # a command that only looks comes here
-        return devices
+        devices = set()
+        for mount in {mount.first_address: mount for mount in mounts}.values():
+            kin = [each for each in mounts if each.first_address == mount.first_address]
+            filed, now = self._filed_under(mount), _ends(mount.address)
+            if not now.guest:  # no route, so there is no telling
+                continue
+            is_new = now not in filed
+            if is_new and not self.held(kin):  # nothing could ever be freed under a lost address
+                filed = frozenset(ends for ends in filed if not _is_lost(ends))
+            if filed - {now} and self._has_locked(mount):
+                devices |= {each.device for each in kin}
+            else:
+                filed = frozenset()
+            self._note(mount, {*filed, now}, save=False)  # a command that only looks comes here
+        return frozenset(devices)
 
     @contextmanager
     def moving(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> Iterator[None]:
@@ -74,7 +89,7 @@ class Locking:
         users = [(m, move) for move in moves for m in _locking(move.mounts) if self._has_locked(m)]
         planned = [mount for mount, move in users if move.planned]
         for mount, _ in users:
-            self._note(mount, {*self._filed_under(mount), mount.address})
+            self._note(mount, {*self._filed_under(mount), _ends(mount.address)})
         with ExitStack() as stack:
             if planned:
                 try:
@@ -86,11 +101,15 @@ class Locking:
             yield
             for mount, move in users:
                 if move.planned and not self.held([mount]):
-                    self._note(mount, {move.address})
+                    self._note(mount, {_ends(move.address)})
 
     def free(self, mount: Mount, mounts: Sequence[Mount]) -> None:
-        with self._cleared([mount], mounts):
-            self._note(mount, {mount.address})
+        lost = {ends for ends in self._filed_under(mount) if _is_lost(ends)}
+        if lost != self._filed_under(mount) - {_ends(mount.address)}:
+            with self._cleared([mount], mounts):
+                self._note(mount, {*lost, _ends(mount.address)})
+        for ends in lost:  # another guest may have that address now, and locks of its own
+            raise GuestinitError(f"they were taken from {ends.guest}, which this guest has lost")
 
     def reclaim(self, mount: Mount, root: bytes) -> bool:
         """A server that has restarted tells our statd, which knows only its first address and
@@ -99,7 +118,7 @@ class Locking:
             return False
         if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
             self._announce_restart_of(mount)
-            self._note(mount, {mount.address})
+            self._note(mount, {_ends(mount.address)})
         return is_restarted
 
     def save(self) -> None:
@@ -165,10 +184,10 @@ class Locking:
 
     def _announce_our_restart(self, mount: Mount, statd: locks.Service) -> None:
         """By address, since another guest may have our host name."""
-        ours = map(sockets.source_for, {*self._filed_under(mount), mount.address})
+        filed = {*self._filed_under(mount), _ends(mount.address)}
         statd.call()
         try:
-            for address in set(filter(None, ours)):
+            for address in {ends.guest for ends in filed if ends.guest and not _is_lost(ends)}:
                 locks.announce_restart(statd, address)
         except SilentError:
             time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
@@ -191,14 +210,22 @@ class Locking:
         records = (file for folder in _STATD_FOLDERS for file in (self._root / folder).glob("*"))
         return next((r.name for r in records if mount.first_address in read_text(r).split()), None)
 
-    def _filed_under(self, mount: Mount) -> frozenset[str]:
-        return self._filed.get(mount.first_address, frozenset([mount.first_address]))
+    def _filed_under(self, mount: Mount) -> frozenset[_Ends]:
+        return self._filed.get(mount.first_address) or frozenset([_ends(mount.first_address)])
 
-    def _note(self, mount: Mount, addresses: Iterable[str], save: bool = True) -> None:
+    def _note(self, mount: Mount, filed: Iterable[_Ends], save: bool = True) -> None:
         with self._noting:
-            self._filed = {**self._filed, mount.first_address: frozenset(addresses)}
+            self._filed = {**self._filed, mount.first_address: frozenset(filed)}
         if save:
             self.save()
+
+
+def _ends(address: str) -> _Ends:
+    return _Ends(address, routes.source_for(address) or "")
+
+
+def _is_lost(ends: _Ends) -> bool:
+    return bool(ends.guest) and not routes.is_local(ends.guest)
 
 
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:

@@ -1,7 +1,5 @@
 """Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
 
-import errno
-import os
 import shutil
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -15,13 +13,11 @@ from guestinit.linux.repoint import resend, sunrpc
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import Mount, Move
-from guestinit.runtime import child, jobs
+from guestinit.nfs import confirm
+from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
 _REDIRECTED = "redirected from "
-_CONFIRM_TIMEOUT = 4
-# The server refuses squashed root, or the mountpoint is hidden: neither says that I/O fails.
-_ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
 
 
 class Mover:
@@ -54,7 +50,7 @@ class Mover:
             )
             is_preferred = rule or mount.address in called_back
             # A redirect needs a route to the address that the kernel believes in.
-            if other and not (is_preferred and sockets.source_for(mount.address)):
+            if other and not (is_preferred and routes.source_for(mount.address)):
                 return other._replace(address=rule.target, torn=True) if rule else other
             redirected = mount._replace(group=_REDIRECTED + mount.address)
             if rule:
@@ -76,7 +72,7 @@ class Mover:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
             if redirected:
                 self.redirects.point(redirected)
-        await_io(moves)
+        confirm.await_io(moves)
         self.repointer.confirm(repointed)
         if redirected:
             self.redirects.confirm(redirected)
@@ -157,17 +153,3 @@ def _redirected_from(mount: Mount) -> str:
 
 def _devices(move: Move) -> set[str]:
     return {mount.device for mount in move.mounts}
-
-
-def await_io(moves: Sequence[Move]) -> None:
-    paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
-    child.call(f"I/O on {paths[0]}", _CONFIRM_TIMEOUT, _touch, paths)
-
-
-def _touch(paths: Sequence[str]) -> None:
-    for path in paths:
-        try:
-            os.statvfs(path)  # never comes from a cache
-        except OSError as error:
-            if error.errno not in _ANSWERS:
-                raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None

@@ -6,9 +6,10 @@ import os
 import socket
 import struct
 from collections.abc import Container, Iterable, Iterator
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.runtime import routes
 
 _NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
@@ -102,24 +103,5 @@ def drop(doomed: Iterable[Connection]) -> None:
 def drop_orphans(servers: Container[Server]) -> None:
     """Ends connections from an address that the guest has lost, which would hang for minutes."""
     ours = [each for each in connections() if (each.destination, each.port) in servers]
-    lost = {source for source in {each.source for each in ours} if not _is_local(source)}
+    lost = {source for source in {each.source for each in ours} if not routes.is_local(source)}
     drop_nfs((each.destination, each.port) for each in ours if each.source in lost)
-
-
-def source_for(address: str) -> Optional[str]:
-    """The address from which this guest would reach that one, or None with no route."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with contextlib.suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
-        sock.connect((address, PORTMAPPER_PORT))
-        return str(sock.getsockname()[0])
-    return None
-
-
-def _is_local(address: str) -> bool:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with socket.socket(family, socket.SOCK_DGRAM) as sock:
-        try:
-            sock.bind((address, 0))
-        except OSError as error:
-            return error.errno != errno.EADDRNOTAVAIL
-    return True

@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple, Optional
 
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs import rpc
-from guestinit.runtime import jobs
+from guestinit.runtime import jobs, routes
 
 _TIMEOUT = 4  # a neighbour that is not there takes 3 s to give up on
 _NO_ROUTE = (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT, errno.EINVAL)
@@ -51,8 +51,7 @@ def _connect(address: str, port: int) -> int:
 
 def _is_blocked_here(address: str) -> bool:
     """Linux tells the sender of a datagram that its own firewall has dropped it."""
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
-    with suppress(OSError), socket.socket(family, socket.SOCK_DGRAM) as sock:
+    with suppress(OSError), socket.socket(routes.family(address), socket.SOCK_DGRAM) as sock:
         try:
             sock.sendto(b"", (address, _DISCARD_PORT))
         except OSError as error:

@@ -3,6 +3,7 @@
 import contextlib
 import errno
 import random
+import select
 import socket
 import struct
 import time
@@ -10,6 +11,7 @@ import time
 from guestinit.errors import GuestinitError
 from guestinit.model import PROBE_PORTS, ROOT_USER, User
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32
+from guestinit.runtime import routes
 
 REPLY_TIMEOUT = 5.0  # for a host that has acknowledged the request, and so is slow but there
 _MOST_BYTES = 1 << 18
@@ -66,6 +68,7 @@ class Connection:
         """`timeout` is how long the host may take to acknowledge a packet."""
         self.address = address
         self.timeout = timeout
+        self._port = port
         self._xid = random.getrandbits(31)
         try:
             self._socket = connect(address, port, timeout)
@@ -85,6 +88,9 @@ class Connection:
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(encode_call(xid, program, version, procedure, arguments, user))
+            # A zone's TCP does not say that the host has gone. A new connection does.
+            if not _has_user_timeout(self._socket) and not self._is_answering():
+                connect(self.address, self._port, self.timeout).close()
             record = self._receive_record(deadline)
         except OSError as error:
             raise _silence(error) from error
@@ -95,6 +101,11 @@ class Connection:
 
     def close(self) -> None:
         self._socket.close()
+
+    def _is_answering(self) -> bool:
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        return bool(poller.poll(self.timeout * 1000))
 
     def _receive_record(self, deadline: float) -> bytes:
         record, marker = bytearray(), 0
@@ -121,10 +132,9 @@ class Connection:
 
 
 def connect(address: str, port: int, timeout: float) -> socket.socket:
-    family = socket.AF_INET6 if ":" in address else socket.AF_INET
     # Port 0 comes last, for a caller that is not root.
     for source_port in [*random.sample(PROBE_PORTS, 8), 0]:
-        sock = socket.socket(family, socket.SOCK_STREAM)
+        sock = socket.socket(routes.family(address), socket.SOCK_STREAM)
         try:
             _tune(sock, timeout)
             sock.bind(("", source_port))
@@ -145,8 +155,14 @@ def _tune(sock: socket.socket, timeout: float) -> None:
     # Closing with a reset leaves no TIME_WAIT to use up our few ports.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with contextlib.suppress(AttributeError, OSError):
-        # This tells a host that has gone from one that is slow. Zones wait out REPLY_TIMEOUT.
+        # This tells a host that has gone from one that is slow.
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1000))
+
+
+def _has_user_timeout(sock: socket.socket) -> bool:
+    with contextlib.suppress(AttributeError, OSError):
+        return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) > 0
+    return False
 
 
 def _silence(error: OSError) -> SilentError:

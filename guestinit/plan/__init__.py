@@ -61,6 +61,10 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
         return decision._replace(action=Action("start", mount.address, "it is mounted again"))
     if decision.stranded:
         return decision
+    if mount.is_relayed and here.verdict is Verdict.SAME:
+        action = Action("remount", mount.address, "to end its relay", (mount,))
+        reason = f"it is relayed from {mount.first_address} until it can be remounted"
+        return decision._replace(reason=reason, action=action)
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})

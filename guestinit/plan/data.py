@@ -3,7 +3,16 @@
 from collections.abc import Mapping
 from typing import Literal, NamedTuple, Optional
 
-from guestinit.model import Candidates, Fence, Finding, Mount, MountTable, Question, Volume
+from guestinit.model import (
+    Candidates,
+    Fence,
+    Finding,
+    Mount,
+    MountTable,
+    Question,
+    Relaying,
+    Volume,
+)
 
 State = Literal[
     "mounted",
@@ -47,6 +56,8 @@ class Observed(NamedTuple):
     can_fence: bool = False
     unpinned: Mapping[str, Candidates] = {}  # what the sources say of a volume that is pinned
     in_upkeep: frozenset[str] = frozenset()  # mountpoints whose locks may yet be reclaimed
+    relaying: Relaying = "never"
+    busy: Mapping[str, bool] = {}  # by mountpoint, for those that might need a relay
 
 
 class Action(NamedTuple):
@@ -60,6 +71,7 @@ class Action(NamedTuple):
     planned: bool = False  # a move from an address that still answers
     renews: bool = False  # the volume is taken to be the same, although its handles are new
     replaces: str = ""  # why the volume that was asked for may not be the one that we had
+    spares_hooks: bool = False  # its services could not drain, and a relay can be had instead
 
 
 class Pending(NamedTuple):

@@ -16,6 +16,7 @@ from guestinit.model import (
     Volume,
     Wanted,
     ancestors,
+    is_address,
     storage_vm,
 )
 from guestinit.plan.data import Claim, Observed
@@ -92,8 +93,24 @@ class Facts:
 
     def anchors(self, volume: Volume, mount: Mount) -> list[Volume]:
         """The volumes on the same transports that want them here, and would pull them back."""
-        listed = self._listed_at(mount.group, mount.address) if mount.group else []
+        is_shared = mount.group or self.observed.relaying == "always"
+        listed = self._listed_at(mount.group, mount.address) if is_shared else []
         return [anchor for anchor in listed if anchor.origin == PIN or volume.origin != PIN]
+
+    def sharing(self, mount: Mount) -> list[Mount]:
+        """This mount, and then those that would move with it, or be relayed with it."""
+        group = self.groups[mount.group].values()
+        return [
+            mount,
+            *(m for m in group if m != mount and (m.group or m.address == mount.address)),
+        ]
+
+    def may_relay(self, mount: Mount, address: str, answering: bool) -> bool:
+        if mount.group or not is_address(mount.address) or address in self.filed_under:
+            return False
+        relaying = self.observed.relaying
+        is_wanted = relaying == "always" or (relaying == "in need" and not answering)
+        return is_wanted and (":" in address) == (":" in mount.address)
 
     def finding_on(self, mount: Mount, address: str) -> Optional[Finding]:
         return self.observed.findings.get(self._about(mount, address))
@@ -114,6 +131,9 @@ class Facts:
         return Question(address, mount.port, name, mount.export, (mount.version,), mount)
 
     def _find_listed_at(self, group: str, address: str) -> list[Volume]:
-        volumes = filter(None, map(self.volume_of, self.groups[group].values()))
+        mounts = (
+            mount for mount in self.groups[group].values() if group or mount.address == address
+        )
+        volumes = filter(None, map(self.volume_of, mounts))
         is_leaving = address in self.observed.leaving
         return [volume for volume in volumes if self.lists(volume, address) and not is_leaving]

@@ -30,7 +30,7 @@ class Follower:
             candidate: self._facts.ask_about_mount(mount, candidate.address)
             for candidate in self._alternatives(volume, mount, answering)
         }
-        passages = {candidate: self._passage(mount, candidate.address) for candidate in answers}
+        passages = {c: self._passage(mount, c.address, answering) for c in answers}
         standing = self._standing(mounted, volume, mount, here, answers)
         if any(candidate.live and found is None for candidate, found in answers.items()):
             standing = standing._replace(has_lead=True)
@@ -41,10 +41,12 @@ class Follower:
             if here and not answering:
                 why = f"{mount.address}: {here.detail}; {why}"
             if kind == "move":
-                members = self._members(mount)
+                members = tuple(self._facts.sharing(mount))
                 action = Action("move", candidate.address, why, members, planned=answering)
             else:
+                spares_hooks = self._facts.may_relay(mount, candidate.address, answering)
                 action = Action("remount", candidate.address, why, (mount,))
+                action = action._replace(spares_hooks=spares_hooks and not self._is_busy(mount))
             reason = passages[candidate].obstacle or f"moving to {candidate.address}"
             return standing._replace(
                 state="moving", reason=reason, next=None, action=action, has_lead=True
@@ -66,7 +68,9 @@ class Follower:
             step = f"`guestinit check {volume.name} {proven[0].address}` shows each mount's cause"
             return standing._replace(state="blocked", reason=reason, next=step)
         if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
-            action = Action("move", mount.address, "finishing a move", self._members(mount))
+            action = Action(
+                "move", mount.address, "finishing a move", tuple(self._facts.sharing(mount))
+            )
             return standing._replace(state="moving", reason=action.why, action=action)
         findings = {mount.address: here, **{c.address: found for c, found in answers.items()}}
         if address := self._renewed_at(volume, mount, findings):
@@ -115,6 +119,8 @@ class Follower:
         facts = self._facts
         candidates = facts.candidates(volume)
         others = [c for c in candidates.found if c.address != mount.address]
+        if mount.is_relayed:  # to ask the address that the relay has taken interrupts it
+            others = [c for c in others if c.live or c.address != mount.first_address]
         if not answering:
             return others
         if mount.address in facts.observed.leaving:
@@ -126,20 +132,24 @@ class Follower:
         # A frozen source must not pull a mount back from an address that works.
         return [c for c in others if c.live]
 
-    def _members(self, mount: Mount) -> tuple[Mount, ...]:
-        return (mount, *(m for m in self._facts.groups[mount.group].values() if m != mount))
+    def _is_busy(self, mount: Mount) -> Optional[bool]:
+        return self._facts.observed.busy.get(mount.mountpoint)
 
-    def _passage(self, mount: Mount, address: str) -> _Passage:
+    def _passage(self, mount: Mount, address: str, answering: bool = True) -> _Passage:
+        if self._facts.may_relay(mount, address, answering) and self._is_busy(mount) is not False:
+            passage = self._weighed(mount.group, mount.address, address)
+            return passage if self._is_busy(mount) else _Passage(awaited=True)
         if not mount.group:
             return _Passage(obstacle="this guest can move it only by remounting")
         if (":" in address) != (":" in mount.address):
             return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
-        return self._weighed(mount.group, address)
+        return self._weighed(mount.group, "", address)
 
-    def _weigh_group(self, group: str, address: str) -> _Passage:
+    def _weigh_group(self, group: str, only_at: str, address: str) -> _Passage:
         """Everything on the transports goes along, ours or not, so each must be known there."""
         facts = self._facts
-        findings = {m: facts.ask_about_mount(m, address) for m in facts.groups[group].values()}
+        members = (m for m in facts.groups[group].values() if only_at in ("", m.address))
+        findings = {m: facts.ask_about_mount(m, address) for m in members}
         if None in findings.values():
             return _Passage(awaited=True)
         for member, finding in findings.items():

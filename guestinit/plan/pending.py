@@ -32,10 +32,10 @@ def _announced(candidates: Optional[Candidates], address: str) -> Optional[Candi
 def _explain(
     facts: Facts, decision: Decision, volume: Volume, mount: Mount, announced: Candidate
 ) -> Decision:
-    address = decision.action.address if decision.action else announced.address
-    address = announced.address if address == mount.address else address
+    is_going = decision.action and decision.action.address != mount.address
+    address = decision.action.address if decision.action and is_going else announced.address
     finding = facts.finding_on(mount, address)
-    is_refused = bool(finding and finding.verdict is not Verdict.SAME and not decision.action)
+    is_refused = bool(finding and finding.verdict is not Verdict.SAME and not is_going)
     decision = decision._replace(pending=Pending(address, is_refused))
     if decision.state != "mounted" or decision.next:
         return decision

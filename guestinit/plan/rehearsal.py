@@ -59,8 +59,11 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
         trials = (_unless_taken(facts, trial, address, None),) if trial else ()
         return Rehearsal(tuple(facts.questions), trials, "mount")
 
+    here = facts.finding_on(mount, mount.address)
+    is_relayed = facts.may_relay(mount, address, not here or here.verdict.is_acceptable)
     is_live = bool(mount.group) and (":" in address) == (":" in mount.address)
-    others = [m for m in facts.groups[mount.group].values() if is_live and m != mount]
+    is_live |= is_relayed and observed.busy.get(mount.mountpoint, False)
+    others = facts.sharing(mount)[1:] if is_live else []
     own, *rest = tried = [_try_mount(facts, each, address) for each in (mount, *others)]
     if own is None or None in tried:
         return Rehearsal(tuple(facts.questions))
@@ -130,7 +133,7 @@ def _warnings(
     """What would delay the move, or be left behind by it."""
     if action is None:
         return
-    group = facts.groups[mount.group].values() if action == "move" else [mount]
+    group = facts.sharing(mount) if action == "move" else [mount]
     for each in filter(None, map(facts.volume_of, group)):
         if facts.is_paused(each.name):
             yield f"{each.name} is paused, so the move would wait for `guestinit resume`"

@@ -1,5 +1,10 @@
 """How long to wait before trying again. These read no clock, and the caller adds any jitter."""
 
+import time
+from typing import Callable, TypeVar
+
+T = TypeVar("T")
+
 
 def doubling(attempts: int, first: float, most: float) -> float:
     return min(first * 2.0 ** min(attempts - 1, 32), most)
@@ -8,3 +13,11 @@ def doubling(attempts: int, first: float, most: float) -> float:
 def in_proportion(lasted: float, least: float, most: float) -> float:
     """A quarter of the time that a fault has lasted, so its end is noticed at most 25% late."""
     return min(max(lasted / 4, least), most)
+
+
+def until(look: Callable[[], T], timeout: float) -> T:
+    """Looks until it gives something, or the time is up. For workers."""
+    deadline = time.monotonic() + timeout
+    while not (found := look()) and time.monotonic() < deadline:
+        time.sleep(0.02)
+    return found

@@ -108,6 +108,14 @@ def call_fresh(task: str, timeout: float, function: str, argument: object) -> An
     return _unpack(reply, f"{task} failed: {last}")
 
 
+def is_alive(pid: int) -> bool:
+    try:
+        os.kill(pid, 0)
+    except (OSError, OverflowError) as error:
+        return isinstance(error, PermissionError)
+    return pid > 0
+
+
 def kill_all() -> None:
     """Before an exit, so that no mount arrives after we have reported it missing."""
     _exiting.set()

@@ -51,6 +51,7 @@ class VolumeStatus(_FirstVolumeStatus, total=False):
     stranded_locks: bool
     pending: Optional[PendingStatus]
     overdue: bool
+    relayed_from: Optional[str]
 
 
 class ProblemStatus(TypedDict):
@@ -154,6 +155,7 @@ def volume_status(
         stranded_locks=decision.stranded,
         pending=pending,
         overdue=is_overdue,
+        relayed_from=mount.first_address if mount and mount.is_relayed else None,
     )
 
 
@@ -260,7 +262,9 @@ def explanation(
     findings = {q.address: f for q, f in observed.findings.items() if q.name == decision.name}
     listed = {c.address: c.source for c in candidates.found} if candidates else {}
     current = decision.mount.address if decision.mount else None
-    action = decision.action if decision.action and decision.action.kind != "unlock" else None
+    action = decision.action
+    if action and decision.state == "mounted" and action.address == current:  # it is staying
+        action = None
     rows: list[Row] = []
     for address in dict.fromkeys(filter(None, [current, *listed])):
         finding = findings.get(address)
@@ -284,7 +288,7 @@ def explanation(
                 "outcome": outcome,
             }
         )
-    upcoming = action and f"{action.kind} ({action.address}), at the next pass"
+    upcoming = (due := decision.action) and f"{due.kind} ({due.address}), at the next pass"
     return {
         "format": FORMAT,
         "volume": entry,

@@ -90,6 +90,9 @@ class Journal:
             yield "refused", decision.pending.address, why
         if decision.state in ("blocked", "stale"):
             yield decision.state, here, why
+        if (mount := decision.mount) and mount.is_relayed:
+            ends = "until it is idle, or its hooks have stopped its users"
+            yield "relayed", mount.first_address, f"from {mount.first_address}, {ends}"
         if here in fenced:
             yield "fenced", here, f"the kernel is kept from {here} until it is proven again"
         if decision.stranded and decision.next:

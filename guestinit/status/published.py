@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
+from guestinit.runtime import child
 from guestinit.runtime.store import Store
 from guestinit.status.documents import Status
 
@@ -32,18 +33,10 @@ def read(config: Config, machine: Machine) -> Optional[Status]:
     if stamp is None or status is None:
         return None
     elapsed, metadata = time.monotonic() - stamp.written, status["metadata"]
-    status["daemon"] = elapsed < _DEAD_AFTER and _is_alive(stamp.pid or 0)
+    status["daemon"] = elapsed < _DEAD_AFTER and child.is_alive(stamp.pid or 0)
     status["age"] = round(elapsed, 1)
     if metadata["next_fetch"] is not None:
         metadata["next_fetch"] = round(max(0.0, metadata["next_fetch"] - elapsed), 1)
     if metadata["age"] is not None:
         metadata["age"] = round(metadata["age"] + elapsed, 1)
     return status
-
-
-def _is_alive(pid: int) -> bool:
-    try:
-        os.kill(pid, 0)
-    except (OSError, OverflowError) as error:
-        return isinstance(error, PermissionError)
-    return pid > 0

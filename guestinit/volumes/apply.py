@@ -111,7 +111,9 @@ class Performer:
         finding = self._examine(volume, action.address, versions)
         claim = self._claims.by_path.get(old.mountpoint)
         ours = action.asked or bool(claim and claim.covers(old))
-        self._vacate(volume, old, action.force)
+        self._vacate(
+            volume._replace(hooks=None) if action.spares_hooks else volume, old, action.force
+        )
         try:
             if volume.name in self._claims.stopped:  # that may have taken minutes
                 finding = self._examine(volume, action.address, versions, finding.identity)
@@ -166,7 +168,7 @@ class Performer:
         expected: Optional[Identity] = None,
     ) -> Finding:
         question = export_question(volume, address, versions)
-        with closing(Server(address, volume.port)) as server:
+        with self._brand.reaching(address, False), closing(Server(address, volume.port)) as server:
             finding = server.answer(question, expected, lambda: None, _TIMEOUT)
         if finding.offer is None or (expected and finding.verdict is not Verdict.SAME):
             raise GuestinitError(f"{address}: {finding.detail}")

@@ -107,6 +107,10 @@ class Dispatcher:
         failure = self._failures.get(mountpoint)
         return str(failure) if failure else None
 
+    def was_in_use(self, mountpoint: str) -> bool:
+        failure = self._failures.get(mountpoint)
+        return bool(failure and isinstance(failure.error, (BusyError, HungError)))
+
     def show(self, decision: Decision) -> Decision:
         """The decision as an operator should see it, given what is under way and what failed."""
         path = decision.mountpoint
@@ -121,6 +125,10 @@ class Dispatcher:
         if action.kind == "unlock":
             step = f"free them on the server, then: guestinit remount {shown.name}"
             return shown._replace(reason=f"{action.why}, and freeing fails: {failure}", next=step)
+        if action.kind == "move" and not action.mounts[0].group:
+            step = f"remove the cause, or stop what uses {path}; it is tried again"
+            reason = f"it is in use, and cannot be relayed to {action.address}: {failure}"
+            return shown._replace(state="blocked", reason=reason, next=step)
         if action.kind == "move":
             return shown._replace(reason=f"the move to {action.address} is not done: {failure}")
         if action.kind == "start":

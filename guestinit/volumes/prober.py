@@ -96,7 +96,7 @@ class Prober:
         """After an action, even an answer that is on its way is out of date."""
         self.pursue([question for question in self._progress if question.name != name])
 
-    def ask(self) -> None:
+    def ask(self, act: bool = False) -> None:
         targets: dict[_Target, list[Question]] = defaultdict(list)
         for question, progress in self._progress.items():
             targets[progress.target].append(question)
@@ -105,7 +105,7 @@ class Prober:
         now = time.monotonic()
         for target, questions in targets.items():
             if self._is_free(target) and any(self._progress[q].due <= now for q in questions):
-                self._start(target, questions, now)
+                self._start(target, questions, now, act)
 
     def next_due(self) -> float:
         due = (each.due for each in self._progress.values() if self._is_free(each.target))
@@ -144,7 +144,7 @@ class Prober:
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
 
-    def _start(self, target: _Target, questions: list[Question], now: float) -> None:
+    def _start(self, target: _Target, questions: list[Question], now: float, act: bool) -> None:
         server = self._servers.setdefault(target, Server(target.address, target.port))
         asked = {question: self._progress[question] for question in questions}
         # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
@@ -152,7 +152,12 @@ class Prober:
         remembered = {question: self._identities.identity(question) for question in questions}
         for progress in asked.values():
             progress.due = math.inf
-        work = partial(self._probe, target, server, remembered, in_proportion(failing / 2, 0.7, 3))
+        is_way_back = all(q.mount and q.mount.first_address == q.address for q in questions)
+
+        def work() -> dict[Question, Finding]:
+            with self._brand.reaching(target.address, act and is_way_back):
+                return self._probe(target, server, remembered, in_proportion(failing / 2, 0.7, 3))
+
         self._jobs.start("probe", target, work, partial(self._record, server, asked, now))
 
     def _probe(
@@ -208,7 +213,9 @@ class Prober:
             findings = dict.fromkeys(asked, Finding(Verdict.REFUSED, detail, is_checked=False))
         else:
             findings = outcome.result()
-        has_fallen_silent = False
+        has_fallen_silent, period = False, IDLE_PROBE
+        if self._brand.probes_often:  # one a second in all
+            period = min(sum(question.is_current for question in self._progress) or 1, IDLE_PROBE)
         for question, progress in asked.items():
             if self._progress.get(question) is not progress:
                 continue
@@ -230,7 +237,7 @@ class Prober:
             progress.asked = started
             lasted = now - (progress.failing_since or now)
             if well and question.is_current:  # in step, so that the loop wakes once for all
-                due = (now // IDLE_PROBE + 1) * IDLE_PROBE
+                due = (now // period + 1) * period
             elif finding.verdict is Verdict.SILENT:
                 least = max(0.3, len(self._servers) / _MOST_A_SECOND)
                 due = started + in_proportion(lasted, least, 5)

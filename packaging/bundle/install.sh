@@ -132,13 +132,13 @@ remove_services() {
     case $init in
     systemd)
         inside systemctl --quiet --root=/ disable guestinit.service
-        for unit in guestinit guestinit-boot guestinit-wait@; do
+        for unit in guestinit guestinit-boot guestinit-relay guestinit-wait@; do
             rm -f "$root/etc/systemd/system/$unit.service"
         done
         if $live; then systemctl daemon-reload; fi
         ;;
     openrc | sysvinit)
-        for service in $SERVICES; do
+        for service in $SERVICES guestinit-relay; do
             rm -f "$root"/etc/runlevels/*/"$service" "$root"/etc/rc?.d/[SK][0-9][0-9]"$service" \
                 "$root/etc/init.d/$service"
         done
@@ -217,6 +217,7 @@ install() {
 uninstall() {
     has $HOME_DIR/init || fail "no bundle is installed in $home"
     daemon stop
+    if $live && [ "$brand" = lx ]; then "$home/guestinit" relay --list || true; fi
     remove_services
     remove_links
     rm -rf "$home"

@@ -63,6 +63,10 @@ if [ "$1" -eq 0 ]; then
     if [ -d /run/systemd/system ]; then
         systemctl stop guestinit.service guestinit-boot.service || :
     fi
+    # A relay is left running, since files are open through it. This says so.
+    if [ -d /run/guestinit-relay ]; then
+        guestinit relay --list || :
+    fi
     systemctl --quiet --no-reload disable guestinit.service || :
     find %{home} -path '*/__pycache__*' -delete || :
 fi

@@ -114,7 +114,7 @@ def test_the_scripts_are_portable_shell():
 
 
 def test_smf_repairs_vfstab_between_the_platform_and_the_nfs_client():
-    boot, daemon = ElementTree.parse(MANIFEST).getroot()
+    boot, daemon, relay = ElementTree.parse(MANIFEST).getroot()
 
     def named(service, relation):
         return {fmri.get("value") for fmri in service.findall(f"{relation}/service_fmri")}
@@ -122,7 +122,7 @@ def test_smf_repairs_vfstab_between_the_platform_and_the_nfs_client():
     assert "svc:/smartdc/mdata:fetch" in named(boot, "dependency")
     assert "svc:/network/nfs/client" in named(boot, "dependent")
     assert "svc:/site/guestinit-boot:default" in named(daemon, "dependency")
-    for service in (boot, daemon):
+    for service in (boot, daemon, relay):
         assert not [fmri for fmri in named(service, "dependency") if "multi-user" in fmri]
         assert {link.get("restart_on") for link in service.findall("*[@grouping]")} == {"none"}
         for method in service.findall("exec_method"):

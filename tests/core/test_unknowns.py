@@ -7,8 +7,9 @@ from types import SimpleNamespace
 import pytest
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import mover, nfsfs, redirect
+from guestinit.linux import nfsfs, redirect
 from guestinit.model import Mount, Move
+from guestinit.nfs import confirm
 from guestinit.runtime import child
 
 RULES = {"192.0.2.1": redirect.Rule("192.0.2.2", frozenset({2049}))}
@@ -42,7 +43,7 @@ def test_an_error_does_not_confirm_a_move(monkeypatch, code):
 
     monkeypatch.setattr(os, "statvfs", statvfs)
     with pytest.raises(GuestinitError, match=os.strerror(code)):
-        mover.await_io([Move([Mount("/mnt/data", "/data", "192.0.2.1", "0:50")], "192.0.2.2")])
+        confirm.await_io([Move([Mount("/mnt/data", "/data", "192.0.2.1", "0:50")], "192.0.2.2")])
 
 
 @pytest.mark.parametrize(("order", "cover"), [(1, "tmpfs"), (-1, "")])

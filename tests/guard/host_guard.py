@@ -11,6 +11,7 @@ HOST_NAMESPACES = "GUESTINIT_TEST_HOST_NAMESPACES"
 MAY_DOWNLOAD = "GUESTINIT_TEST_MAY_DOWNLOAD"
 FORBIDDEN_FOLDERS = (
     *("/etc/guestinit/", "/var/lib/guestinit/", "/run/guestinit/", "/var/run/guestinit/"),
+    *("/run/guestinit-relay/", "/var/run/guestinit-relay/"),
     *("/.zonecontrol/", "/native/.zonecontrol/", "/dev/term/"),
 )
 SYSTEM_PROGRAMS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/sbin/")

@@ -17,6 +17,7 @@ def run(suite, server, more):
     report = RESULTS / f"{suite}-{server}.xml"
     report.unlink(missing_ok=True)
     command = [sys.executable, "-m", "pytest", "-m", "core", "-v", "--instafail", *more]
+    command += ["-k", "not delegation"] if server == "ganesha" else []  # it hands out none
     chosen = {"GUESTINIT_LAB_SUITE": suite, "GUESTINIT_LAB_SERVER": server}
     code = subprocess.run([*command, f"--junitxml={report}"], env=os.environ | chosen).returncode
     results = ElementTree.parse(report)

@@ -113,7 +113,8 @@ class Network:
         self.guest.run(
             "nft flush ruleset\n"
             "[ -e /sys/class/net/eth0 ]\n"
-            + ip("address flush dev eth0 scope global", "neighbour flush all")
+            + ip(*(f"address flush dev {name} scope global" for name in ("eth0", "lo")))
+            + ip("neighbour flush all")
             + self._settings("eth0")
         )
 

@@ -9,7 +9,7 @@ from tests.lab.waiting import wait_until
 # Mounts that the system makes on demand.
 SYSTEM_MOUNTS = ("/run/rpc_pipefs", "/run/credentials/", "/run/systemd/")
 SCRATCH = "/mnt /srv /media /tmp /etc/guestinit"
-STATE = "/var/lib/guestinit /run/guestinit"
+STATE = "/var/lib/guestinit /run/guestinit /run/guestinit-relay"
 
 
 def reset(lab):
@@ -45,6 +45,7 @@ def stop_processes(lab):
         f"""
         systemctl kill -s KILL guestinit.service || true
         systemctl stop --job-mode=ignore-dependencies {UNITS}
+        [ ! -d /run/guestinit-relay ] || systemctl stop guestinit-relay
         systemctl reset-failed {UNITS}
         """,
         check=False,

@@ -127,6 +127,8 @@ class Scenario:
         stranded = [volume for volume in volumes if self.status(volume).get("stranded_locks")]
         for volume in volumes:
             assert not volume.export.rival_can_lock(volume.writer.name), volume.name
+            if volume.server.has_frozen_locks and "vers=3" in volume.options:
+                volume.writer.toggle_lock(), volume.writer.toggle_lock()
             volume.writer.ask_to_stop()
         records = sum(volume.writer.verify(volume.export) for volume in volumes)
         if stranded and not self.lab.daemon.pid():

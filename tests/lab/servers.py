@@ -16,6 +16,9 @@ class Server:
     """A machine with addresses and disks. A subclass runs its NFS service."""
 
     daemons = ""  # those that outlive a restart of the service
+    # Once a version 3 lock has been reclaimed, Ganesha takes a change of it for a rival's request.
+    # A stock mount of a server that never moves fails alike.
+    has_frozen_locks = False
 
     def __init__(self, network, flavour):
         self.network = network
@@ -244,6 +247,7 @@ class Ganesha(Program):
 
     def start(self, grace=True):
         super().start(grace)
+        self.has_frozen_locks = grace
         if grace:
             self.run("sm-notify -f -m 1", lasting=True)
 

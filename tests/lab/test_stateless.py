@@ -158,9 +158,17 @@ def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario)
 
 
 def test_writers_carry_on_when_the_guests_own_address_changes(lab, scenario):
-    scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")
+    """Another guest may have the old one, so the version 3 lock under it is left to a person."""
+    v3, v4 = scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")
     scenario.start()
     lab.run("ip address delete 192.0.2.2/24 dev eth0; ip address add 192.0.2.3/24 dev eth0")
     for volume in scenario.volumes:
         volume.writer.wait_for_progress(timeout=30)
-    scenario.verify()
+    lab.wait_for("v3", stranded_locks=True)
+    scenario.verify(v4)
+
+    v3.writer.verify(v3.export)
+    lab.wait_until(lambda: "192.0.2.2, which this guest has lost" in str(scenario.status(v3)))
+    v3.server.run(f"echo {v3.export.path} >/proc/fs/nfsd/unlock_filesystem")
+    lab.guestinit("remount", "v3", check=True)
+    assert v3.export.rival_can_lock("records") and lab.status()["health"] == "ok"

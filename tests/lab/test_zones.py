@@ -96,12 +96,12 @@ def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     lab.write("/tmp/selfcheck.py", SELFCHECK.read_text())
     person = "until [ -e /tmp/gone ]; do sleep 0.2; done; echo"
     check = lab.spawn(
-        f"({person}) | python3 /tmp/selfcheck.py --brand {brand} --dead {source} {second}"
+        f"({person}) | python3 /tmp/selfcheck.py --brand {brand} --relay --dead {source} {second}"
     )
     lab.wait_until(lambda: "Enter" in check.output() or "FAILED" in check.output(), "it", 180)
     export.server.remove_address(first)
     lab.write("/tmp/gone", "")
     check.wait(120)
-    assert check.output().count("ok      ") == 7, check.output()
+    assert check.output().count("ok      ") == 8, check.output()
     assert (lab.mounts(), export.listdir()) == ({}, [])
     assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]

@@ -5,9 +5,11 @@ import shlex
 import time
 from pathlib import Path
 
+from tests.standins import ipadm
 from tests.standins import zone as standin
 
 STANDIN = "/opt/lab/tests/standins/zone.py"
+IPADM, ADDRESSES = "/opt/lab/tests/standins/ipadm.py", "/var/log/zone-addresses.json"
 KEYS = "/tmp/metadata"
 AFTER_THE_PLATFORM = "[Unit]\nConditionPathExists=/run/lab/platform\n"
 
@@ -25,6 +27,9 @@ class Zone:
         lab.run(["mkdir", "-p", self.socket.parent])
         for path, script in standin.scripts(brand, "/", "python3", STANDIN).items():
             lab.write(f"/{path}", script, 0o755)
+        lab.write(ADDRESSES, json.dumps(ipadm.AT_BOOT))
+        program = f'#!/bin/sh\nexec python3 -SI {IPADM} {ADDRESSES} on_linux "$@"\n'
+        lab.write(f"{'/native' * (brand == 'lx')}/usr/sbin/ipadm", program, 0o755)
         if brand == "smartos":
             lab.write("/etc/mnttab", standin.SYSTEM_MOUNTS)
             lab.write("/etc/vfstab", "")
@@ -85,6 +90,12 @@ class Zone:
             f"rm -rf /native /.zonecontrol /{standin.PURGED}; systemctl stop lx_lockd || true"
         )
         assert not [call for call in self.calls() if call.startswith(("MISUSE", "umount -f"))]
+
+    def addresses(self):
+        return [each["addr"] for each in json.loads(self.lab.read(ADDRESSES))["objects"].values()]
+
+    def relay_pid(self):
+        return int(self.lab.run("systemctl show -P MainPID guestinit-relay").stdout)
 
     def calls(self):
         return self.lab.read(f"/{standin.CALLS}").splitlines()

@@ -5,12 +5,23 @@ lib/libipadm for the rules, and lib/libofmt for the parsable output.
 """
 
 import contextlib
+import fcntl
 import getopt
 import json
+import os
 import re
 import shlex
 import sys
-from pathlib import Path
+
+AT_BOOT = {
+    "links": {"lo0": "ok", "net0": "ok"},
+    "objects": {},
+    "elsewhere": [],  # addresses that other hosts hold
+    "allowed": None,  # the link's allowed-ips, if it has any
+    "connections": [],
+    "fail": None,  # a subcommand that cannot reach ipmgmtd
+    "calls": [],
+}
 
 
 class Zone:
@@ -18,16 +29,7 @@ class Zone:
 
     def __init__(self, folder):
         self.file = folder / "zone.json"
-        state = {
-            "links": {"lo0": "ok", "net0": "ok"},
-            "objects": {},
-            "elsewhere": [],  # addresses that other hosts hold
-            "allowed": None,  # the link's allowed-ips, if it has any
-            "connections": [],
-            "fail": None,  # a subcommand that cannot reach ipmgmtd
-            "calls": [],
-        }
-        self.file.write_text(json.dumps(state))
+        self.file.write_text(json.dumps(AT_BOOT))
         self.add("lo0/v4", "127.0.0.1/8")
         self.add("lo0/v6", "::1/128")
         for name in ("ipadm", "netstat"):
@@ -48,11 +50,14 @@ class Zone:
 
 @contextlib.contextmanager
 def editing(file):
-    state = json.loads(file.read_text())
-    try:
-        yield state
-    finally:
-        file.write_text(json.dumps(state))
+    with open(file, "r+") as opened:
+        fcntl.flock(opened, fcntl.LOCK_EX)
+        state = json.load(opened)
+        try:
+            yield state
+        finally:
+            opened.seek(0)
+            opened.truncate(opened.write(json.dumps(state)))
 
 
 def die(message):
@@ -94,6 +99,7 @@ def change(state, command, options, name):
     prefix = {
         "delete-addr": "could not delete address",
         "up-addr": "Could not mark the address up",
+        "down-addr": "Could not mark the address down",
         "set-addrprop": "set-addrprop",
     }[command]
     found = state["objects"].get(name) or die(f"{prefix}: Object not found")
@@ -101,6 +107,8 @@ def change(state, command, options, name):
         del state["objects"][name]
     elif found.get("temporary") and "-t" not in options:
         die(f"{prefix}: Persistent operation on temporary object")
+    elif command == "down-addr":
+        found["state"] = "down"
     elif command == "set-addrprop":
         found.update([options["-p"].split("=")])
     elif not bring_up(state, found):
@@ -111,7 +119,8 @@ def ipadm(state, command, *arguments):
     state["calls"].append(command)
     if command == state["fail"]:
         die("Could not communicate with ipmgmtd")
-    letters = {"create-addr": "T:a:dt", "set-addrprop": "p:t", "up-addr": "t", "delete-addr": "r"}
+    letters = {"create-addr": "T:a:dt", "set-addrprop": "p:t", "delete-addr": "r"}
+    letters |= {"up-addr": "t", "down-addr": "t"}
     pairs, names = getopt.getopt(arguments, letters.get(command, "po:"))
     options = dict(pairs)
     if command == "show-if":
@@ -136,6 +145,21 @@ def netstat(state, *arguments):
         print(f"{local:20} {remote:20} 1049792      0 1049800      0 {condition}")
 
 
+def on_linux(state, *arguments):
+    """Also gives Linux's loopback the addresses that are up on lo0. Only for a lab or namespace."""
+
+    def up():
+        ours = (each for name, each in state["objects"].items() if name.startswith("lo0/guest"))
+        return {each["addr"] for each in ours if each["state"] != "down"}
+
+    before = up()
+    ipadm(state, *arguments)
+    for verb, changed in (("add", up() - before), ("delete", before - up())):
+        for address in changed:
+            os.spawnlp(os.P_WAIT, "ip", "ip", "address", verb, address, "dev", "lo")
+
+
 if __name__ == "__main__":
-    with editing(Path(sys.argv[1])) as zone:
-        {"ipadm": ipadm, "netstat": netstat}[sys.argv[2]](zone, *sys.argv[3:])
+    with editing(sys.argv[1]) as zone:
+        programs = {"ipadm": ipadm, "netstat": netstat, "on_linux": on_linux}
+        programs[sys.argv[2]](zone, *sys.argv[3:])

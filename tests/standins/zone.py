@@ -24,7 +24,7 @@ PROGRAMS = {
         "usr/local/sbin/mount.nfs": "linux_mount_nfs",
     },
     "smartos": {
-        **{f"usr/sbin/{name}": name for name in ("mount", "umount", "fuser")},
+        **{f"usr/sbin/{name}": name for name in ("mount", "umount", "fuser", "svcadm")},
         **{f"usr/bin/{name}": name for name in ("zonename", "svcs", "nfsstat")},
     },
 }
@@ -283,6 +283,16 @@ def svcs(kernel, *arguments):
     return 0
 
 
+def svcadm(kernel, *arguments):
+    """For the relay's service, which the lab's systemd supervises in SMF's place."""
+    verbs = {("enable", "-t"): "start", ("disable", "-st"): "stop"}
+    if arguments[:2] not in verbs or arguments[2:] != ("svc:/site/guestinit-relay:default",):
+        raise Misuse("expected enable -t or disable -st, and the relay's FMRI")
+    if kernel.root != "/":
+        return fail(1, f"svcadm: Pattern '{arguments[2]}' doesn't match any instances")
+    return os.spawnlp(os.P_WAIT, "systemctl", "systemctl", verbs[arguments[:2]], "guestinit-relay")
+
+
 def metadata(_, socket_path, folder):
     """Not a native program: the host's end of the socket, with one file for each key."""
     sys.path.insert(0, os.path.dirname(__file__))
@@ -310,7 +320,7 @@ def main(root, name, *arguments):
             print(*words, file=calls)
 
     record(name, *arguments)
-    every = mount, mount_nfs, linux_mount_nfs, umount, nfsstat, fuser, svcs, metadata
+    every = mount, mount_nfs, linux_mount_nfs, umount, nfsstat, fuser, svcs, svcadm, metadata
     programs = {program.__name__: program for program in every}
     try:
         return programs[name]((Linux if root == "/" else Kernel)(root), *arguments)

@@ -17,6 +17,17 @@ for unit in guestinit guestinit-boot; do
     printf '[Unit]\nConditionPathExists=!/run/lab/hold\n' >$unit.service.d/lab.conf
 done
 
+# illumos lets the relay have port 111 of one address beside rpcbind. Linux does not.
+mkdir -p rpcbind.socket.d
+cat >rpcbind.socket.d/lab.conf <<UNIT
+[Socket]
+FreeBind=yes
+ListenStream=
+ListenStream=/run/rpcbind.sock
+$(printf 'ListenStream=%s:111\n' 127.0.0.1 192.0.2.2 198.51.100.2 203.0.113.2 '[::]')
+$(printf 'ListenDatagram=%s:111\n' 0.0.0.0 '[::]')
+UNIT
+
 cat >lab-network.service <<UNIT
 [Unit]
 Description=The lab's network, NFS servers and DNS

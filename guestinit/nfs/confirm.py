@@ -1,0 +1,27 @@
+"""A move is done only once the kernel's own I/O gets through."""
+
+import errno
+import os
+from collections.abc import Sequence
+
+from guestinit.errors import GuestinitError
+from guestinit.model import Move
+from guestinit.runtime import child
+
+_CONFIRM_TIMEOUT = 4
+# The server refuses squashed root, or the mountpoint is hidden: neither says that I/O fails.
+_ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
+
+
+def await_io(moves: Sequence[Move]) -> None:
+    paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
+    child.call(f"I/O on {paths[0]}", _CONFIRM_TIMEOUT, _touch, paths)
+
+
+def _touch(paths: Sequence[str]) -> None:
+    for path in paths:
+        try:
+            os.statvfs(path)  # never comes from a cache
+        except OSError as error:
+            if error.errno not in _ANSWERS:
+                raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None

@@ -1,0 +1,196 @@
+"""The relay itself: `python -IS process.py FOLDER`.
+
+It runs alone, so that it is small and outlives an upgrade, and so imports nothing of guestinit's.
+In FOLDER it keeps its table, from which it starts again, and a socket on which it takes changes.
+"""
+
+import contextlib
+import errno
+import json
+import os
+import select
+import socket
+import struct
+import sys
+import threading
+
+TABLE, CONTROL = "relays.json", "control/socket"
+FORMAT = 1
+_PORTMAPPER, _FIRST_UNRESERVED = 111, 1024
+_PROBE_PORTS = range(640, 664)  # guestinit's, which must never take us for a server
+_SOURCE_PORTS = range(512, 640)
+_MOST_LINKS, _MOST_UNRESERVED = 32, 4
+_BUFFER = 128 * 1024
+_TIMEOUT = 10  # seconds, to connect, and for the portmapper to answer
+
+
+class Link:
+    """One connection of the kernel's, and ours to the server."""
+
+    def __init__(self, client: socket.socket, is_reserved: bool) -> None:
+        self.address, self.port = client.getsockname()[:2]
+        self.is_reserved, self.is_open = is_reserved, True
+        self._client, self._server = client, _socket(self.address)
+
+    def run(self, target: str) -> None:
+        with self._client, contextlib.suppress(OSError, RuntimeError):  # which is for a thread
+            self._connect(target)
+            for end in (self._client, self._server):
+                end.settimeout(_TIMEOUT if self.port == _PORTMAPPER else None)
+                end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            replies = threading.Thread(target=self._copy, args=(self._server, self._client))
+            replies.start()
+            self._copy(self._client, self._server)
+            replies.join()
+        self._server.close()
+        self.is_open = False
+
+    def end(self) -> None:
+        """The kernel connects again, and repeats the calls that had no answer."""
+        self.is_open = False
+        for end in (self._client, self._server):
+            with contextlib.suppress(OSError):
+                end.shutdown(socket.SHUT_RDWR)
+
+    def _connect(self, target: str) -> None:
+        """A reserved port is a credential, so only a caller that has one is lent one."""
+        for source in _SOURCE_PORTS if self.is_reserved else [0]:
+            try:
+                self._server.settimeout(_TIMEOUT)
+                self._server.bind(("", source))
+                return self._server.connect((target, self.port))
+            except OSError as error:
+                if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) or not self.is_open:
+                    raise
+                self._server.close()
+                self._server = _socket(self.address)
+        raise OSError("no reserved port is free")
+
+    def _copy(self, source: socket.socket, sink: socket.socket) -> None:
+        buffer = memoryview(bytearray(_BUFFER))
+        with contextlib.suppress(OSError):
+            while size := source.recv_into(buffer):
+                sink.sendall(buffer[:size])
+        self.end()
+
+
+class Relay:
+    def __init__(self, folder: str) -> None:
+        self._table, self._path = os.path.join(folder, TABLE), os.path.join(folder, CONTROL)
+        self._targets: dict[str, str] = {}
+        self._listeners: dict[tuple[str, int], socket.socket] = {}
+        self._links: list[Link] = []
+        self._control = socket.socket(socket.AF_UNIX)
+
+    def serve(self) -> None:
+        with contextlib.suppress(OSError, ValueError, LookupError), open(self._table) as file:
+            for address, relay in json.load(file)["relays"].items():
+                with contextlib.suppress(OSError):  # the address has gone, as after a reboot
+                    self._point(address, relay["target"], relay["ports"])
+        self._open_files()
+        while True:
+            waiting = [self._control, *self._listeners.values()]
+            for ready in select.select(waiting, [], [], 1)[0]:
+                with contextlib.suppress(OSError, ValueError, LookupError, RuntimeError):
+                    connection, peer = ready.accept()
+                    if ready is self._control:
+                        self._obey(connection)
+                    else:
+                        self._admit(connection, *peer[:2])
+            if not (os.path.exists(self._table) and os.path.exists(self._path)):
+                with contextlib.suppress(OSError):
+                    self._open_files()
+
+    def _admit(self, client: socket.socket, peer: str, port: int) -> None:
+        """Only the kernel and root can have a reserved port. A portmapper is asked from any."""
+        link = Link(client, port < _FIRST_UNRESERVED)
+        self._links = [each for each in self._links if each.is_open]
+        alike = sum(each.is_reserved == link.is_reserved for each in self._links)
+        has_room = alike < (_MOST_LINKS if link.is_reserved else _MOST_UNRESERVED)
+        is_kernels = (link.is_reserved or link.port == _PORTMAPPER) and port not in _PROBE_PORTS
+        if has_room and is_kernels and _is_local(peer):
+            threading.Thread(target=link.run, args=[self._targets[link.address]]).start()
+            self._links.append(link)
+
+    def _obey(self, connection: socket.socket) -> None:
+        with connection:
+            connection.settimeout(2)
+            request, failure = json.loads(connection.makefile("rb").readline(4096)), None
+            try:
+                self._point(request["address"], request["target"], request["ports"])
+                self._save()
+            except OSError as error:
+                failure = str(error)
+            connection.sendall(json.dumps({"error": failure}).encode())
+
+    def _point(self, address: str, target: str, ports: list[int]) -> None:
+        """With no ports, it stops relaying that address."""
+        wanted = {(address, port) for port in ports}
+        with contextlib.ExitStack() as undo:
+            new = {at: undo.enter_context(_listen(at)) for at in wanted - self._listeners.keys()}
+            undo.pop_all()
+        for at in [at for at in self._listeners if at[0] == address and at not in wanted]:
+            self._listeners.pop(at).close()
+        self._listeners.update(new)
+        is_elsewhere = self._targets.pop(address, None) != target
+        if ports:
+            self._targets[address] = target
+        for link in self._links:
+            if link.address == address and (is_elsewhere or link.port not in ports):
+                link.end()
+
+    def _open_files(self) -> None:
+        # illumos does not check a socket's own mode.
+        os.makedirs(os.path.dirname(self._table), 0o755, exist_ok=True)
+        os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._path)
+        self._control.close()
+        self._control = socket.socket(socket.AF_UNIX)
+        self._control.bind(self._path)
+        self._control.listen()
+        self._save()
+
+    def _save(self) -> None:
+        relays = {
+            address: {"target": target, "ports": [p for a, p in self._listeners if a == address]}
+            for address, target in self._targets.items()
+        }
+        with open(f"{self._table}.new", "w") as file:
+            json.dump(
+                {"format": FORMAT, "owner": "relay", "pid": os.getpid(), "relays": relays}, file
+            )
+        os.replace(f"{self._table}.new", self._table)
+
+
+def _socket(address: str) -> socket.socket:
+    sock = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
+    # Closing with a reset leaves no TIME_WAIT to use up the reserved ports.
+    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    return sock
+
+
+def _listen(at: tuple[str, int]) -> socket.socket:
+    sock = _socket(at[0])
+    try:
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        sock.bind(at)
+        sock.listen(16)
+        sock.setblocking(False)
+    except OSError as error:
+        sock.close()
+        raise OSError(f"it cannot listen on port {at[1]}: {error.strerror}") from None
+    return sock
+
+
+def _is_local(address: str) -> bool:
+    with contextlib.suppress(OSError), _socket(address) as sock:
+        sock.bind((address, 0))
+        return True
+    return False
+
+
+if __name__ == "__main__":
+    os.chdir("/")
+    os.umask(0o022)
+    Relay(sys.argv[1]).serve()

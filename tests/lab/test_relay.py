@@ -1,0 +1,124 @@
+"""A zone's busy volume follows its server through the relay."""
+
+import json
+import re
+
+import pytest
+
+from tests.lab.servers import GRACE
+from tests.lab.zone import ADDRESSES
+from tests.standins import zone as standin
+
+
+class Moving:
+    """Volumes of one server, listed by name."""
+
+    def __init__(self, lab, zone, **options):
+        self.lab, self.server = lab, lab.server()
+        self.exports = {name: self.server.export(f"/exports/{name}") for name in options}
+        self.first = self.server.address
+        lab.dns.set_ttl(2)
+        self.announce()
+        for export in self.exports.values():
+            export.write("contents", "")
+        zone.provision()
+        zone.publish(
+            *(
+                {"name": n, "nfsvolume": e.at("nas.test"), "mountpoint": f"/mnt/{n}", "options": o}
+                for (n, e), o in zip(self.exports.items(), options.values())
+            )
+        )
+        lab.daemon.start()
+        for name in options:
+            lab.wait_for(name, ready=True)
+        self.writers = {name: lab.writer(f"/mnt/{name}", pause=0.2) for name in options}
+
+    def announce(self):
+        self.lab.dns.set("nas.test", self.server.address)
+
+    def arrived(self, relayed_from):
+        self.announce()
+        for name, writer in self.writers.items():
+            self.lab.wait_for(name, address=self.server.address, relayed_from=relayed_from)
+            writer.wait_for_progress(timeout=GRACE + 60)
+
+
+def nothing_is_left(lab, zone):
+    lab.wait_until(lambda: (zone.addresses(), zone.relay_pid()) == ([], 0), zone.addresses)
+    assert lab.run("ip -o address show dev lo scope global").stdout == ""
+
+
+@pytest.mark.parametrize("brand", standin.PROGRAMS)
+def test_a_writer_follows_two_moves_whatever_is_killed_between_them(lab, zone, brand):
+    moving = Moving(lab, zone, data="vers=4")
+    writer, export, first = moving.writers["data"], moving.exports["data"], moving.first
+
+    moving.server.move()
+    moving.arrived(relayed_from=first)
+    lab.wait_until(lambda: f"python3 ({writer.pid})" in lab.wait_for("data")["reason"])
+    assert lab.daemon.published()["health"] == "ok"
+    assert "relayed" in [event["kind"] for event in lab.events()]
+
+    lab.daemon.kill()
+    lab.run("rm -r /run/guestinit /run/guestinit-relay")
+    lab.wait_until(lambda: lab.exists("/run/guestinit-relay/relays.json"))
+    lab.run(f"kill -KILL {zone.relay_pid()}")
+    writer.wait_for_progress()
+    assert f"The relay from {first} to" in lab.guestinit("relay", "--list").stdout
+    lab.daemon.start()
+    moving.arrived(relayed_from=first)
+
+    moving.server.move(subnet="other")
+    moving.arrived(relayed_from=first)
+    assert not export.rival_can_lock("records")
+    writer.verify(export)
+    assert writer.lock_events() == ["changed"] and export.rival_can_lock("records")
+
+    lab.wait_for("data", address=moving.server.address, relayed_from=None, ready=True)
+    assert lab.mounts()["/mnt/data"]["addr"] == moving.server.address
+    nothing_is_left(lab, zone)
+
+
+@pytest.mark.parametrize("brand", ["lx"])
+def test_version_3_locks_come_through_a_restart_and_the_volumes_move_back(lab, zone, brand):
+    moving = Moving(lab, zone, one="vers=3", two="vers=3")
+
+    moving.server.restart(move=True)
+    moving.arrived(relayed_from=moving.first)
+    for name, writer in moving.writers.items():
+        lab.wait_until(lambda n=name: moving.exports[n].locks("records"), f"{name}'s lock")
+        writer.toggle_lock()
+        assert moving.exports[name].rival_can_lock("records")
+
+    moving.server.move(moving.first)
+    moving.arrived(relayed_from=None)
+    nothing_is_left(lab, zone)
+    for name, writer in moving.writers.items():
+        writer.toggle_lock()
+        writer.verify(moving.exports[name])
+        assert writer.lock_events()[-1] == "changed"
+
+
+@pytest.mark.parametrize("brand", ["lx"])
+def test_a_relay_that_fails_is_undone_and_one_that_works_lets_the_hooks_drain(lab, zone, brand):
+    moving = Moving(lab, zone, data="vers=4")
+    writer = moving.writers["data"]
+    stop = f"kill {writer.pid}; while [ -e /proc/{writer.pid} ]; do sleep 0.1; done"
+    hooks = f'stop = ["sh", "-c", "{stop}"]\nstart = "touch /mnt/data/started"\n'
+    lab.configure(f'[[volume]]\nname = "data"\n{hooks}', "conf.d/hooks.toml")
+    lab.daemon.refresh()
+    server = "import socket, time; s = socket.create_server(('', 2049)); print(); time.sleep(300)"
+    rival = lab.spawn(["exec", "python3", "-uSIc", server])
+    lab.wait_until(rival.output)
+
+    moving.server.move()
+    moving.announce()
+    assert re.search("relayed.*port 2049", lab.wait_for("data", "blocked")["reason"])
+    lab.wait_until(lambda: zone.addresses() == [])
+    assert "delete-addr" in json.loads(lab.read(ADDRESSES))["calls"]
+
+    rival.kill()
+    lab.wait_until(lambda: "started" in moving.exports["data"].listdir(), "the start hook", 90)
+    writer.verify(moving.exports["data"])
+    assert lab.mounts()["/mnt/data"]["addr"] == moving.server.address
+    nothing_is_left(lab, zone)
