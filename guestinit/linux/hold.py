@@ -4,6 +4,7 @@ A call that a move cuts off is sent again while the server is still busy with it
 makes the caller wait 15 s, and version 3 drops the copy. Acknowledgements pass, so replies arrive.
 """
 
+import logging
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -13,6 +14,8 @@ from typing import NamedTuple, Optional
 from guestinit.errors import GuestinitError
 from guestinit.linux import nft
 from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Mount
+
+log = logging.getLogger(__name__)
 
 _LAPSES_AFTER, _LONGEST_WAIT = 8, 4  # seconds
 _SAMPLE, _LEAST_QUIET = 0.25, 0.05
@@ -29,18 +32,20 @@ class Traffic(NamedTuple):
 
 def render(table: str, mounts: Iterable[Mount], seconds: int, every_other: bool) -> str:
     lines = [f"add table {table}", f"delete table {table}", f"table {table} {{"]
+    servers = sorted({(m.address, m.port, m.noresvport) for m in mounts})
+    ports = ", ".join(sorted({f"{port} timeout {seconds}s" for _, port, _ in servers}))
     lines += [
-        "set on { type inet_proto; flags timeout;",
-        f"elements = {{ tcp timeout {seconds}s }}; }}",
+        "set lapsing { type inet_service; flags timeout;",
+        f"elements = {{ {ports} }}; }}",
         "chain output { type filter hook output priority 0;",
     ]
-    for address, port, noresvport in sorted({(m.address, m.port, m.noresvport) for m in mounts}):
+    for address, port, noresvport in servers:
         ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
         if noresvport:
             source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
         share = "numgen inc mod 2 0" if every_other else ""
         lines.append(
-            f"meta l4proto @on {ip} daddr {address} tcp dport {port} {source} "
+            f"{ip} daddr {address} tcp dport {port} tcp dport @lapsing {source} "
             f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} {share} drop"
         )
     return "\n".join([*lines, "}", "}", ""])
@@ -67,10 +72,12 @@ def held(mounts: Sequence[Mount], read: Callable[[], Traffic]) -> Iterator[bool]
     with _one_at_a_time, ExitStack() as stack:
         before, began, is_held = read(), time.monotonic(), False
         time.sleep(_SAMPLE)
-        with suppress(GuestinitError):
+        try:
             stack.enter_context(calls("hold", mounts, _LAPSES_AFTER))
             await_replies(before, time.monotonic() - began, read)
             is_held = True
+        except GuestinitError as error:
+            log.warning("%s: its move may delay some calls: %s", mounts[0].mountpoint, error)
         yield is_held
 
 

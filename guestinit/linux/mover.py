@@ -111,7 +111,9 @@ class Mover:
             elif {m.device for m in mounts if m.address == original} <= _devices(move):
                 redirected[original] = move
             else:
-                raise GuestinitError(f"another server's mounts are redirected from {move.address}")
+                raise GuestinitError(
+                    f"other mounts are redirected from {move.address}; remounting them frees it"
+                )
         return redirected, repointed
 
     def _traffic(self, mounts: Sequence[Mount]) -> hold.Traffic:

@@ -83,10 +83,8 @@ def _is_renamed(facts: Facts, volume: Volume, mount: Mount) -> bool:
 
 
 def _needs_remount(decision: Decision, reason: str) -> Decision:
-    command = f"guestinit remount {decision.name}"
-    return decision._replace(
-        state="blocked", reason=f"{reason}; `{command}` replaces it", next=command
-    )
+    step = f"if nothing needs that mount, `guestinit remount {decision.name}` replaces it"
+    return decision._replace(state="blocked", reason=reason, next=step)
 
 
 def _leave(facts: Facts, claim: Claim, mount: Mount) -> Optional[Decision]:

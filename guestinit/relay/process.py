@@ -33,7 +33,8 @@ class Link:
         self._client, self._server = client, _socket(self.address)
 
     def run(self, target: str) -> None:
-        with self._client, contextlib.suppress(OSError, RuntimeError):  # which is for a thread
+        # A thread that cannot be started is a RuntimeError.
+        with contextlib.closing(self), contextlib.suppress(OSError, RuntimeError):
             self._connect(target)
             for end in (self._client, self._server):
                 end.settimeout(_TIMEOUT if self.port == _PORTMAPPER else None)
@@ -42,6 +43,9 @@ class Link:
             replies.start()
             self._copy(self._client, self._server)
             replies.join()
+
+    def close(self) -> None:
+        self._client.close()
         self._server.close()
         self.is_open = False
 
@@ -111,6 +115,8 @@ class Relay:
         if has_room and is_kernels and _is_local(peer):
             threading.Thread(target=link.run, args=[self._targets[link.address]]).start()
             self._links.append(link)
+        else:
+            link.close()
 
     def _obey(self, connection: socket.socket) -> None:
         with connection:

@@ -94,7 +94,7 @@ class Relays:
             try:
                 wake.wake(str(source), original, port)
             except OSError as error:
-                log.warning("the connection to %s is left to time out: %s", original, error)
+                log.warning("%s: its calls may wait for a minute: %s", first.mountpoint, error)
         confirm.await_io([move])
         return self._unconfirmed.discard(original)
 

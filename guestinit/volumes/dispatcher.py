@@ -130,13 +130,17 @@ class Dispatcher:
             reason = f"it is in use, and cannot be relayed to {action.address}: {failure}"
             return shown._replace(state="blocked", reason=reason, next=step)
         if action.kind == "move":
-            return shown._replace(reason=f"the move to {action.address} is not done: {failure}")
+            reason = f"the move to {action.address} is not done: {failure}"
+            step = "keep the old address, and run `guestinit doctor`; it is tried again"
+            # A server in its grace period may well hold up the first tries.
+            return shown._replace(reason=reason, next=step if failure.streak > 3 else None)
         if action.kind == "start":
             step = "correct the start hook; it is tried again"
             return shown._replace(state="blocked", reason=str(failure), next=step)
         reason = f"{shown.reason}: {failure}"
         step = f"stop what uses {path}; it is tried again"
         if action.kind == "unmount" or shown.state in ("mounted", "stale"):
+            step = step if self.was_in_use(path) else "remove the cause; it is tried again"
             return shown._replace(reason=reason, next=step)
         if isinstance(failure.error, HungError):
             command = f"guestinit remount --force {shown.name}"

@@ -59,7 +59,8 @@ class Fencer:
     def _note(self, closed: set[str], outcome: "Future[None]") -> bool:
         failure = cause(error) if (error := outcome.exception()) else ""
         if failure and failure != self._failure:
-            log.warning("mounts are not fenced from strangers: %s", failure)
+            step = "leave vacated addresses unused until that is mended"
+            log.warning("no volume is fenced from strangers: %s; %s", failure, step)
         before, self.closed, self._failure = self.closed, set() if failure else closed, failure
         return self.closed != before
 

@@ -79,7 +79,9 @@ class Guest(World):
             self.publisher = Publisher(self.agent, daemon=True)
         try:
             if changed := self.agent.step():
-                self.publisher.publish()
+                for volume in self.publisher.publish()["volumes"]:
+                    if volume["state"] in ("unreachable", "stale", "blocked", "invalid"):
+                        assert volume["reason"] and volume["next"], volume
             if not self._jobs:
                 return changed
             self._finish_a_job()

@@ -13,7 +13,7 @@ WORKLOADS = {"throughput": "--rw=write --bs=256k", "latency": "--rw=randread --b
 
 
 def fio(rig, _):
-    """MiB/s written and ms for a read, in turns on a stock mount and a repointed one."""
+    """MiB/s written and ms for a read, in turns on a stock mount and a moved one."""
     lab, volume = rig.lab, rig.add()
     lab.mount(lab.server().export().source, "/mnt/stock")
     rig.start(writers=False)

@@ -18,6 +18,8 @@ STALLS = {
         f"Planned, never idle: {way}": ("planned_when_busy", way)
         for way in ("3 by repoint", "4.2 by repoint", "3 by redirect", "4.2 by redirect")
     },
+    "Version 4.0 by repoint": ("relay", "repoint"),
+    "Version 4.0 by a zone's relay": ("relay", "relay"),
     "Once its network arrives": ("network_arrives", "stalls"),
     f"The last of {CROWD} volumes on one server": ("one_server", "stalls"),
     f"The last of {CROWD} addresses, by DNS": ("many_named", "stalls"),
@@ -65,6 +67,14 @@ def cost_rows(results):
             ours, stock = fio["data"][name], fio["stock"][name]
             ratio = f"{median(ours) / median(stock):.2f} times a stock mount's"
             yield f"fio {name}", f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}"
+    if relay := results.get("relay"):
+        ours, direct = relay["throughput"]["data"], relay["throughput"]["direct"]
+        ratio = f"{median(ours) / median(direct):.2f} times a direct mount's"
+        yield (
+            "Relayed writes",
+            f"{ratio}: {spread(ours, 'MiB/s')} against {spread(direct, 'MiB/s')}",
+        )
+        yield "The relay's memory, at its most", f"{relay['memory']:.1f} MiB"
     for part, source in [("many_named", "DNS"), ("many_listed", "metadata")]:
         if crowd := results.get(part):
             yield f"CPU time to move {CROWD} addresses by {source}", f"{median(crowd['cpu']):.1f} s"

@@ -39,6 +39,7 @@ def planned(rig, moves):
     rig.pair(named=True)
     rig.start(writers=False)
     rig.write(pause=0.02)
+    rig.volumes[1].writer.toggle_lock()  # or the move would wait for it
     gaps = []
     for number in range(moves):
         volume = rig.volumes[number % 2]
@@ -49,6 +50,7 @@ def planned(rig, moves):
         rig.arrived(volume)
         gaps.append(volume.writer.longest_gap(since=began))
         volume.server.set_addresses([volume.server.address])
+    rig.volumes[1].writer.toggle_lock()
     return {"stalls": gaps, "records": rig.verify()}
 
 

@@ -106,3 +106,16 @@ def test_a_peer_that_is_no_nfs_server(monkeypatch, respond, verdict, detail):
         finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
     assert (finding.verdict, finding.offer) == (Verdict(verdict), None)
     assert detail in finding.detail
+
+
+def test_with_no_user_timeout_a_host_that_takes_no_new_connection_is_silent(monkeypatch):
+    """As in a zone. One that does take it is only slow, and gets its time to reply."""
+    monkeypatch.delattr(socket, "TCP_USER_TIMEOUT")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        connection = rpc.Connection(*server.getsockname(), 0.05)
+        monkeypatch.setattr(rpc, "REPLY_TIMEOUT", 0.3)
+        with pytest.raises(rpc.SilentError, match="does not answer"):
+            connection.call(1, 1, 0)
+        kept, _ = server.accept()
+    with kept, pytest.raises(rpc.SilentError, match="nothing serves"):
+        connection.call(1, 1, 0)

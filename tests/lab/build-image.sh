@@ -37,9 +37,12 @@ while read -r setting; do
     options+=("--aptopt=$setting")
 done < <(apt-config dump | grep -Ei '^Acquire::https?::Proxy' || true)
 
-# Later kernels have NVMe and ext4 built in, and boot with no initrd.
-[ "$release" = bullseye ] || export INITRD=No
-mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*]}" \
+if [ "$release" = bullseye ]; then # the others have /bin and /lib in /usr already
+    options+=('--setup-hook=cd "$1" && for d in bin sbin lib; do mkdir -p usr/$d; ln -s usr/$d $d; done')
+fi
+
+# The kernel has NVMe and ext4 built in, so it boots with no initrd.
+INITRD=No mmdebstrap --variant=apt --architectures=amd64 --include="${packages[*]}" \
     --keyring=/usr/share/keyrings/debian-archive-keyring.gpg "${options[@]}" \
     --dpkgopt='path-exclude=/usr/share/doc/*' --dpkgopt='path-exclude=/usr/share/locale/*' \
     --customize-hook='mkdir -p "$1/opt/debs" && cd "$1/opt/debs" &&
@@ -50,14 +53,13 @@ python=$(readlink "$root/usr/bin/python3")
 if [ "$release" = bullseye ]; then
     "$3" -m pip install --quiet --no-deps --no-compile --target "$root/usr/lib/python3/dist-packages" \
         -r "$(dirname "$0")/../../packaging/bundle.lock"
-    cp "$root"/boot/initrd.img-* "$out/initrd"
 fi
 chroot "$root" python3 -m compileall -qq "/usr/lib/$python" /usr/lib/python3 || true
 
 cat >"$root/lab-init" <<'INIT'
 #!/bin/sh
 export PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin
-mountpoint -q /dev || mount -t devtmpfs dev /dev
+mount -t devtmpfs dev /dev
 if [ ! -e /opt/lab ]; then
     until [ -e /dev/nvme0n2 ]; do sleep 0.05; done
     tar -xf /dev/nvme0n2 -C /

@@ -51,7 +51,6 @@ def qemu(image, accelerator):
         *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
         *("-accel", accelerator, "-cpu", processor, "-smp", "2", "-m", "1536"),
         *("-kernel", image / "vmlinuz"),
-        *(("-initrd", image / "initrd") if (image / "initrd").exists() else ()),
     ]
 
 
@@ -106,6 +105,17 @@ class Machine:
         return self._channel.call(*arguments, **options)
 
     def power_on(self, timeout):
+        """From Linux 6.11 the two disks race for the first name, and the wrong one may win."""
+        for _ in range(5):
+            logged = len(self.console()) if self.console_log.exists() else 0
+            try:
+                return self._boot(timeout)
+            except LabError:
+                if "Unable to mount root fs" not in self.console()[logged:]:
+                    raise
+        raise LabError(f"the guest finds no root disk; see {self.console_log}")
+
+    def _boot(self, timeout):
         """Each boot is a new QEMU, since one that resets itself sometimes hangs."""
         ours, theirs = socket.socketpair()
         devices = [

@@ -77,6 +77,11 @@ class Network:
                 f"address add {NAMESERVER}/24 dev br-eth0",
             )
         )
+        # The kernel patches its own code when a hook gets its first user or loses its last, and
+        # emulation now and then gets that wrong. These keep every hook in use.
+        hooks = ("prerouting", "input", "output", "postrouting")
+        chains = "".join(f"chain {h} {{ type filter hook {h} priority 0; }}; " for h in hooks)
+        self.switch.run(["nft", f"table inet anchor {{ {chains} }}"])
         self._join("eth0")
         if self.has_second:
             self._join("eth1")

@@ -1,6 +1,7 @@
 """The `lab` fixture. One guest serves many tests, and is reset between them."""
 
 import contextlib
+import re
 import warnings
 
 import pytest
@@ -42,7 +43,7 @@ class Keeper:
 
     def has_locked_up(self):
         console = newest_console()
-        return bool(console) and b"soft lockup" in console.read_bytes()
+        return bool(console) and bool(re.search(b"soft lockup|int3: ", console.read_bytes()))
 
     def discard(self):
         if self.lab:

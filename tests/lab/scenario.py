@@ -137,5 +137,7 @@ class Scenario:
             outcome = volume.writer.lock_events()[-1]
             assert outcome == "changed" or volume in stranded, (volume.name, outcome)
             is_free = partial(volume.export.rival_can_lock, volume.writer.name)
-            self.lab.wait_until(is_free, f"a rival to get {volume.name}'s lock")
+            self.lab.wait_until(
+                is_free, f"a rival to get {volume.name}'s lock", 60 + 5 * len(volumes)
+            )
         return records

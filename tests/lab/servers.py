@@ -8,8 +8,7 @@ from tests.lab.network import TUNING, Namespace, ip, placed
 from tests.lab.waiting import wait_until
 
 LEASE = GRACE = 10  # seconds; the least that the kernel takes
-# Debian 11 has no nfsdcld, and its kernel keeps the list of clients in a folder.
-TRACKER = "if command -v nfsdcld; then nfsdcld; else mkdir v4recovery; fi"
+TRACKER = "if command -v nfsdcld; then nfsdcld; fi"
 
 
 class Server:
@@ -19,6 +18,7 @@ class Server:
     # Once a version 3 lock has been reclaimed, Ganesha takes a change of it for a rival's request.
     # A stock mount of a server that never moves fails alike.
     has_frozen_locks = False
+    remembers_clients = True  # so that version 4 can reclaim after a restart
 
     def __init__(self, network, flavour):
         self.network = network
@@ -160,6 +160,11 @@ class Linux(Server):
             echo Y 2>/dev/null >/proc/fs/$switch || true
         done
     """
+
+    @property
+    def remembers_clients(self):
+        """Debian 11 has no nfsdcld, and its kernel's other ways do not work in a namespace."""
+        return self.guest.exists("/usr/sbin/nfsdcld")
 
     @property
     def daemons(self):

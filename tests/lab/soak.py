@@ -71,12 +71,22 @@ class Soak:
         volume.server.restore()
 
     def stranger(self, volume):
-        """It takes every address that the server had, before the new one is announced."""
-        vacated = volume.server.addresses
+        """It takes every address that the server had, before the new one is announced.
+
+        It comes at once, unless the mount may be just connecting. Then it has no connection that a
+        stranger would reset, and the fence closes only once the silence is noticed.
+        """
+        vacated, is_connected = volume.server.addresses, self.is_writing(volume)
         address = volume.server.move(subnet=self.subnet(volume))
+        time.sleep(0 if is_connected else 4)
         self.twin.server.set_addresses([*self.twin.server.addresses[-4:], *vacated])
         time.sleep(self.random.uniform(0, 5))
         self.scenario.announce(volume, address)
+
+    def is_writing(self, volume):
+        status, syncs = self.scenario.status(volume), volume.writer.syncs()
+        is_settled = status.get("ready") and status["address"] == volume.server.address
+        return is_settled and syncs[1:] and self.lab.now() - syncs[-2] < 1
 
     def restart(self, volume, new_fsid=False):
         """Locks can be reclaimed only in the grace period, so the sources must be up."""

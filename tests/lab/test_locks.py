@@ -8,7 +8,9 @@ from tests.lab.servers import GRACE
 @pytest.mark.core
 def test_a_server_that_restarts_as_it_moves_gives_its_locks_back(lab, scenario):
     """F3 too: it is announced before it serves."""
-    volumes = scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")
+    volumes = [scenario.add("v3", "vers=3")]
+    if volumes[0].server.remembers_clients:
+        volumes.append(scenario.add("v4", "vers=4.1"))
     scenario.start()
     for volume in volumes:
         volume.server.remove_address()

@@ -64,6 +64,7 @@ def test_every_version_follows_a_planned_move_and_two_unplanned_ones(lab, scenar
             scenario.arrived(volume)
         for volume in scenario.volumes if subnet else ():
             scenario.move(volume, subnet=subnet)
+    assert "nft" not in lab.daemon.log()
     scenario.verify()
 
 

@@ -1,10 +1,8 @@
 # The guest's first process: starts the lab's end of the channel, then becomes init.
 here=/opt/lab/tests/lab/inside
-if [ ! -e /proc/self ]; then # an initrd has done it
-    mount -t proc proc /proc
-    mount -t sysfs sys /sys
-    mount -t tmpfs -o mode=755 run /run
-fi
+mount -t proc proc /proc
+mount -t sysfs sys /sys
+mount -t tmpfs -o mode=755 run /run
 mkdir -p /run/lab /var/lib/lab
 mkfifo /run/lab/network-up
 

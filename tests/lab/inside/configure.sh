@@ -53,7 +53,7 @@ systemctl --quiet --root=/ enable lab-network.service guestinit.service
 systemctl --quiet --root=/ mask nfs-ganesha nfs-server nfs-blkmap nfsdcld proc-fs-nfsd.mount \
     rpc-gssd rpc-svcgssd auth-rpcgss-module rpc-statd-notify fio e2scrub_reap getty.target \
     serial-getty@ modprobe@ ldconfig kmod-static-nodes timers.target \
-    dev-hugepages.mount dev-mqueue.mount sys-fs-fuse-connections.mount \
+    tmp.mount dev-hugepages.mount dev-mqueue.mount sys-fs-fuse-connections.mount \
     sys-kernel-config.mount sys-kernel-debug.mount sys-kernel-tracing.mount \
     proc-sys-fs-binfmt_misc.automount systemd-binfmt systemd-firstboot \
     systemd-journal-catalog-update systemd-machine-id-commit systemd-modules-load \

@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import json
 import os
+import re
 import select
 import signal
 import socket
@@ -101,9 +102,9 @@ def locks(path):
     found = os.stat(path)
     key = f" {os.major(found.st_dev):02x}:{os.minor(found.st_dev):02x}:{found.st_ino} "
     with open("/proc/locks") as table:
-        return [
-            line.strip() for line in table if key in line and line.split()[1] in ("POSIX", "OFDLCK")
-        ]
+        # A client with a write delegation keeps its locks to itself.
+        held = re.compile(r"[0-9]+: (POSIX|OFDLCK|DELEG +\w+ +WRITE) ")
+        return [line.strip() for line in table if key in line and held.match(line)]
 
 
 def ask_daemon(request):
