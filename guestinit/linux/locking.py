@@ -10,8 +10,9 @@ import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
+from functools import cache, partial
 from pathlib import Path
-from typing import NamedTuple, Optional
+from typing import NamedTuple
 
 from guestinit.errors import GuestinitError, LockedError
 from guestinit.linux import evidence, hold, holders, nfsfs
@@ -19,6 +20,7 @@ from guestinit.linux.nfsfs import Lock
 from guestinit.model import Mount, Move, listed
 from guestinit.nfs import locks
 from guestinit.nfs.dialect import GoneError
+from guestinit.nfs.locks import Service
 from guestinit.nfs.rpc import Connection, SilentError
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime import child, routes
@@ -43,7 +45,7 @@ class Locking:
         self._root = root
         self._store = store
         self._filed = (store.read(_FILE, _Stored) or _Stored({})).filed
-        self._noting, self._clearing = threading.Lock(), threading.Lock()
+        self._noting, self._clearing = threading.RLock(), threading.Lock()
         self._seen: tuple[float, set[Lock]] = -math.inf, set()
 
     def held(self, mounts: Iterable[Mount]) -> set[Lock]:
@@ -64,32 +66,33 @@ class Locking:
     def stranded(self, mounts: Sequence[Mount]) -> frozenset[str]:
         """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
         mounts = _locking(mounts)
+        have_locked = cache(partial(self._have_locked, mounts))
+        clients = {mount.first_address: mount for mount in mounts}
         with self._noting:
-            firsts = {mount.first_address for mount in mounts}
-            self._filed = {first: at for first, at in self._filed.items() if first in firsts}
-        devices = set()
-        for mount in {mount.first_address: mount for mount in mounts}.values():
-            kin = [each for each in mounts if each.first_address == mount.first_address]
-            filed, now = self._filed_under(mount), _ends(mount.address)
-            if not now.guest:  # no route, so there is no telling
-                continue
-            is_new = now not in filed
-            if is_new and not self.held(kin):  # nothing could ever be freed under a lost address
-                filed = frozenset(ends for ends in filed if not _is_lost(ends))
-            if filed - {now} and self._has_locked(mount):
-                devices |= {each.device for each in kin}
-            else:
-                filed = frozenset()
-            self._note(mount, {*filed, now}, save=False)  # a command that only looks comes here
-        return frozenset(devices)
+            self._filed = {first: at for first, at in self._filed.items() if first in clients}
+            for first, mount in clients.items():
+                filed, now = self._filed_under(mount), _ends(mount.address)
+                if not now.guest:  # no route, so there is no telling
+                    continue
+                # Nothing can be freed under a lost address, so a mere doubt of that is dropped.
+                lost = {ends for ends in filed if now not in filed and _is_lost(ends)}
+                if lost and not self.held(m for m in mounts if m.first_address == first):
+                    filed -= lost
+                if filed - {now} and first not in have_locked():
+                    filed = frozenset()
+                self._note(mount, {*filed, now}, save=False)  # a command that looks comes here too
+            return frozenset(m.device for m in mounts if len(self._filed_under(m)) > 1)
 
     @contextmanager
     def moving(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> Iterator[None]:
         """Raises LockedError unless the planned ones can be made with no lock held."""
-        users = [(m, move) for move in moves for m in _locking(move.mounts) if self._has_locked(m)]
+        members = [(mount, move) for move in moves for mount in _locking(move.mounts)]
+        have_locked = self._have_locked([mount for mount, _ in members])
+        users = [(mount, move) for mount, move in members if mount.first_address in have_locked]
         planned = [mount for mount, move in users if move.planned]
         for mount, _ in users:
-            self._note(mount, {*self._filed_under(mount), _ends(mount.address)})
+            self._note(mount, {*self._filed_under(mount), _ends(mount.address)}, save=False)
+        self.save()
         with ExitStack() as stack:
             if planned:
                 try:
@@ -157,7 +160,7 @@ class Locking:
             settle()
             self._require_none(self.held(near))
             for mount in servers.values():
-                self._announce_our_restart(mount, services[mount.address][1])
+                self._announce_our_restart(mount, *services[mount.address])
             settle()
             yield
 
@@ -180,15 +183,17 @@ class Locking:
                 time.sleep(0.02)
 
     def _announce_restart_of(self, mount: Mount) -> None:
-        locks.announce_restart(locks.statd("127.0.0.1"), self._statd_name(mount) or mount.address)
+        name = self._statd_names().get(mount.first_address, mount.first_address)
+        locks.announce_restart(locks.statd("127.0.0.1"), name)
 
-    def _announce_our_restart(self, mount: Mount, statd: locks.Service) -> None:
+    def _announce_our_restart(self, mount: Mount, manager: Service, statd: Service) -> None:
         """By address, since another guest may have our host name."""
         filed = {*self._filed_under(mount), _ends(mount.address)}
         statd.call()
         try:
             for address in {ends.guest for ends in filed if ends.guest and not _is_lost(ends)}:
                 locks.announce_restart(statd, address)
+            locks.free_all(manager, _ends(mount.address).guest)
         except SilentError:
             time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
             raise
@@ -202,13 +207,16 @@ class Locking:
         names = listed([str(holders.holder(self._root / f"proc/{pid}")) for pid in pids])
         return f"a version 3 lock is held{names and ' by '}{names}"
 
-    def _has_locked(self, mount: Mount) -> bool:
-        return bool(self._statd_name(mount) or self.held([mount]))
+    def _have_locked(self, mounts: Sequence[Mount]) -> set[str]:
+        """Their first addresses."""
+        locked = {lock.device for lock in self.held(mounts)}
+        holding = {mount.first_address for mount in mounts if mount.device in locked}
+        return holding.union(self._statd_names() if mounts else ())
 
-    def _statd_name(self, mount: Mount) -> Optional[str]:
+    def _statd_names(self) -> dict[str, str]:
         """From the first lock on, statd has a file for the server, under the name that it had."""
         records = (file for folder in _STATD_FOLDERS for file in (self._root / folder).glob("*"))
-        return next((r.name for r in records if mount.first_address in read_text(r).split()), None)
+        return {word: record.name for record in records for word in read_text(record).split()}
 
     def _filed_under(self, mount: Mount) -> frozenset[_Ends]:
         return self._filed.get(mount.first_address) or frozenset([_ends(mount.first_address)])
@@ -232,9 +240,7 @@ def _locking(mounts: Iterable[Mount]) -> list[Mount]:
     return [mount for mount in mounts if mount.version == 3 and not mount.local_locks]
 
 
-def _is_another_server(
-    other: Mount, mount: Mount, manager: locks.Service, statd: locks.Service
-) -> bool:
+def _is_another_server(other: Mount, mount: Mount, manager: Service, statd: Service) -> bool:
     """It is if its lock services have other ports, or it does not know our volume."""
     with suppress(GuestinitError):
         ports = locks.lock_manager(other.address).port, locks.statd(other.address).port

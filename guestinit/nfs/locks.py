@@ -1,17 +1,17 @@
 """Calls to the services behind version 3 locks: the lock manager, and statd."""
 
 import random
-from contextlib import closing
+from contextlib import closing, suppress
 from typing import NamedTuple
 
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs.dialect import NULL
-from guestinit.nfs.rpc import Connection, UnavailableError
+from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _STATD = 100024
-_CANCEL, _NOTIFY = 3, 6
+_CANCEL, _NOTIFY, _FREE_ALL = 3, 6, 23
 _GRACE_PERIOD = 4
 _TIMEOUT = 2
 
@@ -52,6 +52,13 @@ def announce_restart(monitor: Service, host: str) -> None:
     state = random.getrandbits(31) | 1  # any odd number but the last one will do
     monitor.call(_NOTIFY, opaque(host.encode()) + u32(state))
     monitor.call()  # it passes the news on after it replies, and before it takes another call
+
+
+def free_all(manager: Service, host: str) -> None:
+    """For a server that does not heed its statd, such as Ganesha 3. Linux's would free only the
+    locks that are filed under this very connection's addresses."""
+    with suppress(RefusedError):
+        manager.call(_FREE_ALL, opaque(host.encode()) + u32(1))
 
 
 def _find(name: str, address: str, program: int, version: int) -> Service:

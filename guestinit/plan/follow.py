@@ -77,8 +77,8 @@ class Follower:
             action = Action("remount", address, NEW_HANDLES, (mount,), renews=True)
             state: State = "stale" if address == mount.address else "moving"
             reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
-            step = "wait: it is remounted once it is idle" if state == "stale" else None
-            return standing._replace(state=state, reason=reason, next=step, action=action)
+            wait = "wait: it is remounted once it is idle" if state == "stale" else None
+            return standing._replace(state=state, reason=reason, next=wait, action=action)
         if address := self._formerly_at(volume, answers):
             why = "it has the volume that was mounted before this one was accepted"
             action = Action("remount", address, why, (mount,), renews=True)

@@ -3,6 +3,7 @@
 import json
 import socket
 from collections.abc import Collection
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -37,6 +38,13 @@ class Client:
     def is_running(self) -> bool:
         table = self.table()
         return table is not None and child.is_alive(table.pid)
+
+    def answers(self) -> bool:
+        """Surer than `is_running`, and only for root."""
+        with suppress(GuestinitError):
+            self.point("", "", ())
+            return True
+        return False
 
     def point(self, address: str, target: str, ports: Collection[int]) -> None:
         """With no ports, it stops relaying that address."""

@@ -66,9 +66,9 @@ class Relays:
             if any(is_beneath(os.path.abspath(path), mount.mountpoint) for path in needed):
                 raise GuestinitError(f"Python or guestinit is installed on {mount.mountpoint}")
         with self._lock:
-            if not self.client.is_running():
+            if not self.client.answers():
                 self._service(True)
-                if not backoff.until(self.client.is_running, _START_TIMEOUT):
+                if not backoff.until(self.client.answers, _START_TIMEOUT):
                     raise GuestinitError("the service guestinit-relay did not start")
 
     def move(self, move: Move, mounts: Sequence[Mount]) -> None:
@@ -76,7 +76,8 @@ class Relays:
         original = first.first_address or first.address
         if move.address == original:
             self._release(original)
-            return confirm.await_io([move])
+            confirm.await_io([move])
+            return
         ports = _ports(move.mounts, move.address)
         with self._lock:
             source = routes.source_for(original)
@@ -96,7 +97,7 @@ class Relays:
             except OSError as error:
                 log.warning("%s: its calls may wait for a minute: %s", first.mountpoint, error)
         confirm.await_io([move])
-        return self._unconfirmed.discard(original)
+        self._unconfirmed.discard(original)
 
     def refresh(self, mount: Mount, mounts: Sequence[Mount]) -> None:
         """A server that has restarted may have its lock manager on another port."""
@@ -148,7 +149,11 @@ class Relays:
             addresses = {mount.address for mount in mounts if is_address(mount.address)}
             signs = {*filter(routes.is_local, addresses)}, {*(table.relays if table else ())}
             if signs != self._listed_for:
-                self._objects = self._list() if any(signs) or self._objects else {}
+                try:
+                    self._objects = self._list() if any(signs) or self._objects else {}
+                except GuestinitError:  # a zone that mounts from itself need not have an ipadm
+                    if table or self._objects:
+                        raise
                 self._listed_for = signs
             if self._objects and table is None:
                 table = backoff.until(self.client.table, _REWRITE_TIMEOUT)
@@ -176,7 +181,7 @@ class Relays:
         with self._lock:
             self._listed_for = None
             self._unconfirmed.discard(address)
-            if self.client.is_running():
+            if self.client.answers():
                 self.client.point(address, "", ())
             if address in (objects := self._list()):
                 ipadm.run(self._ipadm, "delete-addr", _name(address))

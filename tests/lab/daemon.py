@@ -7,6 +7,7 @@ from tests.lab.waiting import wait_until
 
 UNITS = "guestinit.service guestinit-boot.service"
 CGROUP = "/sys/fs/cgroup/system.slice/guestinit.service"
+SOCKET = "/run/guestinit/control.sock"
 CURSOR = "/var/lib/lab/journal-cursor"
 
 
@@ -32,7 +33,12 @@ class Daemon:
 
     def refresh(self):
         """What `guestinit refresh --json` gives, without the seconds that Python takes to start."""
+        wait_until(self._is_listening, "the daemon's socket")
         return self.guest.call("ask_daemon", {"command": "refresh", "timeout": 45}, timeout=75)
+
+    def _is_listening(self):
+        listed = self.guest.read("/proc/net/unix")
+        return "/run/guestinit/control/" in listed and self.guest.exists(SOCKET)
 
     def pid(self):
         return int(self.guest.run("systemctl show -P MainPID guestinit").stdout) or None

@@ -89,10 +89,12 @@ class Soak:
         return is_settled and syncs[1:] and self.lab.now() - syncs[-2] < 1
 
     def restart(self, volume, new_fsid=False):
-        """Locks can be reclaimed only in the grace period, so the sources must be up."""
+        """Locks can be reclaimed only in the grace period, which is a sixth of Triton's here. So
+        the sources are up, and the daemon is told to look."""
         self.settle(volume)
         volume.server.restart(self.random.random() < 0.5, new_fsid, self.subnet(volume))
         self.scenario.announce(volume, volume.server.address)
+        self.lab.daemon.refresh()
         self.lab.wait_until(lambda: volume.export.locks("records"), f"{volume.name}'s lock")
         self.scenario.arrived(volume)
 
