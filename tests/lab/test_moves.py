@@ -51,7 +51,6 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
 
 
 @pytest.mark.core
-@pytest.mark.slow
 def test_every_version_follows_a_planned_move_and_two_unplanned_ones(lab, scenario):
     for version in ("3", "4.0", "4.2"):
         scenario.add(f"v{version}", f"vers={version}", named=True)
