@@ -193,7 +193,7 @@ class Locking:
         try:
             for address in {ends.guest for ends in filed if ends.guest and not _is_lost(ends)}:
                 locks.announce_restart(statd, address)
-            locks.free_all(manager, _ends(mount.address).guest)
+                locks.free_all(manager, address)
         except SilentError:
             time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
             raise

@@ -4,9 +4,10 @@ import random
 from contextlib import closing, suppress
 from typing import NamedTuple
 
+from guestinit.errors import GuestinitError
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs.dialect import NULL
-from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
+from guestinit.nfs.rpc import Connection, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
@@ -22,8 +23,8 @@ class Service(NamedTuple):
     program: int
     version: int
 
-    def call(self, procedure: int = NULL, arguments: bytes = b"") -> Reader:
-        with closing(Connection(self.address, self.port, _TIMEOUT)) as connection:
+    def call(self, procedure: int = NULL, arguments: bytes = b"", source: str = "") -> Reader:
+        with closing(Connection(self.address, self.port, _TIMEOUT, source)) as connection:
             return connection.call(self.program, self.version, procedure, arguments)
 
 
@@ -54,11 +55,11 @@ def announce_restart(monitor: Service, host: str) -> None:
     monitor.call()  # it passes the news on after it replies, and before it takes another call
 
 
-def free_all(manager: Service, host: str) -> None:
-    """For a server that does not heed its statd, such as Ganesha 3. Linux's would free only the
-    locks that are filed under this very connection's addresses."""
-    with suppress(RefusedError):
-        manager.call(_FREE_ALL, opaque(host.encode()) + u32(1))
+def free_all(manager: Service, source: str) -> None:
+    """For a server that does not heed its statd, such as Ganesha 3, which goes by the caller's
+    address. Linux's would free only the locks that are filed under both ends of this connection."""
+    with suppress(GuestinitError):  # there may be no way back to that address
+        manager.call(_FREE_ALL, opaque(source.encode()) + u32(1), source)
 
 
 def _find(name: str, address: str, program: int, version: int) -> Service:
