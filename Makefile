@@ -12,12 +12,8 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 .PHONY: test lint test-host test-lab test-slow test-kernels demo soak bench setup packages
 .NOTPARALLEL:
 
-# The lab mostly waits, so the rest runs beside it, in the time that it leaves.
-test: lint setup
-	@mkdir -p build
-	nice -n 19 $(MAKE) -k test-host test-oldest test-deb >build/host.log 2>&1 & host=$$!; \
-	$(MAKE) test-lab; lab=$$?; wait $$host; host=$$?; cat build/host.log; \
-	[ $$lab = 0 ] && [ $$host = 0 ]
+# One after another: beside two emulated guests, the other tests would starve.
+test: lint test-host test-oldest test-deb test-lab
 
 lint: .venv/installed
 	$(BIN)/ruff check

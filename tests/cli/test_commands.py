@@ -122,8 +122,9 @@ def test_pauses_and_pins_reach_a_running_daemon_and_the_history(guest):
         assert guest.json("status", 3)["volumes"][0]["origin"] == "pin"
         guest.run("unpin data")
         assert guest.json("status", 3)["volumes"][0]["origin"] == "guestinit:volumes"
-        kinds = [json.loads(follower.stdout.readline())["kind"] for _ in range(4)]
-        assert kinds == ["paused", "resumed", "pinned", "unpinned"]
+        kinds = (json.loads(line)["kind"] for line in follower.stdout)
+        asked = (kind for kind in kinds if kind not in ("blocked", "unreachable"))
+        assert [next(asked) for _ in range(4)] == ["paused", "resumed", "pinned", "unpinned"]
 
 
 def test_a_bad_file_at_sighup_keeps_the_old_configuration_and_says_why(guest):

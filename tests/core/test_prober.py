@@ -1,6 +1,7 @@
 """When the servers are asked, on a clock that the test moves."""
 
 import threading
+from contextlib import nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -23,8 +24,9 @@ class Watch:
         monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Prober, "_probe", self._probe)
         memory = SimpleNamespace(identity=lambda _: None)
+        brand = SimpleNamespace(probes_often=False, reaching=lambda *_: nullcontext())
         self.jobs = Jobs(self._answered.release)
-        self.prober = Prober(None, memory, self.jobs, None)
+        self.prober = Prober(brand, memory, self.jobs, None)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 

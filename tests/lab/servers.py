@@ -18,6 +18,7 @@ class Server:
     # Once a version 3 lock has been reclaimed, Ganesha takes a change of it for a rival's request.
     # A stock mount of a server that never moves fails alike.
     has_frozen_locks = False
+    lease = LEASE  # of a Ganesha, which may drop a client's locks the moment that it ends
     remembers_clients = True  # so that version 4 can reclaim after a restart
 
     def __init__(self, network, flavour):
@@ -144,6 +145,7 @@ class Server:
         """Makes it fit for the next test."""
         self.set_addresses([])
         self.former_addresses.clear()
+        self.lease = LEASE
         exports, self.exports = self.exports, []
         self.run(self.clear_script() + "".join(e.discard_script() for e in reversed(exports)))
 
@@ -272,7 +274,7 @@ class Ganesha(Program):
             NFS_KRB5 {{ Active_krb5 = false; }}
             MDCACHE {{ Dir_Chunk = 0; }}
             NFSV4 {{
-                Lease_Lifetime = {LEASE}; Grace_Period = {GRACE};
+                Lease_Lifetime = {self.lease}; Grace_Period = {GRACE};
                 Graceless = {str(not grace).lower()};
             }}
             {exports}"""

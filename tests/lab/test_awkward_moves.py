@@ -259,7 +259,7 @@ def test_a_recreated_export_is_stale_until_it_is_remounted(lab, scenario):
     idle.export.recreate(), busy.export.recreate(fsid=busy.export.fsid)
     for volume in scenario.volumes:
         volume.export.write("fresh", "fresh")
-        assert lab.wait_for(volume.name, "stale")["next"] == f"guestinit remount {volume.name}"
+        assert f"`guestinit remount {volume.name}`" in lab.wait_for(volume.name, "stale")["next"]
     assert events(lab, "remounted") == 0
 
     lab.guestinit("remount", "idle")

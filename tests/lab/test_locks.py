@@ -52,6 +52,8 @@ def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
         for volume in volumes:
             scenario.arrived(volume, timeout=GRACE + 60)
             lab.wait_until(lambda v=volume: v.export.locks("records"), f"{volume.name}'s lock")
+        if move:  # Linux's server forgets a 4.0 client that has done nothing but reclaim
+            lab.run("setpriv --reuid 1000 head -c 1 /mnt/v4.0/records")
 
     assert "stale" not in lab.daemon.log() and "blocked" not in lab.daemon.log()
     assert "stranded" not in lab.daemon.log()

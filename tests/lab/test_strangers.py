@@ -24,10 +24,11 @@ def fenced(lab):
 @pytest.mark.parametrize("outage", [0, pytest.param(3, marks=pytest.mark.core), 35])
 def test_a_stranger_that_takes_the_address_never_hears_from_a_writer(lab, scenario, outage):
     """The longest outage outlasts a fence that is not renewed."""
-    volumes = [
-        scenario.add(name, options, lab.server(subnet=subnet).export(), named=True)
-        for name, options, subnet in KINDS
-    ]
+    volumes = []
+    for name, options, subnet in KINDS:
+        server = lab.server(subnet=subnet)
+        server.lease = 90  # as real servers have, and longer than any of these outages
+        volumes.append(scenario.add(name, options, server.export(), named=True))
     stranger = stranger_for(lab, volumes)
     scenario.start()
 
