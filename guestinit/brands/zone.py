@@ -90,7 +90,7 @@ class Zone(Brand):
             return False
         self._relays.refresh(mount, self._table().nfs)
         if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
-            locks.announce_restart(locks.statd("127.0.0.1"), mount.first_address)
+            locks.reclaim(self.root, mount.first_address)
         return is_restarted
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:

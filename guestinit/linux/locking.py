@@ -27,7 +27,6 @@ from guestinit.runtime import child, routes
 from guestinit.runtime.store import Store, read_text
 
 _FILE = "locks.json"
-_STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
 
 
@@ -183,8 +182,7 @@ class Locking:
                 time.sleep(0.02)
 
     def _announce_restart_of(self, mount: Mount) -> None:
-        name = self._statd_names().get(mount.first_address, mount.first_address)
-        locks.announce_restart(locks.statd("127.0.0.1"), name)
+        locks.reclaim(self._root, mount.first_address)
 
     def _announce_our_restart(self, mount: Mount, manager: Service, statd: Service) -> None:
         """By address, since another guest may have our host name."""
@@ -211,12 +209,7 @@ class Locking:
         """Their first addresses."""
         locked = {lock.device for lock in self.held(mounts)}
         holding = {mount.first_address for mount in mounts if mount.device in locked}
-        return holding.union(self._statd_names() if mounts else ())
-
-    def _statd_names(self) -> dict[str, str]:
-        """From the first lock on, statd has a file for the server, under the name that it had."""
-        records = (file for folder in _STATD_FOLDERS for file in (self._root / folder).glob("*"))
-        return {word: record.name for record in records for word in read_text(record).split()}
+        return holding.union(locks.monitored(self._root) if mounts else ())
 
     def _filed_under(self, mount: Mount) -> frozenset[_Ends]:
         return self._filed.get(mount.first_address) or frozenset([_ends(mount.first_address)])

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import closing, suppress
+from pathlib import Path
 from typing import NamedTuple
 
 from guestinit.errors import GuestinitError
@@ -10,8 +11,10 @@ from guestinit.nfs.dialect import NULL
 from guestinit.nfs.rpc import Connection, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
+from guestinit.runtime.store import read_text
 
 _STATD = 100024
+_STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _CANCEL, _NOTIFY, _FREE_ALL = 3, 6, 23
 _GRACE_PERIOD = 4
 _TIMEOUT = 2
@@ -53,6 +56,18 @@ def announce_restart(monitor: Service, host: str) -> None:
     state = random.getrandbits(31) | 1  # any odd number but the last one will do
     monitor.call(_NOTIFY, opaque(host.encode()) + u32(state))
     monitor.call()  # it passes the news on after it replies, and before it takes another call
+
+
+def monitored(system: Path) -> dict[str, str]:
+    """From the first lock on, Linux's statd has a file for the server, under the name that its
+    address had then, and knows it by no other."""
+    records = (file for folder in _STATD_FOLDERS for file in (system / folder).glob("*"))
+    return {word: record.name for record in records for word in read_text(record).split()}
+
+
+def reclaim(system: Path, address: str) -> None:
+    """Has the kernel ask again for its locks on the server that it believes to be there."""
+    announce_restart(statd("127.0.0.1"), monitored(system).get(address, address))
 
 
 def free_all(manager: Service, source: str) -> None:

@@ -92,14 +92,12 @@ def a_busy_mount_stays_and_its_users_are_named():
         assert os.path.ismount(DATA.mountpoint)
 
 
-def it_moves_live_or_says_that_it_cannot():
+def it_moves_live():
     with mounted() as mount:
-        if mount.group:
-            brand.move([Move((mount,), SECOND)])
-        else:
-            with raises(GuestinitError):
-                brand.move([Move((mount,), SECOND)])
-        assert brand.observe().nfs[0].address == (SECOND if mount.group else ADDRESS)
+        brand.move([Move((mount,), SECOND)])
+        assert brand.observe().nfs[0].address == SECOND
+    brand.tidy((), brand.observe())
+    assert not brand.leftovers()
 
 
 def sealing_can_be_undone():
@@ -116,7 +114,7 @@ for clause in [
     read_only_is_read_only_and_file_systems_differ,
     a_refused_mount_is_an_error,
     a_busy_mount_stays_and_its_users_are_named,
-    it_moves_live_or_says_that_it_cannot,
+    it_moves_live,
     sealing_can_be_undone,
 ]:
     print(clause.__name__, flush=True)
