@@ -14,6 +14,7 @@ def events(lab, kind):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.slow
 def test_two_quick_moves_and_one_back_settle_on_the_last_address(lab, scenario, strategy):
     """F2."""
     lab.configure(f'strategy = "{strategy}"')
@@ -222,6 +223,7 @@ def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_servers_that_offer_only_version_4_are_mounted_and_followed(lab, scenario):
     for flavour in ("v4", "v4.1"):
         scenario.add(flavour, export=lab.server(flavour).export())

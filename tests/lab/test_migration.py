@@ -83,6 +83,7 @@ def test_a_guest_that_cannot_move_is_caught_before_the_old_address_goes(lab, sce
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_check_tells_the_causes_apart(lab, scenario):
     server = lab.server()
     three = scenario.add("three", "vers=3", server.export("/exports/three"))

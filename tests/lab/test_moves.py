@@ -51,6 +51,7 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
 
 
 @pytest.mark.core
+@pytest.mark.slow
 def test_every_version_follows_a_planned_move_and_two_unplanned_ones(lab, scenario):
     for version in ("3", "4.0", "4.2"):
         scenario.add(f"v{version}", f"vers={version}", named=True)
@@ -127,6 +128,7 @@ def test_a_planned_move_lets_a_slow_server_finish_its_calls_first(lab, scenario,
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
     rivalled = scenario.add("rivalled", "vers=4.1", named=True)
     scenario.start()

@@ -21,6 +21,7 @@ def unlimited(lab):
     lab.configure("[metadata]\nburst = 1000\n")
 
 
+@pytest.mark.slow
 def test_a_kill_at_each_step_of_a_mount_and_an_unmount_is_made_good(lab, scenario):
     """F22."""
     unlimited(lab)
@@ -142,6 +143,7 @@ def test_damaged_files_and_a_full_or_read_only_disk_cost_nothing_but_hints(lab, 
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario):
     volume = scenario.add()
     scenario.start()

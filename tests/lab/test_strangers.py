@@ -21,7 +21,9 @@ def fenced(lab):
     return [word for word in listing.split() if word.count(".") == 3]
 
 
-@pytest.mark.parametrize("outage", [0, pytest.param(3, marks=pytest.mark.core), 35])
+@pytest.mark.parametrize(
+    "outage", [pytest.param(0, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.core), 35]
+)
 def test_a_stranger_that_takes_the_address_never_hears_from_a_writer(lab, scenario, outage):
     """The longest outage outlasts a fence that is not renewed."""
     volumes = []

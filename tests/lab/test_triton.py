@@ -15,7 +15,6 @@ import pytest
 
 from tests.lab.servers import GRACE
 from tests.lab.zone import entry
-from tests.standins import zone as standin
 
 GUIDE = Path(__file__).parents[2] / "docs/getting-started.md"
 OWNER = "7b1f0c52-0000-4a68-b1c4-5e2a9d80f6a3"
@@ -128,7 +127,7 @@ def test_a_kvm_guest(lab, tmp_path):
 
 @pytest.mark.reboots
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("brand", standin.PROGRAMS)
+@pytest.mark.parametrize("brand", ["lx", pytest.param("smartos", marks=pytest.mark.slow)])
 def test_a_zone(lab, zone, brand):
     vm = StorageVm(lab)
     zone.set("sdc:dns_domain", DOMAIN.replace("fabric", "public"))
