@@ -42,6 +42,12 @@ class CloudApiSettings(NamedTuple):
     refill: float = 120
 
 
+class FollowSettings(NamedTuple):
+    enabled: bool = False
+    exclude: tuple[str, ...] = ()  # patterns of mountpoints
+    names: Mapping[str, str] = {}  # by the address that a mount was made with
+
+
 class Config(NamedTuple):
     path: Path = DEFAULT_PATH
     brand: str = "auto"
@@ -61,3 +67,4 @@ class Config(NamedTuple):
     overrides_error: Optional[str] = None
     on_stale: Optional[str] = None  # for the volumes that do not say
     fence: bool = True
+    follow: FollowSettings = FollowSettings()

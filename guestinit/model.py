@@ -1,7 +1,7 @@
 """Frozen data that the layers hand to each other."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
@@ -18,6 +18,7 @@ PLATFORM_KEYS = ("docker:nfsvolumes", "sdc:volumes")
 OWNER_KEY = "guestinit:volumes"
 LOCAL = "local"
 PIN = "pin"
+FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
 
@@ -68,6 +69,18 @@ def ancestors(path: str) -> Iterator[str]:
         yield path
 
 
+def obstacle(host: str, option: Callable[[str], Optional[str]]) -> str:
+    """Why our probes cannot speak to a server as a mount with these options does, if so."""
+    transport = (option("proto") or "tcp").rstrip("6")
+    if option("xprtsec") not in (None, "none"):
+        return "it uses TLS"
+    if transport != "tcp":
+        return f"it uses {transport.upper()}"
+    if "%" in host:
+        return "its address is link-local"
+    return "it uses NFS version 2" if option("vers") == "2" else ""
+
+
 # What is wanted
 
 
@@ -91,6 +104,7 @@ class Volume(NamedTuple):
     on_stale: Optional[str] = None  # "report" or "remount"; None leaves it to the export's path
     listed_host: str = ""  # what a pin has replaced
     listed_origin: str = ""
+    defaults: tuple[str, ...] = ()  # what the system's own settings add to the options
 
     @property
     def nfsvolume(self) -> str:
@@ -100,14 +114,28 @@ class Volume(NamedTuple):
     def port(self) -> int:
         return int(self.option("port") or 0) or NFS_PORT
 
+    @property
+    def is_followed(self) -> bool:
+        return FOLLOWED in (self.origin, self.listed_origin)
+
+    def pinned(self, address: Optional[str]) -> "Volume":
+        listed = self._replace(listed_host=self.host, listed_origin=self.origin)
+        return listed._replace(host=address, origin=PIN) if address else self
+
     def unpinned(self) -> "Volume":
         host, origin = self.listed_host or self.host, self.listed_origin or self.origin
         return self._replace(host=host, origin=origin, listed_host="", listed_origin="")
 
     def option(self, name: str) -> Optional[str]:
         """The option's value, "" for a flag, or None when it is not set."""
-        pairs = (option.partition("=") for option in self.options)
+        pairs = (option.partition("=") for option in (*self.options, *self.defaults))
         return next((value for key, _, value in pairs if key == name), None)
+
+    def uses_kerberos(self) -> bool:
+        return "krb5" in (self.option("sec") or "")
+
+    def obstacle(self) -> str:
+        return obstacle(self.host, self.option)
 
 
 class Problem(NamedTuple):
@@ -131,6 +159,7 @@ class Wanted(NamedTuple):
     # False while a list is unknown or has an entry with no usable name: then a volume's absence
     # proves nothing, and nothing is unmounted.
     complete: bool = True
+    placed_by_root: frozenset[str] = frozenset()  # volumes whose mountpoint may lead anywhere
 
 
 class Listing(TypedDict):
@@ -142,7 +171,7 @@ class Listing(TypedDict):
 
 class Candidate(NamedTuple):
     address: str
-    source: str  # an origin, or "dns", "hosts", "cns" or "cloudapi"
+    source: str  # an origin, or "dns", "hosts", "resolver", "cns" or "cloudapi"
     live: bool = True  # False for an answer that nobody keeps up to date
 
 
@@ -179,6 +208,11 @@ class Mount(NamedTuple):
     minor_version: int = 0
     local_locks: bool = False  # its server never hears of them
     is_relayed: bool = False  # from `first_address`, which the kernel still believes in
+    host: str = ""  # the name or address that it was made with, if the table shows one
+    obstacle: str = ""  # why it cannot be followed
+    is_tcp: bool = True
+    security: str = "sys"
+    namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
 
 
 class MountTable(NamedTuple):
@@ -223,6 +257,9 @@ class Offer(NamedTuple):
     version: int
     locks: bool = True
     mountd_port: Optional[int] = None  # set when there is no portmapper to ask
+    is_checked: bool = True  # False if we cannot tell, and leave the negotiating to `mount`
+    leads_to: str = ""  # the export's real path, if it has a symlink in it
+    is_referred: bool = False  # to another server
 
 
 class Verdict(Enum):
@@ -244,8 +281,11 @@ class Question(NamedTuple):
     port: int
     name: str  # "" for a mount that is not one of our volumes
     export: str
-    versions: tuple[int, ...]
+    versions: tuple[int, ...]  # none, if our probes cannot speak as the mount will
     mount: Optional[Mount] = None
+    mountd_port: int = 0  # as the volume's options give it
+    listed_export: str = ""  # the volume's, where that is a symlink to the mount's
+    is_followed: bool = False
 
     @property
     def is_current(self) -> bool:
@@ -261,6 +301,7 @@ class Finding(NamedTuple):
     identity: Optional[Identity] = None  # what was learned of the volume there
     is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
     lacks_version: bool = False
+    needs_credentials: bool = False
 
 
 class Move(NamedTuple):

@@ -23,6 +23,7 @@ _STEPS: dict[Cause, str] = {
     "another-volume": "do not announce {address}; find the address of this volume's own server",
     "unproven": "see that {address} is the right server; if the volume is empty, put a file in it",
     "address-taken": "remount the mount that is named, or choose another address",
+    "unprotected": "keep the old address until the volume has been remounted",
 }
 
 
@@ -82,6 +83,9 @@ def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, 
             if decision.volume is None:
                 raise ConfigError(f"{name} cannot be checked: {decision.reason}")
             mount, observed = decision.mount, agent.observed
+            if mount and (why := decision.unprotected):
+                trial = Trial(mount.mountpoint, mount.export, mount.port, "unprotected", why)
+                return decision, decision.volume, Rehearsal((), (trial,), "remount")
             if mount and observed.relaying != "never":
                 observed = observed._replace(busy={mount.mountpoint: bool(holders(mount))})
             rehearsal = rehearse(agent.wanted, observed, decision.volume, address)

@@ -25,7 +25,6 @@ from guestinit.runtime.store import Store
 from guestinit.sources import Caller, Sources
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
-from guestinit.volumes import mountpoints
 from guestinit.volumes.apply import Done, Performer
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.dispatcher import Dispatcher
@@ -35,6 +34,7 @@ from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.upkeep import Upkeep
 from guestinit.volumes.users import Users
+from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
 _LOCK_POLL = 2  # seconds
@@ -62,7 +62,7 @@ class Agent:
         self._network = brand.subscribe_to_network()
         self._table = MountTable()
         self._also_asked: Sequence[Question] = ()
-        self._listed: Optional[Wanted] = None  # `wanted` before its symlinks were resolved
+        self._listed: Optional[Wanted] = None  # `wanted` as the sources gave it
         self._observe_due = 0.0
         # A table that was read before the latest action or request must not be acted on.
         self._changes, self._changes_seen = 1, 0
@@ -189,7 +189,7 @@ class Agent:
     def cannot_follow(self, decision: Decision) -> Optional[Check]:
         """A warning, for a volume that is well and whose move no source would tell of."""
         volume, mount = decision.volume, decision.mount
-        if not (volume and mount) or decision.trouble or decision.action:
+        if not (volume and mount) or decision.trouble or decision.action or decision.unprotected:
             return None
         if (lack := self.sources.cannot_follow(volume, mount.address)) is None:
             return None
@@ -239,7 +239,8 @@ class Agent:
         listed = self.sources.wanted()
         if listed is not self._listed:
             self._listed = listed
-            self.wanted = mountpoints.resolve(listed, self._table, self.brand.displaced())
+            self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
+            self.sources.follow(tuple(v for v in self.wanted.volumes if v.is_followed))
         volumes = self.wanted.volumes
         self.observed = Observed(
             self._table,
@@ -258,6 +259,7 @@ class Agent:
             frozenset(map(str, self.jobs.running("mountpoint"))),
             self.brand.relays(),
             self.users.busy,
+            self.claims.aliases,
         )
         self.plan = plan(self.wanted, self.observed)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
@@ -285,11 +287,15 @@ class Agent:
         self.upkeep.start(self.wanted, self._table, self.plan.decisions, running)
         for decision in self.plan.decisions:
             volume, mount = decision.volume, decision.mount
+            if volume and volume.is_followed:
+                continue
             if volume and volume.mountpoint in running:
                 self.identities.directories.setdefault(volume.mountpoint, False)
             elif volume and mount:
                 self.identities.settle(volume, mount)
                 self.claims.confirm(volume.name, mount)
+                if decision.alias:
+                    self.claims.set_alias(mount.mountpoint, decision.alias)
         self.claims.keep_only({mount.mountpoint for mount in self._table.nfs} | running.keys())
         if self.wanted.complete:
             self.identities.keep_only({decision.name for decision in self.plan.decisions})
@@ -331,4 +337,4 @@ class Agent:
             self.identities.learn(decision.name, decision.volume.export, done.identity, None)
         if done.made_directory:
             self.identities.directories[decision.mountpoint] = True
-        return self.outages.acted(decision, action, self.wanted.volumes)
+        return self.outages.acted(decision, action, self.plan.decisions)

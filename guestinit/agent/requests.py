@@ -38,7 +38,7 @@ def decision_on(agent: Agent, name: str) -> Decision:
 
 def _has_booted(agent: Agent) -> bool:
     """Whether waiting could bring nothing more. A server or network that is late may yet come."""
-    decisions = agent.decisions()
+    decisions = (decision for decision in agent.decisions() if not decision.is_followed)
     awaited = any(
         d.state in ("waiting", "moving", "unreachable")
         or (d.state == "mounted" and d.trouble is None)
@@ -54,6 +54,8 @@ def _remount(agent: Agent, name: str, force: bool, since: float, deadline: float
         yield False
     if (decision := decision_on(agent, name)).volume is None:
         raise ConfigError(f"{name} cannot be remounted: {decision.reason}")
+    if decision.is_followed:
+        raise ConfigError(f"{name} is only followed; whoever mounted it must remount it")
     agent.ask_for_remount(name, force)
     while name in agent.remounts:
         now = (each for each in agent.plan.decisions if each.name == name)

@@ -70,6 +70,10 @@ class Brand(ABC):
         """How it would be moved."""
         return "remount"
 
+    def defaults(self, volume: Volume) -> tuple[str, ...]:
+        """The options that the system's own settings would add to a mount of this volume."""
+        return ()
+
     def has_locks(self, mount: Mount) -> bool:
         return False
 
@@ -113,8 +117,8 @@ class Brand(ABC):
     def checks(self) -> Sequence[Check]:
         """Whether the tools, kernel support and init wiring that it needs are there."""
 
-    def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
-        """What the kernel itself knows of these mounts, by device, without asking a server."""
+    def evidence(self, mounts: Sequence[Mount]) -> Mapping[Mount, Identity]:
+        """What the kernel itself knows of these mounts, without asking a server."""
         return {}
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:

@@ -19,7 +19,9 @@ from guestinit.linux import (
     machine,
     mounting,
     mover,
+    namespaces,
     nfsfs,
+    nfsmount,
     subscriptions,
 )
 from guestinit.linux.stalls import Stalls
@@ -52,7 +54,10 @@ class Kvm(Brand):
         libc.use_one_heap()
         self._evidence = evidence.Evidence(root / "proc")
         self.stalls: Stalls = Stalls(root / "proc")
-        self._mover = mover.Mover(root, Store(config.run_dir, self.machine().boot), self.stalls)
+        self._namespaces = namespaces.Namespaces(root / "proc")
+        store = Store(config.run_dir, self.machine().boot)
+        self._mover = mover.Mover(root, store, self.stalls, self._tables)
+        self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._fences = fence.Fences()
 
@@ -66,7 +71,9 @@ class Kvm(Brand):
 
     def observe(self) -> MountTable:
         self._fences.notice_changes()
-        mounts, others, _ = nfsfs.read_tables(self.root)
+        self._nfsmount = nfsmount.read(self.root)
+        mounts, others, _ = self._tables()
+        self._evidence.keep_only(mounts)
         mounts = self._mover.place(mounts, self.config.strategy)
         locking = self._mover.locking
         return MountTable(mounts, others, locking.stranded(mounts), locking.lasting(mounts))
@@ -84,6 +91,9 @@ class Kvm(Brand):
     def subscribe_to_network(self) -> Optional[subscriptions.Subscription]:
         return subscriptions.network()
 
+    def defaults(self, volume: Volume) -> tuple[str, ...]:
+        return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
+
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         mounting.mount(volume, address, offer, self.staging)
 
@@ -100,8 +110,8 @@ class Kvm(Brand):
     def seal(self, directory: str, sealed: bool) -> None:
         child.call(f"sealing {directory}", 5, libc.set_immutable, directory, sealed)
 
-    def evidence(self, mounts: Sequence[Mount]) -> Mapping[str, Identity]:
-        return self._evidence.gather(mounts, nfsfs.read_tables(self.root))
+    def evidence(self, mounts: Sequence[Mount]) -> Mapping[Mount, Identity]:
+        return self._evidence.gather(mounts, self._tables())
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         return evidence.describe(mount, name)
@@ -168,3 +178,7 @@ class Kvm(Brand):
             fix = "set `fence = true`" if self._mover.has_nft else "install nftables"
             fences = Check("fence", True, risk, fix, warning=True)
         return [*self.requirements(), moves, fences, *wiring.checks(self.root)]
+
+    def _tables(self) -> nfsfs.Tables:
+        tables = nfsfs.read_tables(self.root)
+        return self._namespaces.reveal(tables) if self.config.follow.enabled else tables

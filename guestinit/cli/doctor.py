@@ -15,7 +15,7 @@ from guestinit.cli.common import Load, json_option
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import Check, is_address
-from guestinit.plan import Decision
+from guestinit.plan import Decision, others
 from guestinit.runtime.logs import span
 from guestinit.status import current, documents
 from guestinit.status.documents import Status, VolumeStatus
@@ -62,7 +62,7 @@ def examine(config: Config) -> list[Check]:
     checks = [*brands.load(config).checks(), *_folders(config), _daemon(status)]
     try:
         with front.preview(config, thorough=True) as agent:
-            checks += [*_sources(agent), *_names(agent), *_volumes(agent, status)]
+            checks += [*_sources(agent), *_names(agent), *_volumes(agent, status), *_others(agent)]
             problems = documents.problems(config, agent.wanted, agent.preview_addresses())
     except GuestinitError as error:
         return [*checks, Check("volumes", False, str(error), "mend the failures above first")]
@@ -115,10 +115,11 @@ def _sources(agent: Agent) -> Iterator[Check]:
 
 
 def _names(agent: Agent) -> Iterator[Check]:
-    named = {each.host: each.name for each in agent.wanted.volumes if not is_address(each.host)}
+    listed = (volume for volume in agent.wanted.volumes if not volume.is_followed)
+    named = {each.host: each.name for each in listed if not is_address(each.host)}
     for host, volume in named.items():
         candidates = agent.observed.candidates[volume]
-        found = [c.address for c in candidates.found if c.source in ("dns", "hosts")]
+        found = [c.address for c in candidates.found if c.source in ("dns", "hosts", "resolver")]
         detail = ", ".join(found) or "; ".join(candidates.notes) or "it has no address"
         fix = f"correct the name or its record, or `guestinit pin {volume} ADDRESS`"
         yield Check(f"name {host}", bool(found), detail, fix)
@@ -134,6 +135,25 @@ def _volumes(agent: Agent, status: Status) -> Iterator[Check]:
             yield warning
 
 
+def _others(agent: Agent) -> Iterator[Check]:
+    """The mounts that are no volume's, and that no volume would take along."""
+    settings = agent.config.follow
+    seeing_all = agent.config._replace(follow=settings._replace(enabled=True))
+    table = brands.load(seeing_all).observe()
+    taken_along = {d.mount.group for d in agent.plan.decisions if d.mount and d.mount.group}
+    for mount in others.unlisted(agent.wanted, table, agent.claims.by_path):
+        if mount.group in taken_along or others.is_excluded(mount, settings):
+            continue
+        steps = [] if settings.enabled else ["`enabled = true` under [follow]"]
+        if not others.name_behind(mount, settings):
+            steps.append(f'`"{others.made_with(mount)}" = "ITS NAME"` under [follow.names]')
+        if steps:
+            detail = f"unprotected: it will hang if {others.made_with(mount)} moves"
+            yield Check(
+                f"mount {mount.mountpoint}", True, detail, f"set {' and '.join(steps)}", True
+            )
+
+
 def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
     name, action, mount = f"volume {decision.name}", decision.action, decision.mount
     if action and mount and mount.is_relayed and documents.is_settled(decision):
@@ -143,6 +163,9 @@ def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
         reason, step = (known["reason"], known["next"]) if known else (None, None)
         detail = reason or f"a {action.kind} is due: {action.why}"
         return Check(name, False, detail, step or "guestinit refresh")
+    if decision.unprotected and documents.is_settled(decision):
+        fix = "keep its server's address, or remount it after a move"
+        return Check(name, True, decision.reason or decision.unprotected, fix, warning=True)
     if mount and documents.is_settled(decision):
         return Check(name, True, f"mounted, and {mount.address} answers")
     fix = decision.next or f"guestinit explain {decision.name}"

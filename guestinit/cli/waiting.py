@@ -14,7 +14,7 @@ from guestinit.errors import GuestinitError
 from guestinit.nfs.dialect import NFS_PROGRAM, NULL
 from guestinit.nfs.rpc import Connection
 from guestinit.runtime.logs import span
-from guestinit.status.documents import Status
+from guestinit.status.documents import Status, VolumeStatus
 
 _POLL = 0.25
 _TIMEOUT = 1
@@ -64,7 +64,7 @@ def _missing(current: Status, names: Sequence[str], has_metadata: bool) -> list[
             return ["nothing has looked at the volumes since boot"]
         if has_metadata and current["metadata"]["age"] is None:
             return [f"metadata is unread: {current['metadata']['error'] or 'no answer yet'}"]
-        names = [name for name, volume in volumes.items() if volume["state"] != "unmounting"]
+        names = [name for name, volume in volumes.items() if _is_due(volume)]
     missing = []
     for name in names:
         volume = volumes.get(name)
@@ -76,10 +76,15 @@ def _missing(current: Status, names: Sequence[str], has_metadata: bool) -> list[
     return missing
 
 
+def _is_due(volume: VolumeStatus) -> bool:
+    return volume["state"] != "unmounting" and not volume.get("followed")
+
+
 def _silent(config: Config, current: Status, names: Sequence[str]) -> Iterator[str]:
     """With no daemon to watch them, being in the mount table does not show that they answer."""
     wanted = (volume for volume in current["volumes"] if not names or volume["name"] in names)
-    name_at = {volume["mountpoint"]: volume["name"] for volume in wanted if volume["ready"]}
+    checkable = (volume for volume in wanted if volume["ready"] and not volume.get("unprotected"))
+    name_at = {volume["mountpoint"]: volume["name"] for volume in checkable}
     mounts = brands.load(config).observe().nfs
     servers = {(m.address, m.port, m.version): m for m in mounts if m.mountpoint in name_at}
     for (address, port, version), mount in servers.items():

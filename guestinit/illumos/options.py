@@ -1,6 +1,7 @@
 """Turns a volume's options, which are in Linux's spelling, into those of mount_nfs(8)."""
 
 from guestinit.errors import GuestinitError
+from guestinit.inputs.options import is_known
 from guestinit.model import Offer, Volume
 
 _SAME = {
@@ -21,6 +22,7 @@ _RENAMED = {
 _UNMATCHED = {
     *("sync", "nosymfollow", "write=eager", "write=wait", "local_lock=posix"),
     *("lookupcache=none", "lookupcache=pos", "lookupcache=positive"),
+    *("xprtsec=tls", "xprtsec=mtls"),  # of which mount_nfs would only warn
 }
 
 
@@ -36,7 +38,7 @@ def translate(volume: Volume, offer: Offer) -> str:
             )
         if option in _RENAMED:
             options.append(_RENAMED[option])
-        elif option.partition("=")[0] in _SAME or option == "proto=tcp":
+        elif option.partition("=")[0] in (*_SAME, "proto") or not is_known(option):
             options.append(option)
     if volume.option("sec") is None:
         options.append("sec=sys")

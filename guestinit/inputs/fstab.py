@@ -8,12 +8,13 @@ from typing import Optional
 
 from guestinit.inputs import options, paths
 from guestinit.inputs.text import InputError, quote, trim
-from guestinit.model import nfs_source
+from guestinit.model import Volume
 from guestinit.runtime.terminal import printable
 
 _TYPES = ("nfs", "nfs4")
-# These speak to mount(8) or to init, whose part guestinit takes over.
-_DROPPED = re.compile(r"bg|retry=.*|x-.*|comment=.*|(no)?(users?|owner|bootwait|xattr)|_rnetdev")
+# These are NFS too, by way of a helper that does more than mount.
+_HELPED_TYPES = ("efs", "s3files", "aznfs", "alinas", "oci-fss")
+_ADDRESSES = ("addr=", "clientaddr=", "mountaddr=")
 
 
 @dataclass
@@ -54,19 +55,31 @@ def _table(line: str, notes: list[str]) -> Optional[dict[str, str]]:
     if fields is None:
         return None
     source, place, kind, written = fields
-    words = written.split(",")
+    if kind in _HELPED_TYPES:
+        notes.append(f"left out {place}: only its own helper can mount the type {kind}")
+        return None
+    words = options.split(written)
     if "noauto" in words and "x-systemd.automount" not in words:
         notes.append(f"skipped {place}, which is not mounted at boot")
         return None
-    dropped = [word for word in words if _DROPPED.fullmatch(word.lower()) or word == "noauto"]
-    if dropped:
+    if dropped := [word for word in words if options.is_for_init(word)]:
         notes.append(f"left out {','.join(dropped)}: guestinit does the mounting and retrying")
-    chosen = list(options.parse([word for word in words if word not in dropped], trusted=True))
+    if addresses := [word for word in words if word.lower().startswith(_ADDRESSES)]:
+        notes.append(f"left out {','.join(addresses)}: addresses are found at each mount")
+    for word in (word for word in words if word.lower() in options.IMPLIED):
+        notes.append(f"kept the flags that {word} implies, though only root can mount {place} now")
+    chosen = list(options.parse([word for word in words if word not in addresses], trusted=True))
     if kind == "nfs4" and not any(option.startswith("vers=") for option in chosen):
         chosen.append("vers=4")
+    host, export = paths.nfsvolume(source, trusted=True)
+    volume = Volume("", host, export, paths.mountpoint(place, trusted=True), options=tuple(chosen))
+    if obstacle := volume.obstacle():
+        notes.append(f"{place} will be mounted, but not followed if it moves: {obstacle}")
+    elif volume.uses_kerberos():
+        notes.append(f"{place} will be mounted, but followed only if its server also takes sec=sys")
     table = {
-        "nfsvolume": nfs_source(*paths.nfsvolume(source, trusted=True)),
-        "mountpoint": paths.mountpoint(place),
+        "nfsvolume": volume.nfsvolume,
+        "mountpoint": volume.mountpoint,
         "mode": "ro" if "ro" in chosen else "rw",
         "options": ",".join(option for option in chosen if option not in ("ro", "rw")),
     }
@@ -81,7 +94,7 @@ def _fields(words: Sequence[str]) -> Optional[tuple[str, str, str, str]]:
             raise InputError(f"a line of vfstab has 7 fields, not {len(words)}")
         written = ("" if words[6] == "-" else words[6]) + ("" if kinds[5] == "yes" else ",noauto")
         return words[0], words[2], kinds[3], written
-    if len(words) >= 3 and kinds[2] in _TYPES:
+    if len(words) >= 3 and kinds[2] in (*_TYPES, *_HELPED_TYPES):
         stray = next((word for word in words[4:] if not word.isdigit()), None)
         if stray:
             raise InputError(f"did not expect {quote(stray)}; options take no spaces")

@@ -9,7 +9,7 @@ from guestinit.inputs import values
 from guestinit.inputs.text import InputError, quote
 from guestinit.model import nfs_source
 
-# Nothing may be mounted on or beneath these, on Linux or illumos,
+# Metadata may mount nothing on or beneath these, on Linux or illumos,
 _SYSTEM_TREES = (
     *("/bin/", "/sbin/", "/lib/", "/lib32/", "/lib64/", "/libx32/", "/usr/", "/etc/", "/boot/"),
     *("/dev/", "/proc/", "/sys/", "/run/", "/efi/", "/snap/", "/lost+found/", "/root/.ssh/"),
@@ -46,9 +46,11 @@ def nfsvolume(value: object, trusted: bool) -> tuple[str, str]:
         )
     export = _normal(match[2])
     # To illumos a comma begins another server, and a space another field of vfstab.
-    if "," in export or (" " in export and not trusted):
+    if not trusted and ("," in export or " " in export):
         raise InputError(f"{quote(text)} has a comma or a space in its path")
     _refuse_dots(match[2])
+    if trusted and (scoped := re.fullmatch(r"\[(.*)(%[\w.-]+)\]", server)):
+        return values.address(scoped[1]) + scoped[2], export
     return values.host(server), export
 
 
@@ -63,15 +65,19 @@ def place(filesystem_path: object) -> Optional[tuple[str, str]]:
         return None
 
 
-def mountpoint(value: object) -> str:
+def mountpoint(value: object, trusted: bool = False) -> str:
     path = _normal(text := values.string(value))
-    tree = path + "/"
-    if path in _SYSTEM_DIRECTORIES or tree in _SYSTEM_TREES:
-        raise InputError(f"{path} is a system directory")
-    if tree.startswith(_SYSTEM_TREES) and not tree.startswith(_CONTENT_TREES):
-        raise InputError(f"{path} is inside a system directory")
+    if is_system(path) and not trusted:
+        is_top = path in _SYSTEM_DIRECTORIES or f"{path}/" in _SYSTEM_TREES
+        raise InputError(f"{path} is {'' if is_top else 'inside '}a system directory")
     _refuse_dots(text)
     return path
+
+
+def is_system(path: str) -> bool:
+    tree = f"{path}/"
+    is_inside = tree.startswith(_SYSTEM_TREES) and not tree.startswith(_CONTENT_TREES)
+    return is_inside or path in _SYSTEM_DIRECTORIES
 
 
 def _refuse_dots(text: str) -> None:

@@ -11,10 +11,11 @@ from guestinit.config import (
     Config,
     DnsSettings,
     Entry,
+    FollowSettings,
     MetadataSettings,
 )
 from guestinit.errors import ConfigError
-from guestinit.inputs import endpoints, overrides, text, toml, values, volumes
+from guestinit.inputs import endpoints, follow, overrides, text, toml, values, volumes
 from guestinit.inputs.text import InputError, quote
 from guestinit.runtime.terminal import printable
 
@@ -51,6 +52,9 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "cloudapi.refill": values.period,
     "addresses.enabled": values.boolean,
     "metrics.file": _path,
+    "follow.enabled": values.boolean,
+    "follow.exclude": follow.patterns,
+    "follow.names": follow.names,
 }
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _LISTS = {"volume": text.MOST_ENTRIES, "address": 32}
@@ -172,6 +176,7 @@ def _assemble(path: Path, found: Mapping[str, Any], lists: Mapping[str, list[Ent
         addresses_enabled=found.get("addresses.enabled", False),
         volumes=tuple(lists["volume"]),
         addresses=tuple(lists["address"]),
+        follow=FollowSettings(**section("follow")),
         **section(""),
     )
 

@@ -6,7 +6,7 @@ from typing import Any, Callable, NamedTuple, Optional, Union
 from guestinit.config import Entry
 from guestinit.inputs import options, paths, values
 from guestinit.inputs.text import MOST_ENTRIES, InputError, fold
-from guestinit.model import LOCAL, PIN, Hooks, InvalidVolume, Problem, Volume, Wanted
+from guestinit.model import LOCAL, Hooks, InvalidVolume, Problem, Volume, Wanted
 
 
 def on_stale(value: object) -> str:
@@ -57,10 +57,7 @@ def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]
     for fields in merged.values():
         result = _build(fields, volumes)
         if isinstance(result, Volume):
-            if result.name in pins:
-                result = result._replace(listed_host=result.host, listed_origin=result.origin)
-                result = result._replace(host=pins[result.name], origin=PIN)
-            volumes[result.mountpoint] = result
+            volumes[result.mountpoint] = result.pinned(pins.get(result.name))
         else:
             reason = str(result.fault)
             place = fields["mountpoint"].value if "mountpoint" in fields else None
@@ -75,7 +72,7 @@ def _read(entry: Entry, origin: str) -> Iterator[tuple[str, _Field]]:
         "name": values.volume_name,
         "type": lambda value: values.choice(value, ("tritonnfs", "nfs")),
         "nfsvolume": lambda value: paths.nfsvolume(value, trusted),
-        "mountpoint": paths.mountpoint,
+        "mountpoint": lambda value: paths.mountpoint(value, trusted),
         "mode": lambda value: values.choice(value, ("rw", "ro")),
         "readonly": lambda value: "ro" if values.boolean(value) else "rw",
         "options": lambda value: options.parse(value, trusted),

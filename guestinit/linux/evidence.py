@@ -19,11 +19,11 @@ from guestinit.runtime import child
 
 _MOST_READERS, _MOST_WRITERS = 8, 256
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
-_TIMEOUT, _NESTED_TIMEOUT = 10, 1
+_TIMEOUT, _DISTANT_TIMEOUT = 10, 2
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
 
-# Open files by device, and roots by mountpoint and device.
-_Search = tuple[Mapping[str, list[Witness]], Mapping[tuple[str, str], Optional[Witness]]]
+_Place = tuple[str, str]  # a mountpoint and its device
+_Search = tuple[Mapping[str, list[Witness]], Mapping[_Place, Optional[Witness]]]  # files, and roots
 
 
 class Evidence:
@@ -31,10 +31,11 @@ class Evidence:
         self._proc = proc
         self._lock = threading.Lock()
         self._searches: TTLCache[object, _Search] = TTLCache(1, _FRESH_FOR)
+        self._distant_roots: dict[_Place, Witness] = {}
 
-    def gather(self, asked: Sequence[Mount], tables: Tables) -> dict[str, Identity]:
+    def gather(self, asked: Sequence[Mount], tables: Tables) -> dict[Mount, Identity]:
         # A new mount makes a search out of date. Another volume's move does not.
-        scope = *((m.mountpoint, m.device) for m in tables.mounts), *tables.superblocks.items()
+        scope = *map(_place, tables.mounts), *tables.superblocks.items()
         with self._lock:
             if (found := self._searches.get(scope)) is None:
                 found = child.call("reading file handles", _TIMEOUT, _search, self._proc, tables)
@@ -43,22 +44,41 @@ class Evidence:
 
         identities = {}
         for mount in (mount for mount in asked if mount.device in tables.superblocks):
-            path, block = mount.mountpoint, tables.superblocks[mount.device]
-            top = roots.get((path, mount.device))
-            if path and (path, mount.device) not in roots:
-                with suppress(HungError):
-                    top = child.call(f"reaching {path}", _NESTED_TIMEOUT, describe, mount)
+            block = tables.superblocks[mount.device]
+            top = roots[_place(mount)] if _place(mount) in roots else self._distant_root(mount)
             opened = tuple(f for f in files[mount.device] if not top or f.fileid != top.fileid)
             root, changed = top if top and top.handle else None, top.changed if top else None
-            identities[mount.device] = Identity(block.version, block.fsid, root, changed, opened)
+            identities[mount] = Identity(block.version, block.fsid, root, changed, opened)
         return identities
+
+    def keep_only(self, mounts: Sequence[Mount]) -> None:
+        for place in self._distant_roots.copy().keys() - map(_place, mounts):
+            self._distant_roots.pop(place, None)
+
+    def _distant_root(self, mount: Mount) -> Optional[Witness]:
+        """Read once. The way to it may lead through a server that has died since, or through
+        autofs, to which every visit is a reason not to expire it."""
+        if mount.mountpoint and _place(mount) not in self._distant_roots:
+            with suppress(HungError):
+                task = f"reaching {mount.mountpoint}"
+                if top := child.call(task, _DISTANT_TIMEOUT, describe, mount):
+                    self._distant_roots[_place(mount)] = top
+        return self._distant_roots.get(_place(mount))
+
+
+def _place(mount: Mount) -> _Place:
+    return mount.mountpoint, mount.device
 
 
 def _search(proc: Path, tables: Tables) -> _Search:
-    # The way to a nested mount leads through another server, which may be the dead one.
-    paths = {mount.mountpoint for mount in tables.mounts}
-    direct = [m for m in tables.mounts if m.mountpoint and not paths & {*ancestors(m.mountpoint)}]
-    roots = {(mount.mountpoint, mount.device): describe(mount) for mount in direct}
+    automatic = {path for path, kind in tables.others.items() if kind == "autofs"}
+    remote = automatic | {mount.mountpoint for mount in tables.mounts}
+    roots = {
+        _place(mount): describe(mount)
+        for mount in tables.mounts
+        if mount.mountpoint and not (mount.namespace or mount.mountpoint in automatic)
+        if remote.isdisjoint(ancestors(mount.mountpoint))
+    }
     return open_files(proc, tables.superblocks), roots
 
 

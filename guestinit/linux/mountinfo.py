@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from guestinit.model import Mount, MountTable
+from guestinit.model import Mount, MountTable, obstacle
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -59,6 +59,13 @@ def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> Mo
         host, export = split_source(line.source)
         cover = "" if top[line.mountpoint] is line else top[line.mountpoint].fstype
         mount = Mount(line.mountpoint, export, host, line.device, line.mode, covered_by=cover)
+        transport = line.options.get("proto", "tcp")
+        mount = mount._replace(
+            host=host.lower().rstrip("."),
+            obstacle=obstacle(host, line.options.get),
+            is_tcp=transport.startswith("tcp"),
+            security=line.options.get("sec", "sys"),
+        )
         mounts.append(complete(line, mount))
     others = {line.mountpoint: line.fstype for line in lines if line.fstype not in NFS_TYPES}
     return MountTable(tuple(mounts), others)

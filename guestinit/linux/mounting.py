@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Optional
 
 from guestinit.errors import BusyError, GuestinitError
+from guestinit.inputs.options import describe_unknown, is_known, split
 from guestinit.linux import libc
-from guestinit.model import Check, Mount, Offer, Volume, nfs_source
-from guestinit.runtime import child, folders
+from guestinit.model import Check, Mount, Offer, Volume, is_address, nfs_source
+from guestinit.runtime import child, folders, names
 from guestinit.runtime.store import read_text
 
 _MOUNT_TIMEOUT = 25
@@ -40,17 +41,16 @@ def program(root: Path = Path("/")) -> Optional[str]:
     return shutil.which("mount.nfs", path=":".join(map(str, places)))
 
 
-def options(volume: Volume, address: str, offer: Offer) -> list[str]:
+def options(volume: Volume, offer: Offer) -> list[str]:
     """The volume's own options, and for those it leaves out, what this server needs."""
-    chosen = [volume.mode, *volume.options]
+    chosen = [volume.mode, *volume.options, *volume.defaults]
 
     def default(option: str, *rivals: str) -> None:
         if all(volume.option(name) is None for name in (option.partition("=")[0], *rivals)):
             chosen.append(option)
 
-    # Plain `vers=4` lets mount.nfs find the highest minor version.
-    default(f"vers={offer.version}")
-    default("proto=tcp6" if ":" in address else "proto=tcp")
+    if offer.is_checked:  # plain `vers=4` lets mount.nfs find the highest minor version
+        default(f"vers={offer.version}")
     if not offer.locks:
         default("nolock", "lock")
     if offer.mountd_port:
@@ -64,11 +64,25 @@ def mount(volume: Volume, address: str, offer: Offer, staging: Path) -> None:
     """mount.nfs takes a path, in which a user who owns a folder on the way could put a symlink.
     Such a volume is mounted in `staging`, and from there on its folder's descriptor."""
     path, task = volume.mountpoint, f"mounting {volume.mountpoint}"
-    source, listed = nfs_source(address, volume.export), ",".join(options(volume, address, offer))
+    source = nfs_source(_host(volume, address, offer), volume.export)
+    chosen = options(volume, offer)
+    if offer.mountd_port and volume.option("proto") is None:  # there is no portmapper to say so
+        chosen.append("proto=tcp6" if ":" in address else "proto=tcp")
     if child.call(task, _MOUNT_TIMEOUT, folders.is_roots, path):
-        return _mount_nfs(source, path, listed, task)
-    with staged(source, listed, staging) as stage:
+        return _mount_nfs(source, path, ",".join(chosen), task)
+    with staged(source, ",".join(chosen), staging) as stage:
         return child.call(task, _MOUNT_TIMEOUT, libc.bind, stage, path)
+
+
+def _host(volume: Volume, address: str, offer: Offer) -> str:
+    """Kerberos and TLS know a server by its name. Otherwise it is the address that we checked."""
+    if is_address(volume.host) or (offer.is_checked and not volume.uses_kerberos()):
+        return address
+    with suppress(GuestinitError):
+        found = names.resolve(volume.host)
+        if found == {address} or (address in found and not offer.is_checked):
+            return volume.host
+    return address
 
 
 @contextmanager
@@ -119,7 +133,11 @@ def _mount_nfs(source: str, path: str, listed: str, task: str, root: Path = Path
     if result.status and "No such device" in result.output:
         raise GuestinitError(f"this kernel has no NFS client: {_KERNEL_FIX}")
     if result.status:
-        raise GuestinitError("; ".join(result.output.splitlines()) or "mount.nfs failed")
+        said = result.output.splitlines()
+        if "incorrect mount option" in result.output:  # which it does not name
+            unknown = (word for word in split(listed) if not is_known(word) and word != "retry=0")
+            said += map(describe_unknown, unknown)
+        raise GuestinitError("; ".join(said) or "mount.nfs failed")
 
 
 def _remove_stage(stage: str) -> None:

@@ -1,7 +1,7 @@
 """Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
 
 import shutil
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import partial
 from pathlib import Path
@@ -21,13 +21,16 @@ _REDIRECTED = "redirected from "
 
 
 class Mover:
-    def __init__(self, root: Path, store: Store, stalls: Stalls) -> None:
+    def __init__(
+        self, root: Path, store: Store, stalls: Stalls, tables: Callable[[], nfsfs.Tables]
+    ) -> None:
         self.repointer, self.redirects = Repointer(root, store), redirect.Redirects()
         self.locking = Locking(root, store)
         self.has_nft = bool(shutil.which("nft", path=child.search_path()))
         self.can_redirect = redirect.is_installed()
         self._root = root
         self._stalls = stalls
+        self._tables = tables
 
     def place(self, mounts: Sequence[Mount], strategy: str) -> tuple[Mount, ...]:
         """Gives the kernel's mounts their groups, and the addresses that they really reach."""
@@ -57,7 +60,7 @@ class Mover:
                 return redirected._replace(address=rule.target, torn=rule.unconfirmed)
             return redirected if can_redirect else mount
 
-        return tuple(map(placed, mounts))
+        return tuple(placed(mount) if mount.is_tcp else mount for mount in mounts)
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """`mounts` are all that there are, as `place` gave them."""
@@ -136,7 +139,7 @@ class Mover:
             resend.recover(counters, partial(self.reconnect, mounts[0]))
 
     def _kernels(self) -> Sequence[Mount]:
-        return nfsfs.read_tables(self._root).mounts
+        return self._tables().mounts
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
         # Asking would load the module into a kernel that has never had a rule.

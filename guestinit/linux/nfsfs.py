@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guestinit.linux import mountinfo
-from guestinit.model import NFS_PORT, Mount
+from guestinit.model import NFS_PORT, Mount, MountTable
 from guestinit.runtime.store import read_text
 
 _SUPERBLOCK = re.compile(
@@ -47,7 +47,18 @@ def read_tables(root: Path) -> Tables:
 def parse_tables(mount_table: bytes, volumes: str) -> Tables:
     """The NFS mounts that we can see, then the superblocks that we cannot."""
     superblocks = parse_volumes(volumes)
+    seen, others, *_ = parse_mounts(mount_table, superblocks)
+    devices = {mount.device for mount in seen}
+    now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
+    hidden = (
+        _placed(Mount("", "", "", device), block, now_at.get(block[:2], block.first_address))
+        for device, block in superblocks.items()
+        if device not in devices
+    )
+    return Tables((*seen, *hidden), others, superblocks)
 
+
+def parse_mounts(mount_table: bytes, superblocks: Mapping[str, Superblock]) -> MountTable:
     def complete(line: mountinfo.Line, mount: Mount) -> Mount:
         # After a move only `addr` is new: the source keeps the old address.
         address = line.options.get("addr", mount.address)
@@ -59,15 +70,7 @@ def parse_tables(mount_table: bytes, volumes: str) -> Tables:
         )
         return _placed(mount, superblocks.get(line.device, fallback), address)
 
-    seen, others, *_ = mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
-    devices = {mount.device for mount in seen}
-    now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
-    hidden = (
-        _placed(Mount("", "", "", device), block, now_at.get(block[:2], block.first_address))
-        for device, block in superblocks.items()
-        if device not in devices
-    )
-    return Tables((*seen, *hidden), others, superblocks)
+    return mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
 
 
 def parse_volumes(text: str) -> dict[str, Superblock]:

@@ -13,7 +13,7 @@ NFS_PROGRAM, NULL = 100003, 0
 _GONE = (2, 70, 10001, 10014)  # NOENT, STALE, BADHANDLE, FHEXPIRED
 _BUSY = (10008, 10013)  # DELAY, GRACE
 _DENIED = (1, 13)
-_WRONGSEC = 10016
+_WRONGSEC, _MOVED = 10016, 10019
 
 
 class Attributes(NamedTuple):
@@ -32,6 +32,10 @@ class DeniedError(RefusedError):
     """This user may not."""
 
 
+class ReferredError(RefusedError):
+    """That path is on another server."""
+
+
 class NotReadyError(GuestinitError):
     """The server is alive, and asks us to wait."""
 
@@ -45,6 +49,8 @@ def require_success(status: int) -> None:
         raise DeniedError("it denies this guest access")
     if status == _WRONGSEC:
         raise KerberosError("it wants stronger credentials than AUTH_SYS")
+    if status == _MOVED:
+        raise ReferredError("it refers that path to another server")
     if status:
         raise RefusedError(f"it answers with NFS error {status}")
 
@@ -54,6 +60,7 @@ class Dialect(ABC):
 
     def __init__(self, connection: Connection) -> None:
         self.connection = connection
+        self.mountd_port = 0  # where it is known without asking the portmapper
 
     def ping(self) -> None:
         self.connection.call(NFS_PROGRAM, self.version, NULL)

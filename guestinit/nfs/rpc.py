@@ -24,6 +24,10 @@ class SilentError(GuestinitError):
     """No answer came."""
 
 
+class ClosedError(SilentError):
+    """The host is there, and nothing listens on this port."""
+
+
 class UnavailableError(GuestinitError):
     """The server does not have this program or version."""
 
@@ -169,5 +173,5 @@ def _silence(error: OSError) -> SilentError:
     if error.errno in (errno.ENETUNREACH, errno.EADDRNOTAVAIL, errno.EAFNOSUPPORT):
         return SilentError("no route: this guest lacks the network that this address is on")
     if error.errno == errno.ECONNREFUSED:
-        return SilentError("nothing serves NFS there")
+        return ClosedError("nothing serves NFS there")
     return SilentError("it does not answer")

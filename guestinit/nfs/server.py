@@ -1,22 +1,23 @@
 """Puts questions to one server, over a connection that stays open while it is watched."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import Finding, Identity, Offer, Question, Verdict, Witness
-from guestinit.nfs.dialect import Dialect, GoneError, NotReadyError
+from guestinit.model import NFS_PORT, Finding, Identity, Offer, Question, Verdict, Witness
+from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
 from guestinit.nfs.proof import Cached, Export, is_of_another_mount, judge
 from guestinit.nfs.rpc import (
+    ClosedError,
     Connection,
     KerberosError,
     RefusedError,
     SilentError,
     UnavailableError,
 )
-from guestinit.nfs.v3 import Version3
+from guestinit.nfs.v3 import Version3, is_elsewhere
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import MalformedError
 
@@ -70,8 +71,8 @@ class Server:
             self.has_answered = True
             return Finding(Verdict.UNPROVEN if question.is_current else Verdict.SILENT, str(error))
         except KerberosError as error:
-            # The kernel may have credentials that we lack, so it can still be mounted.
-            return Finding(Verdict.UNPROVEN, str(error), Offer(question.versions[0]))
+            # The kernel has credentials that we lack.
+            return Finding(Verdict.UNPROVEN, str(error), needs_credentials=True)
         except (RefusedError, UnavailableError) as error:
             lacks_version = isinstance(error, UnavailableError)
             return Finding(Verdict.REFUSED, str(error), lacks_version=lacks_version)
@@ -82,6 +83,9 @@ class Server:
             return Finding(Verdict.SILENT, str(error))
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}", is_checked=False)
+
+    def keep_only(self, questions: Container[Question]) -> None:
+        self._trusted_from = {q: at for q, at in self._trusted_from.items() if q in questions}
 
     def fileno(self) -> Optional[int]:
         return self._connection.fileno() if self._connection else None
@@ -151,22 +155,47 @@ class Server:
     def _examine_export(
         self, question: Question, remembered: Optional[Identity], timeout: float
     ) -> Finding:
+        """As in mount.nfs, only a plain refusal is a reason to try the next version."""
+        if not question.versions:
+            return Finding(Verdict.UNPROVEN, offer=Offer(0, is_checked=False))
+
+        def cannot_tell(error: GuestinitError, version: int) -> Finding:
+            offer = Offer(version, is_checked=False, is_referred=isinstance(error, ReferredError))
+            is_doubtful = remembered and not isinstance(error, KerberosError)
+            return Finding(Verdict.REFUSED if is_doubtful else Verdict.UNPROVEN, str(error), offer)
+
         failures: list[GuestinitError] = []
         for version in question.versions:
-            # Where no connection can be made, another version will do no better.
-            self._connect(timeout)
+            try:
+                self._connect(timeout)
+            except SilentError as error:
+                may_ask = isinstance(error, ClosedError) or question.versions == (3,)
+                if may_ask and 3 in question.versions and self._is_elsewhere(timeout):
+                    return cannot_tell(error, 3)
+                raise
+            root = None
             try:
                 with self._speaking(version, timeout) as dialect:
                     dialect.ping()
-                    self.has_answered = True
+                    self.has_answered, dialect.mountd_port = True, question.mountd_port
                     root, offer = dialect.open_export(question.export)
                     found = Export(dialect, question.export, Witness(root, 0)).survey()
-                finding = self._compare(question.export, found, remembered, timeout)
+                path = offer.leads_to or question.export
+                finding = self._compare(path, found, remembered, timeout)
                 return finding._replace(offer=offer, identity=found)
-            except GuestinitError as error:
+            except (UnavailableError, GoneError, DeniedError) as error:
+                if root:  # it gave us the export, and may want other credentials for the rest
+                    return cannot_tell(error, version)
                 failures.append(error)
+            except GuestinitError as error:
+                if self.has_answered or isinstance(error, RefusedError):
+                    return cannot_tell(error, version)
+                raise
         # That a version is missing says less than what went wrong with the other one.
         raise min(failures, key=lambda error: isinstance(error, UnavailableError))
+
+    def _is_elsewhere(self, timeout: float) -> bool:
+        return self.port == NFS_PORT and is_elsewhere(self.address, self.port, timeout)
 
     def _compare(
         self, path: str, found: Identity, remembered: Optional[Identity], timeout: float

@@ -14,21 +14,31 @@ from guestinit.nfs.xdr import Reader, opaque, u32, u64
 _PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
 _GETPORT, _GETADDR, _MNT = 3, 3, 1
 _GETATTR, _LOOKUP, _READDIR = 1, 3, 16
-_TCP = 6
+_TCP, _UDP = 6, 17
 _ATTRIBUTES_SIZE = 84
 _TRITON_V1_MOUNTD = 1892
 
 
-def find_port(portmapper: Connection, program: int, version: int) -> int:
+def find_port(portmapper: Connection, program: int, version: int, udp: bool = False) -> int:
     """0 if the program is not registered."""
     if ":" not in portmapper.address:
-        reply = portmapper.call(_PORTMAPPER, 2, _GETPORT, u32(program, version, _TCP, 0))
+        reply = portmapper.call(
+            _PORTMAPPER, 2, _GETPORT, u32(program, version, _UDP if udp else _TCP, 0)
+        )
         return reply.u32() & 0xFFFF
     # Version 2 knows only IPv4, where a program may listen on another port (RFC 1833).
-    arguments = u32(program, version) + opaque(b"tcp6") + opaque(b"") * 2
+    arguments = u32(program, version) + opaque(b"udp6" if udp else b"tcp6") + opaque(b"") * 2
     universal = portmapper.call(_PORTMAPPER, 3, _GETADDR, arguments).opaque()
     port = re.search(rb"\.([0-9]{1,3})\.([0-9]{1,3})$", universal)
     return (int(port[1]) << 8 | int(port[2])) & 0xFFFF if port else 0
+
+
+def is_elsewhere(address: str, port: int, timeout: float) -> bool:
+    """Whether the portmapper has version 3 on another port than this, or on UDP alone."""
+    with suppress(GuestinitError), closing(Connection(address, PORTMAPPER_PORT, timeout)) as mapper:
+        tcp = find_port(mapper, NFS_PROGRAM, 3)
+        return tcp != port if tcp else bool(find_port(mapper, NFS_PROGRAM, 3, udp=True))
+    return False
 
 
 class Version3(Dialect):
@@ -48,6 +58,8 @@ class Version3(Dialect):
 
     def open_export(self, export: str) -> tuple[bytes, Offer]:
         mountd, lockd = self._ports()
+        if self.mountd_port:  # and so a closed portmapper says nothing of locks
+            mountd, lockd = self.mountd_port, lockd != 0
         if mountd == 0:
             raise SilentError("its mountd is not running")
         path = opaque(os.fsencode(export))

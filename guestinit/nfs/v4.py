@@ -3,6 +3,7 @@ only on a server that has turned it off."""
 
 import grp
 import os
+import posixpath
 import pwd
 from contextlib import suppress
 from typing import Callable, Optional
@@ -13,10 +14,12 @@ from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_succ
 from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
-_GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH, _READDIR = 9, 10, 15, 22, 24, 26
+_GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 9, 10, 15, 22, 24
+_READDIR, _READLINK = 26, 27
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
 _MINOR_VERS_MISMATCH = 10021
 _FSID, _FILEID, _OWNER, _GROUP, _TIME_ACCESS, _TIME_METADATA = 8, 20, 36, 37, 47, 52
+_TYPE, _SYMLINK, _MOST_LINKS = 1, 5, 40
 _CHANNEL = u32(0, 8192, 8192, 1024, 8, 1, 0)
 
 
@@ -57,10 +60,20 @@ class Version4(Dialect):
         return uid, _id_of(values.opaque(), lambda name: grp.getgrnam(name).gr_gid)
 
     def open_export(self, export: str) -> tuple[bytes, Offer]:
-        handle = self._compound(u32(_PUTROOTFH), u32(_GETFH)).opaque()
-        for name in filter(None, os.fsencode(export).split(b"/")):
-            handle = self.lookup(handle, name)
-        return handle, Offer(4)
+        """Follows symlinks as the kernel does: in version 3 that is mountd's work."""
+        root, path = self._compound(u32(_PUTROOTFH), u32(_GETFH)).opaque(), export
+        for _ in range(_MOST_LINKS):
+            handle, parts = root, [*filter(None, path.split("/"))]
+            for depth, name in enumerate(parts):
+                handle = self.lookup(handle, os.fsencode(name))
+                if self._getattr(handle, ROOT_USER, _TYPE).u32() == _SYMLINK:
+                    target = os.fsdecode(self._on(handle, ROOT_USER, u32(_READLINK)).opaque())
+                    way = posixpath.join("/", *parts[:depth], target, *parts[depth + 1 :])
+                    path = posixpath.normpath(way)
+                    break
+            else:
+                return handle, Offer(4, leads_to="" if path == export else path)
+        raise RefusedError("that path has a loop of symlinks in it")
 
     def names(self, directory: bytes, user: User = ROOT_USER) -> list[bytes]:
         reply = self._on(directory, user, u32(_READDIR) + u64(0) + bytes(8) + u32(1024, 2048, 0))

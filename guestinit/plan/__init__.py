@@ -2,7 +2,8 @@
 
 from typing import Optional
 
-from guestinit.model import LOCAL, Mount, Verdict, Volume, Wanted
+from guestinit.model import LOCAL, Finding, Mount, Verdict, Volume, Wanted
+from guestinit.plan import aliases, protection
 from guestinit.plan.arrive import arrive, choose
 from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
@@ -47,14 +48,26 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
         leaving = None if facts.candidates(volume).pending else _leave(facts, claim, mount)
         return leaving or waiting._replace(reason=f"{claim.name} is still on its mountpoint")
     mounted = waiting._replace(state="mounted", mount=mount)
-    if volume.name in facts.observed.remounts:
+    if volume.name in facts.observed.remounts and not volume.is_followed:
         return choose(facts, mounted._replace(state="moving"), volume, mount)
-    if mount.export != volume.export:
+    alias, is_awaited = facts.alias_of(volume, mount), False
+    if alias is None:
+        alias, is_awaited = aliases.discover(facts, volume, mount)
+    mounted = mounted._replace(alias=alias)
+    if not mounted.has_its_export:
+        if is_awaited:
+            return mounted._replace(state="waiting", reason="checking what is there", trouble=None)
         whose = "it is mounted from" if claim else "somebody else has mounted"
         return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
 
-    decision = mind_locks(facts, follower.follow(mounted, volume, mount), mount)
-    here = facts.ask_about_mount(mount, mount.address)
+    here: Optional[Finding]
+    if obstacle := protection.obstacle(facts, mounted, mount):
+        decision, here = protection.without(mounted, obstacle), Finding(Verdict.SAME)
+    else:
+        decision = mind_locks(facts, follower.follow(mounted, volume, mount), mount)
+        here = facts.ask_about_mount(mount, mount.address)
+    if volume.is_followed:
+        return protection.mind_its_name(facts, decision, volume)
     if decision.state != "mounted" or here is None:
         return decision
     if volume.name in facts.observed.stopped:
@@ -79,7 +92,7 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
 
 def _is_renamed(facts: Facts, volume: Volume, mount: Mount) -> bool:
     listed = {candidate.address for candidate in facts.candidates(volume).found}
-    return mount.export == volume.export and bool(listed & {mount.address, mount.first_address})
+    return bool(facts.volume_of(mount) and listed & {mount.address, mount.first_address})
 
 
 def _needs_remount(decision: Decision, reason: str) -> Decision:

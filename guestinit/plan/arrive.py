@@ -1,5 +1,6 @@
 """Chooses the address to mount a volume from."""
 
+from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
@@ -30,7 +31,7 @@ def choose(
     candidates = facts.candidates(volume)
     answers: dict[Candidate, Optional[Finding]] = {}
     taken = []
-    for candidate in sorted(candidates.found, key=lambda candidate: not candidate.live):
+    for candidate in sorted(_of_its_family(volume, candidates.found), key=lambda c: not c.live):
         filed_under = facts.filed_under.get(candidate.address, [])
         if rivals := [m for m in filed_under if not replacing or m.device != replacing.device]:
             taken.append((candidate, rivals[0]))
@@ -59,7 +60,7 @@ def choose(
         if finding.verdict is Verdict.SAME:
             return use(candidate, finding)
     awaited = candidates.pending or None in answers.values()
-    for candidate, finding in offers.items():
+    for candidate, finding in sorted(offers.items(), key=lambda each: _is_unchecked(each[1])):
         is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail
         is_believed = candidate.live or force is not None or is_renewed(candidate, finding)
         if (candidate.live and is_new) or (
@@ -70,13 +71,13 @@ def choose(
         return waiting._replace(reason="looking for its server", trouble=None)
 
     stuck = waiting._replace(trouble=True)
-    if offers:
-        candidate = next(iter(offers))
+    for candidate in (c for c, finding in offers.items() if not _is_unchecked(finding)):
         return misled(stuck, candidate, f"{candidate.address} now serves another volume")
     if taken:
         candidate, rival = taken[0]
         owner = facts.volume_of(rival)
-        step = f"guestinit remount {owner.name}" if owner else f"unmount {where(rival)}"
+        step = f"unmount {where(rival)}"
+        step = f"guestinit remount {owner.name}" if owner and not owner.is_followed else step
         reason = (
             f"the kernel still files {where(rival)} under {candidate.address}, and would send "
             f"this volume to that server; to free the address, {step}"
@@ -90,13 +91,29 @@ def choose(
     return stuck._replace(reason=reason, next=CHECK_SERVER)
 
 
+def _is_unchecked(finding: Finding) -> bool:
+    return bool(finding.offer and not finding.offer.is_checked)
+
+
+def _of_its_family(volume: Volume, found: Sequence[Candidate]) -> Sequence[Candidate]:
+    """To mount.nfs, `proto=tcp` asks for IPv4 and `proto=tcp6` for IPv6."""
+    transport = volume.option("proto")
+    return [
+        c for c in found if transport and (":" in c.address) == transport.endswith("6")
+    ] or found
+
+
 def misled(decision: Decision, candidate: Candidate, reason: str) -> Decision:
     """A wrong record is likelier than a new volume, and correcting it can do no harm."""
     step = f"correct {candidate.source}, which gives {candidate.address} for {decision.name}"
     if candidate.source == PIN:
         step = f"guestinit unpin {decision.name}"
-    replace = f"only if the volume was replaced, `guestinit remount {decision.name}` accepts it"
+    replace = f"only if the volume was replaced, {remounting(decision)} accepts it"
     return decision._replace(state="blocked", reason=f"{reason}; {step}; {replace}", next=step)
+
+
+def remounting(decision: Decision) -> str:
+    return "mounting it again" if decision.is_followed else f"`guestinit remount {decision.name}`"
 
 
 def _blocked(waiting: Decision, reason: str, path: str) -> Decision:

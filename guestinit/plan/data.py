@@ -41,6 +41,14 @@ class Claim(NamedTuple):
         return self.export == mount.export and self.device in (None, mount.device)
 
 
+class Alias(NamedTuple):
+    """Our note that a mount is of this export, although the mount table shows another."""
+
+    export: str
+    device: str
+    is_referred: bool = False  # to another server, whose address no source gives
+
+
 class Observed(NamedTuple):
     table: MountTable
     candidates: Mapping[str, Candidates] = {}  # by volume name
@@ -58,6 +66,7 @@ class Observed(NamedTuple):
     in_upkeep: frozenset[str] = frozenset()  # mountpoints whose locks may yet be reclaimed
     relaying: Relaying = "never"
     busy: Mapping[str, bool] = {}  # by mountpoint, for those that might need a relay
+    aliases: Mapping[str, Alias] = {}  # by mountpoint
 
 
 class Action(NamedTuple):
@@ -99,6 +108,17 @@ class Decision(NamedTuple):
     stranded: bool = False  # its server may keep locks that nobody here can release
     awaits_locks: bool = False  # the kernel does not tell us when they are released
     pending: Optional[Pending] = None
+    alias: Optional[Alias] = None
+    unprotected: Optional[str] = None  # why it would not be followed if it moved
+
+    @property
+    def is_followed(self) -> bool:
+        return bool(self.volume and self.volume.is_followed)
+
+    @property
+    def has_its_export(self) -> bool:
+        volume, mount = self.volume, self.mount
+        return bool(volume and mount and (self.alias or volume.export == mount.export))
 
 
 class Plan(NamedTuple):

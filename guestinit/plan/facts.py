@@ -13,19 +13,26 @@ from guestinit.model import (
     Finding,
     Mount,
     Question,
+    Verdict,
     Volume,
     Wanted,
     ancestors,
     is_address,
     storage_vm,
 )
-from guestinit.plan.data import Claim, Observed
+from guestinit.plan.data import Alias, Claim, Observed
+
+_OF_VERSION_3 = ("mounthost", "mountaddr", "mountvers", "mountproto")  # to mount.nfs
 
 
 def export_question(volume: Volume, address: str, versions: tuple[int, ...]) -> Question:
     asked = volume.option("vers")
-    versions = (int(asked[0]),) if asked else versions
-    return Question(address, volume.port, volume.name, volume.export, versions)
+    if volume.obstacle():
+        versions = ()
+    elif asked or any(map(volume.option, _OF_VERSION_3)):
+        versions = (int(asked[0]) if asked else 3,)
+    mountd_port = int(volume.option("mountport") or 0)
+    return Question(address, volume.port, volume.name, volume.export, versions, None, mountd_port)
 
 
 def filed_under(mounts: Sequence[Mount]) -> dict[str, list[Mount]]:
@@ -51,14 +58,16 @@ class Facts:
         self.mount_at = {mount.mountpoint: mount for mount in mounts if mount.mountpoint}
         self.volume_at = {volume.mountpoint: volume for volume in wanted.volumes}
         self.filed_under = filed_under(mounts)
+        self.submounts = {mount for mount in self.mount_at.values() if self._is_submount(mount)}
+        nested = (path for path, mount in self.mount_at.items() if mount not in self.submounts)
         self.mounted_beneath = {
-            parent: path
-            for path in (*observed.table.others, *self.mount_at)
-            for parent in ancestors(path)
+            parent: path for path in (*observed.table.others, *nested) for parent in ancestors(path)
         }
         # One mount stands for each file system in a group, a volume's own for choice.
         self.groups: dict[str, dict[str, Mount]] = defaultdict(dict)
-        for mount in sorted(mounts, key=lambda mount: self.volume_of(mount) is None):
+        for mount in sorted(
+            mounts, key=lambda mount: (not self.volume_of(mount), len(mount.export))
+        ):
             self.groups[mount.group].setdefault(mount.device, mount)
         self.invalid = {entry.name for entry in wanted.invalid}
         self.invalid_paths = {entry.mountpoint for entry in wanted.invalid}
@@ -66,7 +75,18 @@ class Facts:
 
     def volume_of(self, mount: Mount) -> Optional[Volume]:
         volume = self.volume_at.get(mount.mountpoint)
-        return volume if volume and volume.export == mount.export else None
+        is_its = volume and (volume.export == mount.export or self.alias_of(volume, mount))
+        return volume if is_its else None
+
+    def alias_of(self, volume: Volume, mount: Mount) -> Optional[Alias]:
+        alias = self.observed.aliases.get(mount.mountpoint)
+        return alias if alias and alias[:2] == (volume.export, mount.device) else None
+
+    def is_enough(self, mount: Mount, finding: Finding) -> bool:
+        """Whether a mount may go along. Of one that we cannot see, there is no evidence but its
+        open files. An idle submount is whatever its parent's server has at that path."""
+        is_excused = not mount.mountpoint or mount in self.submounts
+        return finding.verdict.is_acceptable if is_excused else finding.verdict is Verdict.SAME
 
     def claim_on(self, mount: Mount) -> Optional[Claim]:
         claim = self.observed.claims.get(mount.mountpoint)
@@ -81,6 +101,8 @@ class Facts:
 
     def accepts_new_handles(self, volume: Volume, address: str) -> bool:
         """Whether an export that refuses our handles there is our volume all the same."""
+        if volume.is_followed:
+            return False
         if storage_vm(volume.export):
             return volume.on_stale != "report"
         found = self.candidates(volume).found
@@ -127,8 +149,19 @@ class Facts:
 
     def _about(self, mount: Mount, address: str) -> Question:
         volume = self.volume_of(mount)
-        name = volume.name if volume else ""
-        return Question(address, mount.port, name, mount.export, (mount.version,), mount)
+        name, listed = (volume.name, volume.export) if volume else ("", "")
+        asked = address, mount.port, name, mount.export, (mount.version,), mount
+        is_followed = bool(volume and volume.is_followed)
+        return Question(*asked, 0, "" if listed == mount.export else listed, is_followed)
+
+    def _is_submount(self, mount: Mount) -> bool:
+        """The kernel mounts a server's further file systems, and unmounts them with the first."""
+        volume = self.volume_at.get(mount.mountpoint)
+        parent = next(filter(None, map(self.mount_at.get, ancestors(mount.mountpoint))), None)
+        if not parent or self.claim_on(mount) or (volume and not volume.is_followed):
+            return False
+        path = parent.export.rstrip("/") + mount.mountpoint[len(parent.mountpoint) :]
+        return (mount.address, mount.export) == (parent.address, path)
 
     def _find_listed_at(self, group: str, address: str) -> list[Volume]:
         mounts = (

@@ -5,7 +5,7 @@ from functools import cache
 from typing import NamedTuple, Optional
 
 from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, former, is_address
-from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, misled
+from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, misled, remounting
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
 
@@ -61,7 +61,10 @@ class Follower:
             return standing
         for candidate in proven:
             filed_under = self._facts.filed_under.get(candidate.address, [])
-            if all(moved.device == mount.device for moved in filed_under):
+            if (
+                all(moved.device == mount.device for moved in filed_under)
+                and not volume.is_followed
+            ):
                 return going("remount", candidate)
         if proven:
             reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
@@ -156,9 +159,7 @@ class Follower:
         for member, finding in findings.items():
             volume = facts.volume_of(member)
             shared = f"it shares its connection with {where(member)}"
-            # Of a mount that we cannot see, there is no evidence but its open files.
-            enough = (Verdict.SAME,) if member.mountpoint else (Verdict.SAME, Verdict.UNPROVEN)
-            if finding and finding.verdict not in enough:
+            if finding and not facts.is_enough(member, finding):
                 return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
             if volume and facts.is_paused(volume.name):
                 return _Passage(obstacle=f"{shared}, which is paused")
@@ -185,7 +186,7 @@ class Follower:
             reason = f"{mount.address} no longer serves this volume: {here.detail}"
             step = (
                 "if the volume has moved, announce its new address; only if it was replaced or "
-                f"has migrated, `guestinit remount {volume.name}` accepts what is there now"
+                f"has migrated, {remounting(mounted)} accepts what is there now"
             )
             return mounted._replace(state="stale", reason=reason, next=step, trouble=True)
         trouble = not here.verdict.is_acceptable

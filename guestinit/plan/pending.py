@@ -3,6 +3,7 @@
 from typing import Optional
 
 from guestinit.model import PIN, Candidate, Candidates, Mount, Verdict, Volume, is_address
+from guestinit.plan.arrive import remounting
 from guestinit.plan.data import Decision, Pending
 from guestinit.plan.facts import Facts
 
@@ -10,7 +11,9 @@ from guestinit.plan.facts import Facts
 def mind_announcements(facts: Facts, decision: Decision) -> Decision:
     volume, mount = decision.volume, decision.mount
     # A zone's mount table may hold only the name that the mount was made with.
-    if not (volume and mount and mount.export == volume.export and is_address(mount.address)):
+    if not (volume and mount and decision.has_its_export and is_address(mount.address)):
+        return decision
+    if (decision.alias and decision.alias.is_referred) or "%" in volume.host:  # no source has it
         return decision
     listed = _announced(facts.observed.unpinned.get(volume.name), volume.host)
     if announced := _announced(facts.candidates(volume), mount.address):
@@ -40,6 +43,10 @@ def _explain(
     if decision.state != "mounted" or decision.next:
         return decision
     listed = f"{announced.source} lists {address}"
+    if decision.unprotected:
+        step = f"keep {mount.address} until {remounting(decision)} has taken it there"
+        reason = f"{listed}, but it cannot be followed: {decision.unprotected}"
+        return decision._replace(reason=reason, next=step)
     if finding and is_refused:
         step = f"keep {mount.address}; `guestinit check {volume.name} {address}` gives the cause"
         return decision._replace(reason=f"{listed}, but {finding.detail}", next=step)

@@ -27,6 +27,7 @@ Cause = Literal[
     "another-volume",
     "unproven",
     "address-taken",
+    "unprotected",
 ]
 
 
@@ -54,7 +55,7 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     announced = dict.fromkeys(alike, Candidates((Candidate(address, "check"),)))
     facts = Facts(wanted, observed._replace(candidates={**observed.candidates, **announced}))
     mount = facts.mount_at.get(volume.mountpoint)
-    if mount is None or mount.export != volume.export:
+    if mount is None or not facts.volume_of(mount):
         trial = _try_export(facts, volume, address)
         trials = (_unless_taken(facts, trial, address, None),) if trial else ()
         return Rehearsal(tuple(facts.questions), trials, "mount")
@@ -70,6 +71,8 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     action: Optional[Literal["move", "remount"]] = "move" if address != mount.address else None
     if own.has_new_handles or (action and not is_live):
         action, own = "remount", _unless_taken(facts, own, address, mount)
+        if volume.is_followed and not own.cause:
+            own = own._replace(cause="unprotected", detail="only its owner can remount it")
     warnings = tuple(_warnings(facts, volume, mount, address, action))
     return Rehearsal(tuple(facts.questions), (own, *filter(None, rest)), action, warnings)
 
@@ -89,7 +92,7 @@ def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
     volume, trial = facts.volume_of(mount), Trial(mount.mountpoint, mount.export, mount.port)
     proof = export = facts.ask_about_mount(mount, address)
     if volume:
-        question = export_question(volume, address, ())
+        question = export_question(volume, address, ())._replace(port=mount.port)
         export = facts.ask(question._replace(versions=(mount.version,)))
     elif mount.mountpoint:
         export = facts.ask(Question(address, mount.port, "", mount.export, (mount.version,)))
@@ -98,14 +101,12 @@ def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
     if proof.verdict is Verdict.SILENT or proof.lacks_version:
         return _failed(trial, proof)
     # Somebody else's mount may be of a folder that cannot be mounted by itself.
-    if export.verdict in (Verdict.REFUSED, Verdict.SILENT) and (
-        volume or not proof.verdict.is_acceptable
-    ):
+    is_needed = (volume and not volume.is_followed) or not proof.verdict.is_acceptable
+    if is_needed and not export.offer:
         return _failed(trial, export)
     if proof.verdict is Verdict.DIFFERENT and volume and facts.accepts_new_handles(volume, address):
         return trial._replace(has_new_handles=True)
-    is_enough = proof.verdict is Verdict.SAME if mount.mountpoint else proof.verdict.is_acceptable
-    return trial if is_enough else _failed(trial, proof)
+    return trial if facts.is_enough(mount, proof) else _failed(trial, proof)
 
 
 def _failed(trial: Trial, finding: Finding) -> Trial:

@@ -84,6 +84,7 @@ class Sources:
         self._trouble: Mapping[str, float] = {}
         self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
         self._assigned: object = None
+        self._followed: tuple[Volume, ...] = ()
 
     def poll(self, trouble: Mapping[str, float]) -> bool:
         """`trouble` gives volumes that need an address the monotonic time when that began.
@@ -101,6 +102,12 @@ class Sources:
             changed |= feed.poll()
             self._assign()  # the lists may have changed
         return changed
+
+    def follow(self, volumes: tuple[Volume, ...]) -> None:
+        """Others' mounts, whose names are to be looked up too."""
+        self._followed = volumes
+        if self._polled:
+            self._assign()
 
     def demand(self) -> None:
         """An operator's refresh: fetch now, as a command, past our caches."""
@@ -144,7 +151,7 @@ class Sources:
             parts.append(self._dns.candidates(name, "cns"))
         elif volume.origin != PIN and storage_vm(volume.export):
             parts.append(Candidates(notes=("its CNS zone is unknown; set cns_zone under [dns]",)))
-        if self._cloudapi and volume.origin != PIN:
+        if self._cloudapi and volume.origin != PIN and not volume.is_followed:
             parts.append(self._cloudapi.candidates(volume, volume.name in self._trouble))
         return _joined(parts)
 
@@ -242,20 +249,22 @@ class Sources:
 
     def _assign(self) -> None:
         """Tells each feed what it is needed for, when the lists or the trouble have changed."""
-        if self._assigned == (basis := (self._answer(), self._trouble)):
+        if self._assigned == (basis := (self._answer(), self._trouble, self._followed)):
             return
         self._assigned, wanted = basis, self.wanted()
-        movable = [v for v in wanted.volumes if v.origin != PIN or _own_name(v)]
+        volumes = (*wanted.volumes, *self._followed)
+        movable = [v for v in volumes if v.origin != PIN or _own_name(v)]
         users: dict[str, list[Volume]] = {}
         for volume in movable:
             for name in filter(None, (_own_name(volume), self._cns_name(volume))):
                 users.setdefault(name, []).append(volume)
         # Whether a pin still agrees with the sources is worth knowing, though never in a hurry.
-        for volume in (each.unpinned() for each in wanted.volumes if each.origin == PIN):
+        for volume in (each.unpinned() for each in volumes if each.origin == PIN):
             for name in filter(None, (_own_name(volume), self._cns_name(volume))):
                 users.setdefault(name, [])
-        names = {name: self._latest_trouble(volumes) for name, volumes in users.items()}
+        names = {name: self._latest_trouble(some) for name, some in users.items()}
         self._dns.want(names, wanted.complete, self._purpose)
+        movable = [volume for volume in movable if not volume.is_followed]
         if self._metadata:
             self._metadata.trouble = self._latest_trouble(v for v in movable if v.origin != LOCAL)
         if feed := self._cloudapi:

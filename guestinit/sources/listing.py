@@ -20,7 +20,11 @@ def list_wanted(config: Config, answer: Optional[Answer]) -> Wanted:
     layers = _layers(config, answer)
     wanted = merge(layers, config.pins)
     volumes = (each._replace(on_stale=each.on_stale or config.on_stale) for each in wanted.volumes)
-    wanted = wanted._replace(volumes=tuple(volumes))
+    local = merge([(LOCAL, config.volumes)], {})
+    placed = (
+        each.name for some in (local.volumes, local.invalid) for each in some if each.mountpoint
+    )
+    wanted = wanted._replace(volumes=tuple(volumes), placed_by_root=frozenset(placed))
     if answer is None:
         return wanted
     faults = (Problem(key, fault.removeprefix(f"{key}: ")) for key, fault in answer.faults.items())

@@ -52,6 +52,8 @@ class VolumeStatus(_FirstVolumeStatus, total=False):
     pending: Optional[PendingStatus]
     overdue: bool
     relayed_from: Optional[str]
+    followed: bool
+    unprotected: Optional[str]
 
 
 class ProblemStatus(TypedDict):
@@ -140,7 +142,6 @@ def volume_status(
         why = decision.reason or decision.state
         why = f"it is paused; {why}" if decision.state == "paused" else why
         pending = PendingStatus(address=decision.pending.address, since=pending_since, reason=why)
-    is_wanted_one = mount and decision.volume and decision.volume.export == mount.export
     return VolumeStatus(
         name=decision.name,
         mountpoint=decision.mountpoint or None,
@@ -149,13 +150,15 @@ def volume_status(
         origin=decision.origin,
         reason=decision.reason,
         next=decision.next,
-        ready=bool(is_wanted_one and not decision.trouble and decision.state != "moving"),
+        ready=decision.has_its_export and not decision.trouble and decision.state != "moving",
         moves=moves,
         stall_seconds=round(stall_seconds, 2),
         stranded_locks=decision.stranded,
         pending=pending,
         overdue=is_overdue,
         relayed_from=mount.first_address if mount and mount.is_relayed else None,
+        followed=decision.is_followed,
+        unprotected=decision.unprotected,
     )
 
 

@@ -84,6 +84,10 @@ class Journal:
     ) -> Iterator[tuple[str, str, str]]:
         """Each kind of event that stands, with its address and why."""
         here, why = decision.mount.address if decision.mount else "", decision.reason or ""
+        if decision.is_followed:
+            yield "followed", "", f"{decision.mountpoint} was mounted by somebody else"
+        if decision.unprotected:
+            yield "unprotected", "", decision.unprotected
         if decision.state == "unreachable" or (decision.state == "waiting" and decision.trouble):
             yield "unreachable", here, why
         if decision.pending and decision.pending.is_refused:

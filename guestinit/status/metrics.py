@@ -52,6 +52,12 @@ def render(report: Status) -> str:
         ("volume_relayed", "1 while a zone reaches the volume through its relay."): [
             ({"volume": name}, bool(volume.get("relayed_from"))) for name, volume in volumes.items()
         ],
+        ("volume_followed", "1 for a mount that somebody else has made."): _each(
+            "volume", volumes, "followed"
+        ),
+        ("volume_unprotected", "1 if it would not be followed if it moved."): [
+            ({"volume": name}, bool(volume.get("unprotected"))) for name, volume in volumes.items()
+        ],
         ("server_mounts", "NFS mounts from an address, whoever made them."): [
             ({"address": address}, count) for address, count in report.get("servers", {}).items()
         ],

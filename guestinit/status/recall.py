@@ -11,16 +11,17 @@ from guestinit.plan import Decision, Observed, plan
 from guestinit.sources import Caller, Sources
 from guestinit.status import documents
 from guestinit.status.documents import Status, VolumeStatus
-from guestinit.volumes import mountpoints
 from guestinit.volumes.claims import Claims
+from guestinit.volumes.wanted import complete
 
 
 def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status]) -> Status:
     sources = Sources(config, machine, brand.transport(), lambda: None, Caller.COMMAND)
     report = sources.report()
     table = brand.observe()
-    wanted = mountpoints.resolve(sources.wanted(), table, brand.displaced())
-    observed = Observed(table, claims=Claims(config, machine).by_path, paused=config.paused)
+    claims = Claims(config, machine)
+    wanted = complete(config, brand, sources.wanted(), table, claims)
+    observed = Observed(table, claims=claims.by_path, paused=config.paused, aliases=claims.aliases)
     decisions = plan(wanted, observed).decisions
     earlier = {(v["name"], v["mountpoint"]): v for v in last["volumes"]} if last else {}
     addresses = Outcome()

@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Sequence
 from contextlib import closing
+from functools import partial
 from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Move, Verdict, Volume, listed
+from guestinit.model import Finding, Identity, Mount, Move, Offer, Verdict, Volume, listed
 from guestinit.nfs.server import Server
-from guestinit.plan import Action, Claim
+from guestinit.plan.data import Action, Alias, Claim
 from guestinit.plan.facts import export_question, filed_under, where
 from guestinit.runtime import child
 from guestinit.volumes import mountpoints
@@ -36,6 +37,11 @@ def require_uncovered(mount: Mount) -> None:
         raise GuestinitError(
             f"another file system ({mount.covered_by}) is mounted on top of {mount.mountpoint}"
         )
+
+
+def _alias(volume: Volume, mount: Mount, offer: Offer) -> Optional[Alias]:
+    is_another = offer.is_referred or mount.export != volume.export
+    return Alias(volume.export, mount.device, offer.is_referred) if is_another else None
 
 
 class Performer:
@@ -72,13 +78,16 @@ class Performer:
             raise GuestinitError(f"the kernel still files {where(rivals[0])} under {address}")
         prepared = mountpoints.prepare(self._brand, path)
         # Claimed first, so that a kill in between leaves no mount without an owner.
-        claim = Claim(volume.name, volume.export, volume.mode, volume.options, prepared.files)
+        export = finding.offer.leads_to or volume.export
+        claim = Claim(volume.name, export, volume.mode, volume.options, prepared.files)
         self._claims.set(path, claim if ours else None)
         try:
             self._brand.mount(volume, address, finding.offer)
         finally:
             mount = self._mount_at(path)
-            self._claims.set(path, claim._replace(device=mount.device) if ours and mount else None)
+            self._claims.set_alias(path, mount and _alias(volume, mount, finding.offer))
+            made = mount and claim._replace(export=mount.export, device=mount.device)
+            self._claims.set(path, made if ours else None)
         if mount is None:
             raise GuestinitError(f"the mount succeeded, but the mount table does not show {path}")
         if prepared.files:
@@ -108,7 +117,9 @@ class Performer:
         if action.address != old.address or action.renews:  # nothing else is to change
             versions = tuple(dict.fromkeys((old.version, *versions)))
         # Nothing is taken down until there is something to put in its place.
-        finding = self._examine(volume, action.address, versions)
+        may_guess = action.asked or (action.address == old.address and not action.renews)
+        examine = partial(self._examine, versions=versions, may_guess=may_guess)
+        finding = examine(volume, action.address, expected=None)
         claim = self._claims.by_path.get(old.mountpoint)
         ours = action.asked or bool(claim and claim.covers(old))
         self._vacate(
@@ -116,13 +127,13 @@ class Performer:
         )
         try:
             if volume.name in self._claims.stopped:  # that may have taken minutes
-                finding = self._examine(volume, action.address, versions, finding.identity)
+                finding = examine(volume, action.address, expected=finding.identity)
             done = self._mount(volume, action.address, finding, ours)
         except GuestinitError as error:
             # Back to the old address, and to the old options in case the new ones are the fault.
             former = volume._replace(mode=claim.mode, options=claim.options) if claim else volume
             try:
-                there = self._examine(former, old.address, versions, finding.identity)
+                there = examine(former, old.address, expected=finding.identity)
                 self._mount(former, old.address, there, ours)
             except GuestinitError:
                 stopped = volume.name in self._claims.stopped
@@ -165,12 +176,15 @@ class Performer:
         volume: Volume,
         address: str,
         versions: tuple[int, ...],
-        expected: Optional[Identity] = None,
+        expected: Optional[Identity],
+        may_guess: bool,
     ) -> Finding:
+        """Unless we `may_guess`, a server that we cannot check will not do."""
         question = export_question(volume, address, versions)
         with self._brand.reaching(address, False), closing(Server(address, volume.port)) as server:
             finding = server.answer(question, expected, lambda: None, _TIMEOUT)
-        if finding.offer is None or (expected and finding.verdict is not Verdict.SAME):
+        is_enough = finding.offer and (finding.offer.is_checked or may_guess)
+        if not is_enough or (expected and finding.verdict is not Verdict.SAME):
             raise GuestinitError(f"{address}: {finding.detail}")
         return finding
 

@@ -1,12 +1,12 @@
 """Our notes of the mounts that we made, since the kernel keeps no owner for a mount."""
 
 import threading
-from collections.abc import Container
+from collections.abc import Container, Mapping
 from typing import NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine, Mount
-from guestinit.plan import Claim
+from guestinit.plan.data import Alias, Claim
 from guestinit.runtime.store import Store
 
 _CLAIMS = "mounts.json"
@@ -15,6 +15,7 @@ _CLAIMS = "mounts.json"
 class _Stored(NamedTuple):
     claims: dict[str, Claim]
     stopped: frozenset[str]
+    aliases: Mapping[str, Alias] = {}
 
 
 class Claims:
@@ -23,13 +24,21 @@ class Claims:
     def __init__(self, config: Config, machine: Machine) -> None:
         self._store = Store(config.run_dir, machine.boot)
         self._lock = threading.Lock()
-        self.by_path, self.stopped = self._store.read(_CLAIMS, _Stored) or _Stored({}, frozenset())
+        stored = self._store.read(_CLAIMS, _Stored) or _Stored({}, frozenset())
+        self.by_path, self.stopped, self.aliases = stored
 
     def set(self, mountpoint: str, claim: Optional[Claim]) -> None:
         with self._lock:
             if self.by_path.get(mountpoint) != claim:
                 others = {path: old for path, old in self.by_path.items() if path != mountpoint}
                 self._write({**others, mountpoint: claim} if claim else others, self.stopped)
+
+    def set_alias(self, mountpoint: str, alias: Optional[Alias]) -> None:
+        with self._lock:
+            if self.aliases.get(mountpoint) != alias:
+                others = {path: old for path, old in self.aliases.items() if path != mountpoint}
+                self.aliases = {**others, mountpoint: alias} if alias else others
+                self._write(self.by_path, self.stopped)
 
     def set_stopped(self, name: str, stopped: bool) -> None:
         with self._lock:
@@ -44,8 +53,9 @@ class Claims:
     def keep_only(self, mountpoints: Container[str]) -> None:
         """Also writes the file again if it has been lost."""
         with self._lock:
+            self.aliases = {p: alias for p, alias in self.aliases.items() if p in mountpoints}
             self._write({p: c for p, c in self.by_path.items() if p in mountpoints}, self.stopped)
 
     def _write(self, claims: dict[str, Claim], stopped: frozenset[str]) -> None:
         self.by_path, self.stopped = claims, stopped
-        self._store.write(_CLAIMS, _Stored(claims, stopped))
+        self._store.write(_CLAIMS, _Stored(claims, stopped, self.aliases))

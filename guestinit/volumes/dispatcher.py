@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.errors import BusyError, HungError, LockedError
 from guestinit.plan import Action, Decision, locks
+from guestinit.plan.arrive import remounting
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
@@ -38,7 +39,8 @@ class _Failure(NamedTuple):
 
 def _attempt(decision: Decision, action: Action) -> object:
     """A failure holds back only the very same thing."""
-    return action.kind, action.address, action.asked, action.planned, decision.volume
+    offer = action.finding and action.finding.offer
+    return action.kind, action.address, action.asked, action.planned, offer, decision.volume
 
 
 def _addresses(action: Action) -> set[str]:
@@ -123,7 +125,7 @@ class Dispatcher:
         if isinstance(failure.error, LockedError):
             return locks.waiting(shown, action, str(failure))
         if action.kind == "unlock":
-            step = f"free them on the server, then: guestinit remount {shown.name}"
+            step = f"free them on the server; {remounting(shown)} then ends this"
             return shown._replace(reason=f"{action.why}, and freeing fails: {failure}", next=step)
         if action.kind == "move" and not action.mounts[0].group:
             step = f"remove the cause, or stop what uses {path}; it is tried again"

@@ -62,8 +62,8 @@ class Identities:
         self._known, self._platform, self.directories = stored
 
     def identity(self, question: Question) -> Optional[Identity]:
-        known = self._known.get(question.name)
-        if known is None or known.export != question.export or not known.notes.files:
+        known, listed = self._known.get(question.name), question.listed_export or question.export
+        if known is None or known.export != listed or not known.notes.files:
             return None
         # Somebody else may have mounted another volume there since.
         if question.mount and (

@@ -35,7 +35,9 @@ def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) 
                 raise InputError(f"{volumes[path].name} is already mounted on {path}")
             if doubtful:
                 raise InputError(f"a user other than root could have made {doubtful}")
-            volumes[path] = volume._replace(mountpoint=paths.mountpoint(path)) if links else volume
+            if links:
+                paths.mountpoint(path, trusted=volume.name in wanted.placed_by_root)
+            volumes[path] = volume._replace(mountpoint=path)
         except InputError as fault:
             reason = f"{volume.mountpoint} leads to {path} by a symlink: {fault}"
             place = volume.mountpoint if doubtful else path
@@ -101,7 +103,8 @@ def prepare(brand: Brand, path: str) -> Prepared:
             raise GuestinitError(
                 f"cannot create {path}: its parent is sealed, or on a volume that refuses root"
             ) from None
-        brand.seal(path, True)
+        if not paths.is_system(path):  # which the system may need, with the volume or without
+            brand.seal(path, True)
     except OSError as error:
         raise GuestinitError(f"cannot use {path} as a mountpoint: {error.strerror}") from error
     return prepared

@@ -5,7 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from typing import Callable, Optional
 
-from guestinit.model import Mount, Volume
+from guestinit.model import Mount
 from guestinit.plan import Action, Decision
 from guestinit.runtime.logs import span
 
@@ -37,6 +37,8 @@ class Outages:
         """Returns the mounts whose server has just come back where it was."""
         before, self.trouble = self.trouble, {}
         back = []
+        for name in self.stall_seconds.keys() - {decision.name for decision in decisions}:
+            del self.moves[name], self.stall_seconds[name]
         for decision in decisions:
             name, mount, since = decision.name, decision.mount, before.get(decision.name)
             is_unsettled = decision.trouble is not False or decision.state == "moving"
@@ -54,15 +56,15 @@ class Outages:
         why = f"{address} has restarted, so its version 3 locks are being reclaimed"
         self._add_event("reclaiming", name, why)
 
-    def acted(self, decision: Decision, action: Action, volumes: Sequence[Volume]) -> None:
-        """`volumes` are the wanted ones, since a move takes along those that share a server."""
+    def acted(self, decision: Decision, action: Action, others: Sequence[Decision]) -> None:
+        """`others` are the plan's, since a move takes along those that share a server."""
         name, why = decision.name, f"to {action.address} ({action.why})"
         if action.replaces:
             self._add_event("replaced", name, f"by what {action.address} has: {action.replaces}")
         if action.kind == "move":
-            moved = {mount.mountpoint: mount for mount in action.mounts}
-            for volume in volumes:
-                if mount := moved.get(volume.mountpoint):
+            moved = {mount.device for mount in action.mounts}
+            for volume, mount in ((other.volume, other.mount) for other in others):
+                if volume and mount and mount.device in moved:
                     since = self.trouble.get(volume.name)
                     locks = self._about_locks(mount, since)
                     self._moved("moved", volume.name, why + locks, action.address)

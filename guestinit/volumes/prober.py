@@ -39,7 +39,7 @@ class _Target(NamedTuple):
 @dataclass
 class _Progress:
     target: _Target
-    due: float = 0
+    due: float = 0  # 0 if it must be asked itself, and no other question can stand in for it
     asked: float = -math.inf  # when the last answered attempt began
     failing_since: Optional[float] = None
     connection: int = 0  # the count of the server's connections when it was last well
@@ -90,7 +90,7 @@ class Prober:
         for question, progress in self._progress.items():
             is_well = question.is_current and progress.failing_since is None
             if is_well and question.mount and question.mount.mountpoint in mountpoints:
-                progress.due = 0
+                progress.due = min(progress.due, time.monotonic())
 
     def forget(self, name: str) -> None:
         """After an action, even an answer that is on its way is out of date."""
@@ -144,12 +144,20 @@ class Prober:
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
 
+    def _may_rest(self, question: Question, progress: _Progress, server: Server) -> bool:
+        is_proven = progress.connection == server.connections and progress.failing_since is None
+        return question.is_followed and question.is_current and is_proven and progress.due > 0
+
     def _start(self, target: _Target, questions: list[Question], now: float, act: bool) -> None:
         server = self._servers.setdefault(target, Server(target.address, target.port))
         asked = {question: self._progress[question] for question in questions}
         # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
         failing = max(now - (progress.failing_since or now) for progress in asked.values())
-        remembered = {question: self._identities.identity(question) for question in questions}
+        # Others' mounts can be many. While their server is well, they take turns.
+        well = [q for q, progress in asked.items() if self._may_rest(q, progress, server)]
+        resting = {*sorted(well, key=lambda question: asked[question].asked)[1:]}
+        remembered = {q: self._identities.identity(q) for q in asked if q not in resting}
+        server.keep_only(asked)
         for progress in asked.values():
             progress.due = math.inf
         is_way_back = all(q.mount and q.mount.first_address == q.address for q in questions)
@@ -171,7 +179,7 @@ class Prober:
         evidence = cache(partial(self._brand.evidence, mounts))
 
         def evidence_for(question: Question) -> Optional[Identity]:
-            return evidence().get(question.mount.device) if question.mount else None
+            return evidence().get(question.mount) if question.mount else None
 
         findings, silence = {}, None
         try:
@@ -207,7 +215,7 @@ class Prober:
         outcome: "Future[dict[Question, Finding]]",
     ) -> bool:
         """True if an answer has changed."""
-        now, before = time.monotonic(), dict(self.findings)
+        now, has_news = time.monotonic(), False
         if error := outcome.exception():
             detail = f"it cannot be checked: {cause(error)}"
             findings = dict.fromkeys(asked, Finding(Verdict.REFUSED, detail, is_checked=False))
@@ -216,19 +224,26 @@ class Prober:
         has_fallen_silent, period = False, IDLE_PROBE
         if self._brand.probes_often:  # one a second in all
             period = min(sum(question.is_current for question in self._progress) or 1, IDLE_PROBE)
+        silences = (f for f in findings.values() if f.verdict is Verdict.SILENT)
+        silence = None if server.has_answered else next(silences, None)
         for question, progress in asked.items():
             if self._progress.get(question) is not progress:
                 continue
-            finding = findings[question]
+            finding = findings.get(question) or silence
+            if finding is None:  # it rested, and must be proven again on a new connection
+                is_proven = progress.connection == server.connections
+                progress.due = min(progress.due, (now // period + 1) * period * is_proven)
+                continue
             if question.mount and question.name and finding.identity:
-                self._identities.learn(
-                    question.name, question.export, finding.identity, question.mount
-                )
+                listed, has_news = question.listed_export or question.export, True
+                self._identities.learn(question.name, listed, finding.identity, question.mount)
             is_new = question.is_current and progress.connection != server.connections
             if is_new and finding.verdict is Verdict.SAME:
                 progress.connection = server.connections
                 if notes := finding.identity or self._identities.identity(question):
                     self._reconnected(question, notes)
+            finding = finding._replace(identity=None) if question.mount else finding
+            has_news |= self.findings.get(question) != finding
             self.findings[question] = finding
             well = finding.verdict.is_acceptable
             if finding.verdict is Verdict.SILENT and question.is_current:
@@ -246,4 +261,4 @@ class Prober:
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile
         if has_fallen_silent:
             self._suspect_the_others()
-        return self.findings != before
+        return has_news

@@ -39,10 +39,11 @@ class Upkeep:
             running = self._jobs.running("mountpoint")
             return path not in busy and path not in running and len(running) < _MOST_AT_ONCE
 
-        state = wanted.volumes, table.nfs, table.others
+        ours = [volume for volume in wanted.volumes if not volume.is_followed]
+        state = ours, table.nfs, table.others
         if self._tidied != state and _TIDYING not in self._jobs.running("chore"):
             self._tidied = state
-            tidy = partial(self._brand.tidy, wanted.volumes, table)
+            tidy = partial(self._brand.tidy, ours, table)
             self._jobs.start("chore", _TIDYING, tidy, self._note_tidied)
 
         absent = [d for d in decisions if d.volume and not d.mount and d.state != "paused"]

@@ -46,6 +46,7 @@ class Mounted:
     ours: bool = False
     cached: object = None  # what the kernel knew of it when it was mounted
     busy: bool = False
+    host: str = ""
 
 
 class World:
@@ -127,7 +128,8 @@ class Kernel(Brand):
             place = mounted.path, mounted.export, mounted.client.address, mounted.device
             cover = "" if self.world.top(mounted.path) is mounted else "tmpfs"
             group = first * self.moves_live
-            return Mount(*place, version=4, first_address=first, group=group, covered_by=cover)
+            mount = Mount(*place, version=4, first_address=first, group=group, covered_by=cover)
+            return mount._replace(host=mounted.host or first)
 
         mounts = self.world.mounts
         others = {mounted.path: "tmpfs" for mounted in mounts if not mounted.client}
@@ -145,7 +147,8 @@ class Kernel(Brand):
 
     def evidence(self, mounts):
         known = [mounted for mounted in self.world.mounts if mounted.client and self.moves_live]
-        return {mounted.device: mounted.cached for mounted in known}
+        cached = {mounted.device: mounted.cached for mounted in known}
+        return {mount: cached[mount.device] for mount in mounts if mount.device in cached}
 
     def mount(self, volume, address, offer):
         world = self.world
@@ -201,8 +204,11 @@ class Sources:
     def candidates(self, volume):
         if volume.origin == PIN:
             return Candidates((Candidate(volume.host, PIN),))
-        is_live = not self.world.sources_fail
-        return Candidates((Candidate(self._names[volume.name], "dns", is_live),))
+        address = self._names[volume.host if volume.is_followed else volume.name]
+        return Candidates((Candidate(address, "dns", not self.world.sources_fail),))
+
+    def follow(self, volumes):
+        pass
 
     def report(self):
         return MetadataReport(error="it does not answer" if self.world.sources_fail else None)

@@ -75,9 +75,8 @@ def test_a_mount_is_made_by_address_in_one_attempt(any_zone):
     assert any_zone.calls()[-1].endswith(
         "-o vers=4,retry=0,ro,port=2050,sec=sys [2001:db8::7]:/exports/data /mnt/team files"
     )
-    assert any_zone.brand.observe().nfs == (
-        Mount("/mnt/team files", "/exports/data", "2001:db8::7", "8b00002", "ro", 4, 2050),
-    )
+    mount = Mount("/mnt/team files", "/exports/data", "2001:db8::7", "8b00002", "ro", 4, 2050)
+    assert any_zone.brand.observe().nfs == (mount._replace(host=mount.address),)
 
 
 def test_a_refused_mount_gives_the_programs_words(any_zone):
@@ -191,7 +190,8 @@ def test_lx_reads_mountinfo_unless_mnttab_is_the_kernels(lx):
     lx.write("proc/self/mountinfo", "22 15 301:2 / /my data ro - nfs NAS.test:/x/ ro,vers=3\n")
     assert lx.brand.observe().nfs == ()
     lx.write("etc/mnttab", "left:/over\t/data\tnfs\trw,dev=1\t5\n")
-    assert lx.brand.observe().nfs == (Mount("/my data", "/x", "nas.test", "301:2", "ro"),)
+    expected = Mount("/my data", "/x", "nas.test", "301:2", "ro", host="nas.test")
+    assert lx.brand.observe().nfs == (expected,)
 
 
 def test_lx_counts_uptime_from_the_zones_boot(lx):

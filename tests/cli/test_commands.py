@@ -135,7 +135,7 @@ def test_a_bad_file_at_sighup_keeps_the_old_configuration_and_says_why(guest):
         guest.config.write_text("stratgy = 1\n" + good)
         daemon.send_signal(signal.SIGHUP)
         assert any("did you mean strategy" in line for line in daemon.stderr)
-        guest.config.write_text(good + '[[volume]]\nname = "data"\nmountpoint = "/etc"')
+        guest.config.write_text(good + '[[volume]]\nname = "data"\nmountpoint = "etc"')
         daemon.send_signal(signal.SIGHUP)
         assert guest.status_when(lambda report: states(report) == {"data": "invalid"})["daemon"]
 
@@ -226,7 +226,7 @@ def test_clean_removes_what_the_agent_wrote_and_nothing_else(guest):
 
 
 def test_import_fstab_keeps_remarks_out_of_its_result(guest):
-    done = guest.run("import-fstab -", 3, input="a:/b /mnt/b nfs bg\na:/c /etc nfs\n")
+    done = guest.run("import-fstab -", 3, input="a:/b /mnt/b nfs bg\na:/c /mnt/b nfs\n")
     assert (
         done.stdout
         == '[[volume]]\nname = "b"\nnfsvolume = "a:/b"\nmountpoint = "/mnt/b"\nmode = "rw"\n'

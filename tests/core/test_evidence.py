@@ -29,7 +29,7 @@ def searches(tmp_path, monkeypatch):
     def ask(at, mount):
         clock.now = at
         tables = Tables([mount], {}, {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
-        assert list(finder.gather([mount], tables)) == [mount.device]
+        assert list(finder.gather([mount], tables)) == [mount]
         return len(made)
 
     return ask

@@ -35,7 +35,7 @@ def mountstats(sent, received):
 
 def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
     seen, v6, sibling = nfsfs.parse_tables(MOUNTINFO.encode(), VOLUMES).mounts
-    assert seen == Mount("/mnt/a b", "/exports/data", B, "0:41", first_address=A)
+    assert seen == Mount("/mnt/a b", "/exports/data", B, "0:41", first_address=A, host=A)
     assert (v6.mountpoint, v6.address, v6.version) == ("", "2001:db8::1", 4)
     assert (sibling.mountpoint, sibling.address) == ("", B)
     assert nfsfs.parse_volumes(VOLUMES)["0:42"].fsid == (123, 456)

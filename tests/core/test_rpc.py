@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guestinit.errors import GuestinitError
-from guestinit.model import Question, Verdict, Witness
+from guestinit.model import Offer, Question, Verdict, Witness
 from guestinit.nfs import rpc
 from guestinit.nfs.proof import Export
 from guestinit.nfs.server import Server
@@ -68,13 +68,14 @@ def peer(respond):
         yield listener.getsockname()[1]
 
 
-def test_an_export_that_wants_kerberos_is_left_for_the_kernel_to_try():
-    def too_weak(client, xid):
-        client.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, 5))
+@pytest.mark.parametrize("why", [1, 5], ids=["bad credentials", "too weak"])
+def test_a_server_that_denies_our_credentials_is_left_for_the_kernel_to_try(why):
+    def deny(client, xid):
+        client.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, why))
 
-    with peer(too_weak) as port, closing(Server("127.0.0.1", port)) as server:
+    with peer(deny) as port, closing(Server("127.0.0.1", port)) as server:
         finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
-    assert (finding.verdict, finding.offer.version) == (Verdict.UNPROVEN, 4)
+    assert (finding.verdict, finding.offer) == (Verdict.UNPROVEN, Offer(4, is_checked=False))
 
 
 def drip(client, _):
@@ -96,7 +97,6 @@ def drip(client, _):
             "refused",
             "version",
         ),
-        (lambda c, xid: c.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, 1)), "refused", "denies"),
     ],
 )
 def test_a_peer_that_is_no_nfs_server(monkeypatch, respond, verdict, detail):

@@ -46,11 +46,50 @@ def test_a_vfstab_does_too(tmp_path):
     )
 
 
+CONTEXT = 'context="system_u:object_r:nfs_t:s0:c1,c2"'
+
+
+@pytest.mark.parametrize(
+    ("line", "options", "note"),
+    [
+        ("a:/x /mnt/x nfs user 0 0", "nosuid nodev noexec", "flags that user implies"),
+        ("a:/x /mnt/x nfs users,exec", "nosuid nodev exec", "flags that users implies"),
+        ("a:/x /mnt/x nfs exec,user", "noexec nosuid nodev", "flags that user implies"),
+        ("a:/x /mnt/x nfs owner", "nosuid nodev", "flags that owner implies"),
+        ("a:/x /usr/sap/trans nfs hard,vers=3", "hard vers=3", None),
+        ("a:/x /usr/local nfs defaults", "", None),
+        (f"a:/x /mnt/x nfs {CONTEXT},hard", f"{CONTEXT} hard", None),
+        ("a:/x /mnt/x nfs v4.1,max_connect=2", "vers=4.1 max_connect=2", None),
+        ("a:/x /mnt/x nfs soft,hard", "hard", None),
+        ("a:/x - /mnt/x nfs - yes forcedirectio", "forcedirectio", None),
+        ("a:/x /mnt/x nfs4 addr=192.0.2.1,clientaddr=192.0.2.2", "vers=4", "left out addr="),
+        ("a:/x /mnt/x nfs xprtsec=tls", "xprtsec=tls", "not followed if it moves: it uses TLS"),
+        ("a:/x /mnt/x nfs udp", "proto=udp", "not followed if it moves: it uses UDP"),
+        ("[fe80::1%eth0]:/x /mnt/x nfs", "", "link-local"),
+        ("a:/x /mnt/x nfs sec=krb5p", "sec=krb5p", "only if its server also takes sec=sys"),
+        ("a:/x,y /mnt/x nfs x-systemd.requires=vpn.service", "", "left out x-systemd.requires"),
+    ],
+)
+def test_a_line_keeps_its_meaning_and_what_changes_is_named(tmp_path, line, options, note):
+    result = fstab.convert(line)
+    (volume,) = wanted(tmp_path, result).volumes
+    assert (volume.options, result.faults) == (tuple(options.split()), [])
+    assert volume.nfsvolume == line.split()[0] and f" {volume.mountpoint} " in line
+    assert [note in each for each in result.notes] == ([True] if note else [])
+
+
+@pytest.mark.parametrize("kind", ["efs", "aznfs"])
+def test_a_type_with_a_helper_of_its_own_is_named_as_left_out(kind):
+    result = fstab.convert(f"a:/ /mnt/cloud {kind} _netdev,tls 0 0")
+    assert (result.tables, result.faults) == ([], [])
+    assert ["left out /mnt/cloud" in note and kind in note for note in result.notes] == [True]
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        ("a:/b /usr nfs defaults", "system directory"),
-        ("a:/b /mnt/b nfs udp", "TCP"),
+        ("a:/b /mnt/b nfs remount", "does not make a new mount"),
+        ("a:/b /mnt/b nfs vers=five", "vers is one of"),
         ("a:/b /mnt/my data nfs defaults", r"\040"),
         ("a:/b /mnt/b nfs hard, ro 0 0", "no spaces"),
         ("a:/b - /mnt/b nfs - yes", "7 fields"),

@@ -24,7 +24,7 @@ _NEVER = Lifetime(-math.inf, -math.inf)
 
 
 class DnsFeed(Feed):
-    """A value is the name's source, "dns" or "hosts", and then its addresses."""
+    """A value is the name's source, "dns", "hosts" or "resolver", and then its addresses."""
 
     stem, is_strict = "names", False
 

@@ -1,25 +1,30 @@
-"""One lookup of one name, in the hosts file and then in DNS.
+"""One lookup of one name, with the result that the system would get.
 
-dnspython is slow to import, so it is loaded only when a server has to be asked.
+We read the hosts file and ask DNS ourselves, for the sake of TTLs and short timeouts, and leave
+anything else to libc. dnspython is slow to import, so it is loaded only when it is needed.
 """
 
 import contextlib
 import io
+import re
 import socket
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from ipaddress import ip_address
+from pathlib import Path
 from typing import NamedTuple, Optional
 
 from guestinit.config import DnsSettings
 from guestinit.errors import GuestinitError
 from guestinit.model import is_address
+from guestinit.runtime import names
 from guestinit.runtime.store import read_text
 
 TIMEOUT = 2.0
 SECOND_FAMILY_TIMEOUT = 0.5  # some servers ignore AAAA queries, and a move is waiting
-HOSTS_TTL = 10
+NSSWITCH = Path("/etc/nsswitch.conf")
+HOSTS_TTL, SYSTEM_TTL = 10, 30
 NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 LONGEST_NEGATIVE_TTL = 60
 LONGEST_TTL = 3600
@@ -42,13 +47,45 @@ class Resolver:
 
     def prepare(self) -> Callable[[str, Sequence[str]], Resolved]:
         """Reads the files afresh, since DHCP and people rewrite them. Any thread may call the
-        result, with a name and its earlier addresses."""
+        result, with a name and its earlier source and addresses."""
         hosts, resolv_conf = map(read_text, (self._settings.hosts_file, self._settings.resolv_conf))
-        return partial(self._resolve, hosts.lower(), resolv_conf)
+        # Settings of our own would mean nothing to libc.
+        is_systems = self._settings._replace(cns_zone=None) == DnsSettings()
+        nsswitch = read_text(NSSWITCH) if is_systems else None
+        return partial(self._resolve, hosts.lower(), resolv_conf, nsswitch)
 
-    def _resolve(self, hosts: str, resolv_conf: str, name: str, earlier: Sequence[str]) -> Resolved:
-        if listed := _from_hosts(hosts, name.rstrip(".")):
-            return Resolved(listed, HOSTS_TTL, "hosts")
+    def _resolve(
+        self,
+        hosts: str,
+        resolv_conf: str,
+        nsswitch: Optional[str],
+        name: str,
+        earlier: Sequence[str],
+    ) -> Resolved:
+        found, failure = Resolved((), HOSTS_TTL), None
+        for service in _services(nsswitch or "", name):
+            if service == "files":
+                if listed := _from_hosts(hosts, name.rstrip(".")):
+                    return Resolved(listed, HOSTS_TTL, "hosts")
+            elif service != "dns":
+                return _from_libc(name)
+            else:
+                try:
+                    if (found := self._from_dns(resolv_conf, name, earlier[1:])).addresses:
+                        return found
+                except GuestinitError as error:
+                    # Where we were answered before this is an outage, and that answer is kept.
+                    if "dns" in earlier[:1]:
+                        raise
+                    failure = error
+        if failure is None:
+            return found
+        with contextlib.suppress(GuestinitError):  # libc may make more of resolv.conf than we do
+            if nsswitch is not None and (found := _from_libc(name)).addresses:
+                return found
+        raise failure
+
+    def _from_dns(self, resolv_conf: str, name: str, earlier: Sequence[str]) -> Resolved:
         servers, spellings = _from_resolv_conf(resolv_conf, name)
         if not (servers := list(self._settings.nameservers) or servers):
             raise GuestinitError(f"{self._settings.resolv_conf} names no usable DNS server")
@@ -125,14 +162,33 @@ def _socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
     return made
 
 
+def _services(nsswitch: str, name: str) -> list[str]:
+    """Those of the `hosts` line, with its actions, which only libc can follow."""
+    line = re.search(r"(?m)^\s*hosts\s*:([^#\n]*)", nsswitch)
+    listed = line[1] if line else ""
+    if not name.rstrip(".").endswith(".local"):
+        listed = re.sub(r"mdns[46]?_minimal(\s*\[NOTFOUND=return\])?", "", listed)
+    return listed.split() or ["files", "dns"]
+
+
+def _from_libc(name: str) -> Resolved:
+    return Resolved(_in_order(names.resolve(name)), SYSTEM_TTL, "resolver")
+
+
 def _from_resolv_conf(text: str, name: str) -> tuple[list[Server], list[str]]:
     """The servers, and the spellings to try. A name that ends in a dot takes no search domain."""
     import dns.exception
     import dns.resolver
 
     system = dns.resolver.Resolver(configure=False)
+    # libc skips a line that it cannot use, where dnspython would give the whole file up.
+    usable = []
+    for line in text.splitlines():
+        keyword, value, *_ = [*line.split(), "", ""]
+        if keyword != "nameserver" or is_address(value):
+            usable.append(line)
     with contextlib.suppress(ValueError, dns.exception.DNSException):
-        system.read_resolv_conf(io.StringIO(text))
+        system.read_resolv_conf(io.StringIO("\n".join(usable)))
     domains = [] if name.endswith(".") else system.search or [system.domain]
     searched = [f"{name}.{d}" for d in domains if len(d) > 1 and len(f"{name}{d}") < 254]
     is_whole = name.count(".") >= (1 if system.ndots is None else system.ndots)

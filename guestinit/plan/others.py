@@ -1,0 +1,60 @@
+"""The mounts that others have made, as volumes to follow."""
+
+import re
+import zlib
+from collections.abc import Container, Iterator, Mapping
+from fnmatch import fnmatchcase
+
+from guestinit.config import Config, FollowSettings
+from guestinit.model import FOLLOWED, Mount, MountTable, Volume, Wanted, ancestors, is_address
+from guestinit.plan.data import Claim
+
+_LONGEST_NAME = 200
+
+
+def unlisted(wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]) -> list[Mount]:
+    """Those on top of their mountpoints that are not a volume, nor another view of one."""
+    listed = {each.mountpoint for some in (wanted.volumes, wanted.invalid) for each in some}
+    listed |= claims.keys()
+    taken = {mount.device for mount in table.nfs if mount.mountpoint in listed}
+    on_top = {mount.mountpoint: mount for mount in table.nfs if mount.mountpoint}
+    return [mount for mount in on_top.values() if mount.device not in taken]
+
+
+def followed(
+    config: Config, wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]
+) -> Iterator[Volume]:
+    taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
+    for mount in unlisted(wanted, table, claims) if config.follow.enabled else ():
+        if (host := name_behind(mount, config.follow)) and not is_excluded(mount, config.follow):
+            name = _volume_name(mount, taken)
+            volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
+            yield volume.pinned(config.pins.get(name))
+
+
+def made_with(mount: Mount) -> str:
+    """Docker leaves the host out of the source, and gives only `addr`."""
+    return mount.host or mount.first_address or mount.address
+
+
+def name_behind(mount: Mount, settings: FollowSettings) -> str:
+    host = made_with(mount)
+    return settings.names.get(host, "") if is_address(host) else host
+
+
+def is_excluded(mount: Mount, settings: FollowSettings) -> bool:
+    places = (path := _owners_path(mount), *ancestors(path))
+    return any(fnmatchcase(place, pattern) for pattern in settings.exclude for place in places)
+
+
+def _owners_path(mount: Mount) -> str:
+    return mount.mountpoint.partition("/root")[2] or "/" if mount.namespace else mount.mountpoint
+
+
+def _volume_name(mount: Mount, taken: Container[str]) -> str:
+    """`/mnt/data` is `mnt-data`. A checksum is added where two paths could share a name."""
+    path = f"/ns{mount.namespace}{_owners_path(mount)}" if mount.namespace else mount.mountpoint
+    name = re.sub(r"[^A-Za-z0-9_.]+", "-", path).strip("-")[-_LONGEST_NAME:].lstrip("-")
+    if name and name.replace("-", "/") == path[1:] and name not in taken:
+        return name
+    return f"{name or 'root'}-{zlib.crc32(path.encode(errors='surrogateescape')):08x}"

@@ -1,0 +1,22 @@
+"""From the volumes that are listed to those that the planner is given."""
+
+import os
+
+from guestinit.brands.base import Brand
+from guestinit.config import Config
+from guestinit.model import MountTable, Wanted
+from guestinit.plan import others
+from guestinit.volumes import mountpoints
+from guestinit.volumes.claims import Claims
+
+
+def complete(
+    config: Config, brand: Brand, listed: Wanted, table: MountTable, claims: Claims
+) -> Wanted:
+    """With their real mountpoints and the system's default options, and then others' mounts."""
+    wanted = mountpoints.resolve(listed, table, brand.displaced())
+    ours = (volume._replace(defaults=brand.defaults(volume)) for volume in wanted.volumes)
+    found = others.followed(config, wanted, table, claims.by_path)
+    staging = str(brand.staging)
+    theirs = (volume for volume in found if os.path.dirname(volume.mountpoint) != staging)
+    return wanted._replace(volumes=(*ours, *theirs))
