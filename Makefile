@@ -25,7 +25,7 @@ test-host: setup $(BIN)/promtool
 	$(BIN)/python -m compileall -q guestinit
 	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" --numprocesses 4 $(ARGS)
 
-test-lab: setup
+test-lab: setup deb
 	$(BIN)/python -m tests.lab image
 	$(BIN)/pytest -m "lab and not slow" --numprocesses $(GUESTS) --maxschedchunk 1 \
 		-v --instafail --durations=15 $(ARGS)

@@ -42,11 +42,13 @@ class Claim(NamedTuple):
 
 
 class Alias(NamedTuple):
-    """Our note that a mount is of this export, although the mount table shows another."""
+    """Our note of what was asked for, where the mount table shows something else."""
 
     export: str
     device: str
     is_referred: bool = False  # to another server, whose address no source gives
+    # On version 4 the kernel knows a server by more than its address, and keeps to the first.
+    trunked_from: str = ""
 
 
 class Observed(NamedTuple):

@@ -82,6 +82,22 @@ class Facts:
         alias = self.observed.aliases.get(mount.mountpoint)
         return alias if alias and alias[:2] == (volume.export, mount.device) else None
 
+    def trunked_with(self, volume: Volume, mount: Mount) -> list[Mount]:
+        """The mounts for whose sake the kernel has put this one at another of its server's
+        addresses than the listed one, as it would again."""
+        alias = self.alias_of(volume, mount)
+        if not (alias and alias.trunked_from and self.lists(volume, alias.trunked_from)):
+            return []
+        client = mount.first_address, mount.version, mount.minor_version
+        others = (m for m in self.observed.table.nfs if m.mountpoint != mount.mountpoint)
+        return [m for m in others if (m.first_address, m.version, m.minor_version) == client]
+
+    def is_content(self, volume: Volume, mount: Mount) -> bool:
+        """Whether it is trunked with a mount that is where it should be, so that nothing moves."""
+        owners = map(self.volume_of, self.trunked_with(volume, mount))
+        is_there = any(not owner or self.lists(owner, mount.address) for owner in owners)
+        return is_there and mount.address not in self.observed.leaving
+
     def is_enough(self, mount: Mount, finding: Finding) -> bool:
         """Whether a mount may go along. Of one that we cannot see, there is no evidence but its
         open files. An idle submount is whatever its parent's server has at that path."""

@@ -59,6 +59,10 @@ class Follower:
                 return standing
         if any(passages[candidate].awaited for candidate in proven):
             return standing
+        if proven and answering and (trunked := self._facts.trunked_with(volume, mount)):
+            reason = f"the kernel keeps it at {mount.address}, with {where(trunked[0])}"
+            step = f"unmount everything from {mount.address} at once"
+            return standing._replace(state="blocked", reason=reason, next=step)
         for candidate in proven:
             filed_under = self._facts.filed_under.get(candidate.address, [])
             if (
@@ -131,7 +135,8 @@ class Follower:
             return [c for c in others if c.address not in facts.observed.leaving]
         # A zone's mount table may hold only the name that the mount was made with.
         by_name = volume.host == mount.address and not is_address(mount.address)
-        if candidates.pending or by_name or facts.lists(volume, mount.address):
+        is_listed = facts.lists(volume, mount.address) or facts.is_content(volume, mount)
+        if candidates.pending or by_name or is_listed:
             return []
         # A frozen source must not pull a mount back from an address that works.
         return [c for c in others if c.live]

@@ -15,6 +15,8 @@ def mind_announcements(facts: Facts, decision: Decision) -> Decision:
         return decision
     if (decision.alias and decision.alias.is_referred) or "%" in volume.host:  # no source has it
         return decision
+    if not decision.trouble and facts.is_content(volume, mount):
+        return decision
     listed = _announced(facts.observed.unpinned.get(volume.name), volume.host)
     if announced := _announced(facts.candidates(volume), mount.address):
         decision = _explain(facts, decision, volume, mount, announced)

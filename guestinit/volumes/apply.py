@@ -39,9 +39,12 @@ def require_uncovered(mount: Mount) -> None:
         )
 
 
-def _alias(volume: Volume, mount: Mount, offer: Offer) -> Optional[Alias]:
-    is_another = offer.is_referred or mount.export != volume.export
-    return Alias(volume.export, mount.device, offer.is_referred) if is_another else None
+def _alias(volume: Volume, address: str, mount: Mount, offer: Offer) -> Optional[Alias]:
+    is_trunked = mount.version == 4 and mount.first_address and mount.address != address
+    plain = Alias(volume.export, mount.device)
+    alias = plain._replace(trunked_from=address) if is_trunked else plain
+    alias = plain._replace(is_referred=True) if offer.is_referred else alias
+    return alias if alias != plain or mount.export != volume.export else None
 
 
 class Performer:
@@ -85,7 +88,7 @@ class Performer:
             self._brand.mount(volume, address, finding.offer)
         finally:
             mount = self._mount_at(path)
-            self._claims.set_alias(path, mount and _alias(volume, mount, finding.offer))
+            self._claims.set_alias(path, mount and _alias(volume, address, mount, finding.offer))
             made = mount and claim._replace(export=mount.export, device=mount.device)
             self._claims.set(path, made if ours else None)
         if mount is None:

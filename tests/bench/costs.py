@@ -5,6 +5,7 @@ import re
 import time
 
 VOLUMES = 10
+FOLLOWED, FOLLOWED_SERVERS = 200, 4
 IDLE = 180  # seconds
 ROUNDS = 5
 BOOT_MODULES = "guestinit.cli, guestinit.brands.kvm"
@@ -31,18 +32,43 @@ def fio(rig, _):
 
 
 def idle(rig, _):
-    """Identities at its most, and requests a minute, once start-up is over."""
-    lab = rig.lab
     for number in range(VOLUMES):
         server = rig.add(f"idle{number}", named=True).server
     rig.start(writers=False)
+    return watch(rig.lab, server, IDLE)
+
+
+def following(rig, _):
+    """Others' mounts of a few servers: one of each, and then many, each with a superblock."""
+    lab, found = rig.lab, {}
+    servers = [lab.server().export().server for _ in range(FOLLOWED_SERVERS)]
+    for number, server in enumerate(servers):
+        lab.dns.set(f"files{number}.example.test", server.address)
+        server.run(f"cd /exports/data; for n in $(seq 0 {FOLLOWED}); do mkdir $n; : >$n/file; done")
+    lab.configure("follow.enabled = true\n")
+    lab.daemon.start()
+
+    def ready():
+        return sum(volume["ready"] for volume in lab.daemon.published()["volumes"])
+
+    for count in (FOLLOWED_SERVERS, FOLLOWED):
+        for number in range(len(lab.mounts()), count):
+            source = f"files{number % FOLLOWED_SERVERS}.example.test:/exports/data/{number}"
+            lab.mount(source, f"/mnt/{number}", f"nosharecache,vers={3 + number % 2}")
+        lab.wait_until(lambda count=count: ready() == count, ready, 300)
+        found[str(count)] = watch(lab, servers[-1], IDLE // 3)
+    return found
+
+
+def watch(lab, server, seconds):
+    """Memory at its most, and requests a minute, once start-up is over."""
     time.sleep(15)
     # The kernel renews its version 4 lease too, so the count is of guestinit's own ports.
     server.run(["nft", "table ip probes { chain in { type filter hook input priority 0; "
                 "tcp sport 640-663 tcp flags & psh == psh counter; }; }"])  # fmt: skip
     fetches, queries = len(lab.metadata.requests), len(lab.dns.queries())
     sizes = []
-    for _ in range(IDLE // 5):
+    for _ in range(seconds // 5):
         time.sleep(5)
         sizes.append(lab.daemon.footprint()["KiB"] / 1024)
     probes = re.search(r"packets (\d+)", server.run("nft list table ip probes").stdout)[1]
@@ -52,7 +78,7 @@ def idle(rig, _):
         "queries": len(lab.dns.queries()) - queries,
         "probes": int(probes),
     }
-    return {"memory": max(sizes), **{name: count * 60 / IDLE for name, count in counts.items()}}
+    return {"memory": max(sizes), **{name: count * 60 / seconds for name, count in counts.items()}}
 
 
 def boot(rig, _):

@@ -11,9 +11,11 @@ import sys
 import tempfile
 import time
 from contextlib import ExitStack, contextmanager
+from itertools import cycle
 from pathlib import Path
 
 import guestinit
+from tests.bench.costs import FOLLOWED, FOLLOWED_SERVERS
 from tests.isolation import ISOLATED, SETTINGS
 from tests.lab.waiting import wait_until
 from tests.standins import nfs
@@ -45,14 +47,14 @@ def running(*argv):
             process.kill()
 
 
-def write_tables(root, mountpoints):
+def write_tables(root, mounts):
     tables = {
         "proc/self/mountinfo": Path("/proc/self/mountinfo").read_text(),
         "proc/self/mountstats": Path("/proc/self/mountstats").read_text(),
         "proc/fs/nfsfs/volumes": "",
     }
-    for number, (address, path) in enumerate(zip(SERVERS, mountpoints), 900):
-        source, packed = f"{address}:/data", bytes(map(int, address.split("."))).hex()
+    for number, (host, address, path) in enumerate(mounts, 900):
+        source, packed = f"{host}:/data", bytes(map(int, address.split("."))).hex()
         lines = (
             f"{number} 1 0:{number} / {path} rw - nfs {source} rw,vers=3,addr={address}\n",
             f"device {source} mounted on {path} with fstype nfs statvers=1.1\n{STATISTICS}",
@@ -69,25 +71,33 @@ def write_tables(root, mountpoints):
 
 
 @contextmanager
-def daemon(hosts):
-    """Yields its process id and the `status` command, once it has found every volume well."""
+def daemon(hosts, followed=0):
+    """Yields its process id and the `status` command, once it has found every volume well.
+
+    With `followed`, there is no list, and that many mounts of others'.
+    """
     with tempfile.TemporaryDirectory() as name, MetadataHost() as metadata:
         folder = Path(name)
         volumes = [
             {"name": f"v{number}", "nfsvolume": f"{host}:/data", "mountpoint": f"{name}/v{number}"}
             for number, host in enumerate(hosts)
         ]
+        mounts = [(at, at, volume["mountpoint"]) for at, volume in zip(SERVERS, volumes)]
+        if followed:
+            turns = zip(range(followed), cycle(zip(hosts, SERVERS)))
+            volumes, mounts = [], [(*server, f"{name}/v{number}") for number, server in turns]
         metadata.values["guestinit:volumes"] = json.dumps(volumes)
         metadata.serve_unix(folder / "metadata")
-        write_tables(folder / "root", [volume["mountpoint"] for volume in volumes])
-        (folder / "config.toml").write_text(SETTINGS.format(folder=folder))
+        write_tables(folder / "root", mounts)
+        follow = f"follow.enabled = {json.dumps(bool(followed))}\n"
+        (folder / "config.toml").write_text(follow + SETTINGS.format(folder=folder))
         (folder / "hosts").touch()
         config = f"--config={folder}/config.toml"
         status = [Path(sys.executable).with_name("guestinit"), config, "status"]
 
         def is_well():
             found = json.loads(subprocess.run([*status, "--json"], capture_output=True).stdout)
-            return found["daemon"] and sum(v["ready"] for v in found["volumes"]) == len(hosts)
+            return found["daemon"] and sum(v["ready"] for v in found["volumes"]) == len(mounts)
 
         with running(sys.executable, "-c", DAEMON, config, "run", folder / "root") as process:
             wait_until(is_well, "the daemon to adopt its volumes")
@@ -116,9 +126,16 @@ def inside(seconds, runs):
         for address in SERVERS:
             stack.enter_context(nfs.serving(files, address, pause=1))
         stack.enter_context(running(*DNSMASQ.split(), *records))
-        daemons = {"address": daemon(SERVERS), "name": daemon(names)}
+        daemons = {
+            "volumes by address": daemon(SERVERS),
+            "volumes by name": daemon(names),
+            f"following {FOLLOWED} mounts": daemon(names[:FOLLOWED_SERVERS], FOLLOWED),
+        }
         daemons = {by: stack.enter_context(each) for by, each in daemons.items()}
-        commands = {"status": daemons["name"][1], "python": [sys.executable, "-c", "pass"]}
+        commands = {
+            "status": daemons["volumes by name"][1],
+            "python": [sys.executable, "-c", "pass"],
+        }
         times = [{name: timed(argv) for name, argv in commands.items()} for _ in range(runs)]
         before = {by: cpu_seconds(pid) for by, (pid, _) in daemons.items()}
         time.sleep(seconds)

@@ -83,9 +83,12 @@ def cost_rows(results):
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"
         yield "DNS queries a minute", f"{idle['queries']:.1f}"
         yield "Probes of each server a minute", f"{idle['probes']:.1f}"
+    for count, idle in results.get("following", {}).items():
+        a_minute = f"{idle['queries']:.0f} DNS queries, {idle['probes']:.0f} probes of each server"
+        yield f"Following {count} mounts", f"{idle['memory']:.1f} MiB; a minute: {a_minute}"
     if host := results.get("host"):
         for by, share in host["cpu"].items():
-            yield f"Idle CPU, volumes by {by}", f"{share:.3%} of a core"
+            yield f"Idle CPU, {by}", f"{share:.3%} of a core"
         status, bare = median(host["status"]), median(host["python"])
         yield "`status`", f"{status * 1000:.0f} ms, {status / bare:.1f} times a bare Python's start"
     if boot := results.get("boot"):

@@ -15,3 +15,11 @@ BUNDLE = DIST / f"{NAME}-bundle.tar.gz"
 DISK = DIST / f"{NAME}-kvm.raw"
 TREE = DIST / f"{NAME}-lx.tar.gz"
 MANIFESTS = {DISK: DIST / f"{NAME}-kvm.json", TREE: DIST / f"{NAME}-lx.json"}
+
+# The lab runs the checkout's code, which must not stand in for a package that is being tested.
+FORGET_THE_CHECKOUT = """
+systemctl --quiet disable guestinit
+rm -r /usr/bin/guestinit /usr/local/bin/guestinit /usr/lib/systemd/system/guestinit* \
+    /usr/lib/python3/dist-packages/lab.pth /opt/lab/guestinit
+systemctl daemon-reload
+"""

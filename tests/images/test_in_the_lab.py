@@ -7,7 +7,7 @@ import subprocess
 
 import pytest
 
-from tests.images.built import BUNDLE, DEB, NAME, TREE
+from tests.images.built import BUNDLE, DEB, FORGET_THE_CHECKOUT, NAME, TREE
 from tests.lab import machine
 from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
@@ -15,15 +15,6 @@ from tests.standins import zone as standin
 
 pytestmark = pytest.mark.timeout(0)  # see test_kvm_image.py
 
-# The lab runs the checkout's code, which must not stand in for what is being tested.
-FORGET_THE_CHECKOUT = """
-systemctl --quiet disable guestinit
-rm -r /usr/bin/guestinit /usr/local/bin/guestinit /usr/lib/systemd/system/guestinit* \
-    /usr/lib/python3/dist-packages/lab.pth /opt/lab/guestinit
-systemctl daemon-reload
-modprobe virtio_blk
-mount --mkdir /dev/vda /built
-"""
 # The lab's network and NFS programs, and the rest from the tree, whose own init it boots.
 CONTAINER = """
 mkdir /sys/fs/cgroup/zone
@@ -61,7 +52,7 @@ def guest(tmp_path_factory):
         patch.setattr(machine, "qemu", lambda *arguments: qemu(*arguments) + disk)
         lab = Lab(ensure_image())
         try:
-            lab.run(FORGET_THE_CHECKOUT)
+            lab.run(FORGET_THE_CHECKOUT + "modprobe virtio_blk; mount --mkdir /dev/vda /built")
             yield lab
         finally:
             lab.close()

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from guestinit.config import CloudApiSettings, Config, MetadataSettings
+from guestinit.config import CloudApiSettings, Config, FollowSettings, MetadataSettings
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import overrides, settings, volumes
 from guestinit.model import LOCAL
@@ -24,6 +24,10 @@ account = "acme"
 key = "cloudapi.key"
 [addresses]
 enabled = true
+[follow]
+exclude = ["/net/*"]
+[follow.names]
+"192.0.2.10" = "nas.example.test"
 [[volume]]
 name = "data"
 nfsvolume = "192.0.2.1:/a"
@@ -56,6 +60,7 @@ def test_settings_are_read(path):
     key = path.with_name("cloudapi.key")
     assert config.cloudapi == CloudApiSettings("https://cloudapi.example.test", "acme", key)
     assert config.addresses_enabled
+    assert config.follow == FollowSettings(False, ("/net/*",), {"192.0.2.10": "nas.example.test"})
     assert [entry.subject for entry in config.volumes] == [f"{path}:volume[0]"]
 
 
@@ -78,6 +83,9 @@ def test_a_file_from_windows_is_the_same(path, encoding):
         ("cns.example.test", "CNS.example.test."),
         ("https://cloudapi.example.test", "HTTPS://CloudAPI.example.test/"),
         ("true", '"yes"'),
+        ('["/net/*"]', '"/net/*/"'),
+        ('"192.0.2.10" =', "192.0.2.10 ="),
+        ('"nas.example.test"', '" NAS.example.test. "'),
         ("[[volume]]", "[volume]"),
         ("nfsvolume", "NFSvolume"),
     ],
@@ -99,6 +107,9 @@ def test_what_people_type_equals_the_clean_form(path, clean, typed):
         ('[[volume]]\nbrand = "lx"', "brand belongs above every [section]"),
         ('[[volume]]\nmountpiont = "/a"', "did you mean mountpoint"),
         ("[[addresses]]", "[[address]]"),
+        ('[follow]\nexclude = ["net"]', "not an absolute path"),
+        ('[follow.names]\n"192.0.2.1" = "192.0.2.2"', "needs a name"),
+        ('[follow.names]\n"nas.test" = "192.0.2.2"', "nas.test"),
         ('volume = "data"', "[[volume]]"),
         ("[volume]\n[volume]", "[[volume]]"),
         ('brand = "bhyve"', "not one of auto, kvm"),
