@@ -236,7 +236,7 @@ class Agent:
         return changed or self._looked_up != before
 
     def _replan(self, act: bool) -> None:
-        listed = self.sources.wanted()
+        listed, before = self.sources.wanted(), (self.wanted, self.observed)
         if listed is not self._listed:
             self._listed = listed
             self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
@@ -245,23 +245,24 @@ class Agent:
         self.observed = Observed(
             self._table,
             self._candidates(volumes),
-            self.prober.findings,
+            dict(self.prober.findings),
             self.claims.by_path,
             self.brand.versions,
             self.config.paused,
             self.floating.outcome.leaving,
             self.claims.stopped,
-            self.remounts,
+            dict(self.remounts),
             self._looked_up,
             self.identities.noted(),
             self.brand.can_fence(),
             self._candidates(volume.unpinned() for volume in volumes if volume.origin == PIN),
             frozenset(map(str, self.jobs.running("mountpoint"))),
             self.brand.relays(),
-            self.users.busy,
+            dict(self.users.busy),
             self.claims.aliases,
         )
-        self.plan = plan(self.wanted, self.observed)
+        if (self.wanted, self.observed) != before:
+            self.plan = plan(self.wanted, self.observed)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
         self.users.follow(self.plan.decisions, act)
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them

@@ -117,7 +117,9 @@ class Brand(ABC):
     def checks(self) -> Sequence[Check]:
         """Whether the tools, kernel support and init wiring that it needs are there."""
 
-    def evidence(self, mounts: Sequence[Mount]) -> Mapping[Mount, Identity]:
+    def evidence(
+        self, mounts: Sequence[Mount], silent_since: Optional[float] = None
+    ) -> Mapping[Mount, Identity]:
         """What the kernel itself knows of these mounts, without asking a server."""
         return {}
 

@@ -110,8 +110,10 @@ class Kvm(Brand):
     def seal(self, directory: str, sealed: bool) -> None:
         child.call(f"sealing {directory}", 5, libc.set_immutable, directory, sealed)
 
-    def evidence(self, mounts: Sequence[Mount]) -> Mapping[Mount, Identity]:
-        return self._evidence.gather(mounts, self._tables())
+    def evidence(
+        self, mounts: Sequence[Mount], silent_since: Optional[float] = None
+    ) -> Mapping[Mount, Identity]:
+        return self._evidence.gather(mounts, self._tables(), silent_since)
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         return evidence.describe(mount, name)

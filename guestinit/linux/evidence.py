@@ -4,12 +4,11 @@ import errno
 import os
 import struct
 import threading
+import time
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Optional
-
-from cachetools import TTLCache
+from typing import NamedTuple, Optional
 
 from guestinit.errors import HungError
 from guestinit.linux import holders, libc, mountinfo
@@ -21,26 +20,40 @@ _MOST_READERS, _MOST_WRITERS = 8, 256
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
 _TIMEOUT, _DISTANT_TIMEOUT = 10, 2
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
+_STILL_FOR = 10
 
 _Place = tuple[str, str]  # a mountpoint and its device
-_Search = tuple[Mapping[str, list[Witness]], Mapping[_Place, Optional[Witness]]]  # files, and roots
+
+
+class _Search(NamedTuple):
+    files: Mapping[str, list[Witness]]
+    roots: Mapping[_Place, Optional[Witness]]
+    began: float
+    ended: float
+
+    def holds(self, silent_since: Optional[float]) -> bool:
+        """To open a file takes a word from its server, so little changes while that is silent."""
+        is_still = silent_since is not None and silent_since <= self.began
+        return time.monotonic() < self.ended + (_STILL_FOR if is_still else _FRESH_FOR)
 
 
 class Evidence:
     def __init__(self, proc: Path) -> None:
         self._proc = proc
         self._lock = threading.Lock()
-        self._searches: TTLCache[object, _Search] = TTLCache(1, _FRESH_FOR)
+        self._latest: dict[object, _Search] = {}
         self._distant_roots: dict[_Place, Witness] = {}
 
-    def gather(self, asked: Sequence[Mount], tables: Tables) -> dict[Mount, Identity]:
+    def gather(
+        self, asked: Sequence[Mount], tables: Tables, silent_since: Optional[float] = None
+    ) -> dict[Mount, Identity]:
         # A new mount makes a search out of date. Another volume's move does not.
         scope = *map(_place, tables.mounts), *tables.superblocks.items()
         with self._lock:
-            if (found := self._searches.get(scope)) is None:
+            if not ((found := self._latest.get(scope)) and found.holds(silent_since)):
                 found = child.call("reading file handles", _TIMEOUT, _search, self._proc, tables)
-                self._searches[scope] = found
-        files, roots = found
+                self._latest = {scope: found}
+        files, roots, *_ = found
 
         identities = {}
         for mount in (mount for mount in asked if mount.device in tables.superblocks):
@@ -71,6 +84,7 @@ def _place(mount: Mount) -> _Place:
 
 
 def _search(proc: Path, tables: Tables) -> _Search:
+    began = time.monotonic()
     automatic = {path for path, kind in tables.others.items() if kind == "autofs"}
     remote = automatic | {mount.mountpoint for mount in tables.mounts}
     roots = {
@@ -79,7 +93,7 @@ def _search(proc: Path, tables: Tables) -> _Search:
         if mount.mountpoint and not (mount.namespace or mount.mountpoint in automatic)
         if remote.isdisjoint(ancestors(mount.mountpoint))
     }
-    return open_files(proc, tables.superblocks), roots
+    return _Search(open_files(proc, tables.superblocks), roots, began, time.monotonic())
 
 
 def unwrap(kernel_handle: bytes) -> Witness:

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Optional
 
 from guestinit.linux import mountinfo
-from guestinit.runtime.store import read_text
 
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
@@ -35,11 +34,19 @@ def _path(mountpoint: bytes) -> str:
     return mountinfo.unescape(os.fsdecode(mountpoint))
 
 
+def _head(path: str) -> bytes:
+    try:
+        with open(path, "rb", 0) as file:
+            return file.read(128)
+    except OSError:
+        return b""
+
+
 class Stalls:
     def __init__(self, proc: Path) -> None:
         self._mountstats = proc / "self/mountstats"
-        self._totals = proc / "net/rpc/nfs"
-        self._at_rest: Optional[str] = None  # the totals, once the counters have stood still
+        self._totals = f"{proc}/net/rpc/nfs"
+        self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
@@ -51,7 +58,7 @@ class Stalls:
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
         # The totals grow with every call that is begun, and cost far less to read.
-        totals = read_text(self._totals)[:128]
+        totals = _head(self._totals)
         if totals and totals == self._at_rest:
             self._quiet_looks += 1
             return set()

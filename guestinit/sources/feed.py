@@ -96,14 +96,22 @@ class Feed(ABC):
     def _load(self) -> Record:
         return self._archive.load() or Record()
 
-    def _finish(self, purpose: Purpose, asked: float, future: "Future[Outcome]") -> None:
+    def _finish(self, purpose: Purpose, asked: float, future: "Future[Outcome]") -> bool:
+        """False if a routine fetch has only confirmed what was known."""
+        before = self._gist()
         outcome = RETRY_AFTER_FAULT if future.exception() else future.result()
         if not isinstance(outcome, Record):
             self.put_off = True
-            return self.schedule.refused(purpose, time.monotonic(), outcome)
+            self.schedule.refused(purpose, time.monotonic(), outcome)
+            return True
         self._adopt(outcome)
         self.schedule.settle(asked)
-        return self._go_on(outcome, purpose)
+        self._go_on(outcome, purpose)
+        return purpose is not Purpose.ROUTINE or self._gist() != before
+
+    def _gist(self) -> object:
+        answer, error = self.record.answer, self.record.error
+        return *answer[:3], {*answer.lifetimes}, error, self.put_off, self.unfinished(answer)
 
     def _go_on(self, record: Record, purpose: Purpose) -> None:
         if self.unfinished(record.answer) and not record.error:

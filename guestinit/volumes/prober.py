@@ -60,7 +60,9 @@ class Prober:
         self._jobs = jobs
         self._busy = jobs.running("probe")
         self._progress: dict[Question, _Progress] = {}
+        self._targets: dict[_Target, dict[Question, _Progress]] = {}
         self._servers: dict[_Target, Server] = {}
+        self._silent: dict[str, float] = {}  # addresses in use, and since when
         self._reconnected = reconnected
         # Each attempt would keep the mount busy while it waits.
         self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
@@ -72,6 +74,9 @@ class Prober:
             q: self._progress.get(q) or _Progress(_Target(*q[:2], q.is_current)) for q in questions
         }
         self.findings = {q: found for q, found in self.findings.items() if q in self._progress}
+        self._targets = defaultdict(dict)
+        for question, progress in self._progress.items():
+            self._targets[progress.target][question] = progress
 
     def hurry(self, chosen: Callable[[Question], bool] = lambda _: True) -> None:
         for question, progress in self._progress.items():
@@ -97,19 +102,18 @@ class Prober:
         self.pursue([question for question in self._progress if question.name != name])
 
     def ask(self, act: bool = False) -> None:
-        targets: dict[_Target, list[Question]] = defaultdict(list)
-        for question, progress in self._progress.items():
-            targets[progress.target].append(question)
-        for target in self._servers.keys() - targets.keys() - {*self._busy}:
+        for target in self._servers.keys() - self._targets.keys() - {*self._busy}:
             self._servers.pop(target).close()
+            if target.watching:
+                self._silent.pop(target.address, None)
         now = time.monotonic()
-        for target, questions in targets.items():
-            if self._is_free(target) and any(self._progress[q].due <= now for q in questions):
-                self._start(target, questions, now, act)
+        for target, asked in self._targets.items():
+            if self._is_free(target) and any(each.due <= now for each in asked.values()):
+                self._start(target, asked, now, act)
 
     def next_due(self) -> float:
-        due = (each.due for each in self._progress.values() if self._is_free(each.target))
-        return min(due, default=math.inf)
+        free = (asked for target, asked in self._targets.items() if self._is_free(target))
+        return min((each.due for asked in free for each in asked.values()), default=math.inf)
 
     def is_answered(self, since: float) -> bool:
         return all(progress.asked >= since for progress in self._progress.values())
@@ -148,9 +152,10 @@ class Prober:
         is_proven = progress.connection == server.connections and progress.failing_since is None
         return question.is_followed and question.is_current and is_proven and progress.due > 0
 
-    def _start(self, target: _Target, questions: list[Question], now: float, act: bool) -> None:
+    def _start(
+        self, target: _Target, asked: Mapping[Question, _Progress], now: float, act: bool
+    ) -> None:
         server = self._servers.setdefault(target, Server(target.address, target.port))
-        asked = {question: self._progress[question] for question in questions}
         # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
         failing = max(now - (progress.failing_since or now) for progress in asked.values())
         # Others' mounts can be many. While their server is well, they take turns.
@@ -160,11 +165,17 @@ class Prober:
         server.keep_only(asked)
         for progress in asked.values():
             progress.due = math.inf
-        is_way_back = all(q.mount and q.mount.first_address == q.address for q in questions)
+        is_way_back = all(q.mount and q.mount.first_address == q.address for q in asked)
+
+        mounts = [question.mount for question in remembered if question.mount]
+        silences = [None if target.watching else self._silent.get(m.address) for m in mounts]
+        since = max(filter(None, silences)) if mounts and all(silences) else None
+        evidence = cache(partial(self._brand.evidence, mounts, since))
 
         def work() -> dict[Question, Finding]:
+            timeout = in_proportion(failing / 2, 0.7, 3)
             with self._brand.reaching(target.address, act and is_way_back):
-                return self._probe(target, server, remembered, in_proportion(failing / 2, 0.7, 3))
+                return self._probe(target, server, remembered, evidence, timeout)
 
         self._jobs.start("probe", target, work, partial(self._record, server, asked, now))
 
@@ -173,11 +184,9 @@ class Prober:
         target: _Target,
         server: Server,
         remembered: Mapping[Question, Optional[Identity]],
+        evidence: Callable[[], Mapping[Mount, Identity]],
         timeout: float,
     ) -> dict[Question, Finding]:
-        mounts = [question.mount for question in remembered if question.mount]
-        evidence = cache(partial(self._brand.evidence, mounts))
-
         def evidence_for(question: Question) -> Optional[Identity]:
             return evidence().get(question.mount) if question.mount else None
 
@@ -261,4 +270,11 @@ class Prober:
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile
         if has_fallen_silent:
             self._suspect_the_others()
+        if not silence and any(question.is_current for question in asked):
+            self._silent.pop(server.address, None)
+        elif silence and has_fallen_silent:
+            # What the proof will need is gathered while there is nothing else to do.
+            since = self._silent[server.address] = started
+            gather = partial(self._brand.evidence, [], since)
+            self._jobs.start("evidence", None, gather, lambda _: False)
         return has_news

@@ -145,7 +145,7 @@ class Kernel(Brand):
         self.world.stranded.discard(mount.device)
         self.world.step("after unlock")
 
-    def evidence(self, mounts):
+    def evidence(self, mounts, silent_since=None):
         known = [mounted for mounted in self.world.mounts if mounted.client and self.moves_live]
         cached = {mounted.device: mounted.cached for mounted in known}
         return {mount: cached[mount.device] for mount in mounts if mount.device in cached}

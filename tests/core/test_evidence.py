@@ -4,12 +4,10 @@ import ctypes
 import mmap
 import os
 import threading
-from functools import partial
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from cachetools import TTLCache
 
 from guestinit.linux import evidence, holders, mountinfo
 from guestinit.linux.nfsfs import Superblock, Tables
@@ -22,14 +20,14 @@ MOUNT = Mount("/mnt/data", "/data", "192.0.2.1", "0:50")
 def searches(tmp_path, monkeypatch):
     """Asks at a time, of a mount table, and says how many searches there have been."""
     made, clock = [], SimpleNamespace(now=0)
-    monkeypatch.setattr(evidence, "TTLCache", partial(TTLCache, timer=lambda: clock.now))
+    monkeypatch.setattr(evidence, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monkeypatch.setattr(evidence.child, "call", lambda _, __, f, *a: made.append(f) or f(*a))
     finder = evidence.Evidence(tmp_path)
 
-    def ask(at, mount):
+    def ask(at, mount, silent_since=None):
         clock.now = at
         tables = Tables([mount], {}, {mount.device: Superblock(3, MOUNT.address, 2049, (1, 0))})
-        assert list(finder.gather([mount], tables)) == [mount]
+        assert list(finder.gather([mount], tables, silent_since)) == [mount]
         return len(made)
 
     return ask
@@ -37,6 +35,12 @@ def searches(tmp_path, monkeypatch):
 
 def test_a_search_is_shared_only_while_it_is_fresh(searches):
     assert [searches(at, MOUNT) for at in (1, 1.4, 1.6)] == [1, 1, 2]
+
+
+def test_one_that_began_in_the_servers_silence_serves_for_ten_seconds_of_it(searches):
+    assert searches(1, MOUNT) == 1
+    assert [searches(at, MOUNT, silent_since=2) for at in (3, 12, 14)] == [2, 2, 3]
+    assert searches(15, MOUNT) == 4
 
 
 def test_a_move_needs_no_new_search_but_another_mount_does(searches):
