@@ -224,12 +224,12 @@ class Agent:
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
+        trouble = self.outages.trouble
         served = {
             decision.name
-            for decision in self.plan.decisions
+            for decision in (self.plan.decisions if trouble else ())
             if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
         }
-        trouble = self.outages.trouble
         changed = self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
         before, is_asking = self._looked_up, trouble and self.sources.busy()
         self._looked_up = frozenset(trouble.keys() & before if is_asking else trouble)

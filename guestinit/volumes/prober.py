@@ -25,6 +25,7 @@ from guestinit.volumes.identities import Identities
 IDLE_PROBE = 10  # seconds between probes of a server that is well
 _MOST_AT_ONCE = 128
 _MOST_A_SECOND = 15  # probes of silent servers, which must leave time to prove their successors
+_QUICK = 0.5  # seconds for which routine probes may wait for each other
 _CACHE_TIMEOUT = 0.7  # for the kernel to describe a file without its server
 
 
@@ -40,9 +41,34 @@ class _Target(NamedTuple):
 class _Progress:
     target: _Target
     due: float = 0  # 0 if it must be asked itself, and no other question can stand in for it
+    routine: float = -1  # when it is due if nothing hurries it, and its server was quick
     asked: float = -math.inf  # when the last answered attempt began
     failing_since: Optional[float] = None
     connection: int = 0  # the count of the server's connections when it was last well
+
+
+class _Probe(NamedTuple):
+    target: _Target
+    asked: Mapping[Question, _Progress]
+    work: Callable[[], dict[Question, Finding]]
+
+
+def _in_turn(probes: Sequence[_Probe]) -> list[dict[Question, Finding]]:
+    """Leaves the rest once a server has been slow."""
+    deadline, found = time.monotonic() + _QUICK, []
+    for probe in probes:
+        try:
+            found.append(probe.work())
+        except Exception as error:
+            found.append(_unchecked(probe, error))
+        if time.monotonic() > deadline:
+            break
+    return found
+
+
+def _unchecked(probe: _Probe, error: BaseException) -> dict[Question, Finding]:
+    detail = f"it cannot be checked: {cause(error)}"
+    return dict.fromkeys(probe.asked, Finding(Verdict.REFUSED, detail, is_checked=False))
 
 
 class Prober:
@@ -58,7 +84,7 @@ class Prober:
         self._brand = brand
         self._identities = identities
         self._jobs = jobs
-        self._busy = jobs.running("probe")
+        self._busy: set[_Target] = set()
         self._progress: dict[Question, _Progress] = {}
         self._targets: dict[_Target, dict[Question, _Progress]] = {}
         self._servers: dict[_Target, Server] = {}
@@ -102,14 +128,20 @@ class Prober:
         self.pursue([question for question in self._progress if question.name != name])
 
     def ask(self, act: bool = False) -> None:
-        for target in self._servers.keys() - self._targets.keys() - {*self._busy}:
+        for target in self._servers.keys() - self._targets.keys() - self._busy:
             self._servers.pop(target).close()
             if target.watching:
                 self._silent.pop(target.address, None)
-        now = time.monotonic()
+        now, routine = time.monotonic(), []
         for target, asked in self._targets.items():
             if self._is_free(target) and any(each.due <= now for each in asked.values()):
-                self._start(target, asked, now, act)
+                # A thread for each would be most of what an idle daemon costs.
+                if all(each.due == each.routine for each in asked.values()):
+                    routine.append(self._prepare(target, asked, now, act))
+                else:
+                    self._start([self._prepare(target, asked, now, act)], now)
+        if routine:
+            self._start(routine, now)
 
     def next_due(self) -> float:
         free = (asked for target, asked in self._targets.items() if self._is_free(target))
@@ -152,9 +184,23 @@ class Prober:
         is_proven = progress.connection == server.connections and progress.failing_since is None
         return question.is_followed and question.is_current and is_proven and progress.due > 0
 
-    def _start(
+    def _start(self, probes: Sequence[_Probe], now: float) -> None:
+        def finish(outcome: "Future[list[dict[Question, Finding]]]") -> bool:
+            error = outcome.exception()
+            found = [_unchecked(each, error) for each in probes] if error else outcome.result()
+            self._busy -= {probe.target for probe in probes}
+            for probe in probes[len(found) :]:
+                for progress in probe.asked.values():
+                    progress.due, progress.routine = min(progress.due, now), -1
+            news = [self._record(probe, now, findings) for probe, findings in zip(probes, found)]
+            return any(news)
+
+        self._jobs.start("probe", probes[0].target, partial(_in_turn, probes), finish)
+
+    def _prepare(
         self, target: _Target, asked: Mapping[Question, _Progress], now: float, act: bool
-    ) -> None:
+    ) -> _Probe:
+        self._busy.add(target)
         server = self._servers.setdefault(target, Server(target.address, target.port))
         # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
         failing = max(now - (progress.failing_since or now) for progress in asked.values())
@@ -177,7 +223,7 @@ class Prober:
             with self._brand.reaching(target.address, act and is_way_back):
                 return self._probe(target, server, remembered, evidence, timeout)
 
-        self._jobs.start("probe", target, work, partial(self._record, server, asked, now))
+        return _Probe(target, asked, work)
 
     def _probe(
         self,
@@ -216,20 +262,10 @@ class Prober:
                 self._uncached[mount, name] = True
             return None
 
-    def _record(
-        self,
-        server: Server,
-        asked: Mapping[Question, _Progress],
-        started: float,
-        outcome: "Future[dict[Question, Finding]]",
-    ) -> bool:
+    def _record(self, probe: _Probe, started: float, findings: Mapping[Question, Finding]) -> bool:
         """True if an answer has changed."""
         now, has_news = time.monotonic(), False
-        if error := outcome.exception():
-            detail = f"it cannot be checked: {cause(error)}"
-            findings = dict.fromkeys(asked, Finding(Verdict.REFUSED, detail, is_checked=False))
-        else:
-            findings = outcome.result()
+        server, asked = self._servers[probe.target], probe.asked
         has_fallen_silent, period = False, IDLE_PROBE
         if self._brand.probes_often:  # one a second in all
             period = min(sum(question.is_current for question in self._progress) or 1, IDLE_PROBE)
@@ -242,6 +278,7 @@ class Prober:
             if finding is None:  # it rested, and must be proven again on a new connection
                 is_proven = progress.connection == server.connections
                 progress.due = min(progress.due, (now // period + 1) * period * is_proven)
+                progress.routine = progress.due or -1
                 continue
             if question.mount and question.name and finding.identity:
                 listed, has_news = question.listed_export or question.export, True
@@ -262,6 +299,7 @@ class Prober:
             lasted = now - (progress.failing_since or now)
             if well and question.is_current:  # in step, so that the loop wakes once for all
                 due = (now // period + 1) * period
+                progress.routine = due if now < started + _QUICK else -1
             elif finding.verdict is Verdict.SILENT:
                 least = max(0.3, len(self._servers) / _MOST_A_SECOND)
                 due = started + in_proportion(lasted, least, 5)

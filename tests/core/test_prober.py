@@ -18,19 +18,21 @@ class Watch:
     """Two mounts, each on a server of its own."""
 
     def __init__(self, monkeypatch):
-        self.now, self.silent = 100, set()
+        self.now, self.silent, self.slow = 100, set(), set()
         self._answered = threading.Semaphore(0)
         self._asked = []
         monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Prober, "_probe", self._probe)
         memory = SimpleNamespace(identity=lambda _: None)
         brand = SimpleNamespace(probes_often=False, reaching=lambda *_: nullcontext())
+        brand.evidence = lambda *_: {}
         self.jobs = Jobs(self._answered.release)
         self.prober = Prober(brand, memory, self.jobs, None)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 
-    def _probe(self, line, _server, questions, _timeout):
+    def _probe(self, line, _server, questions, _evidence, _timeout):
+        self.now += line.address in self.slow
         self._asked.append(line.address)
         verdict = Verdict.SILENT if line.address in self.silent else Verdict.SAME
         return dict.fromkeys(questions, Finding(verdict))
@@ -38,9 +40,10 @@ class Watch:
     def asked_at(self, now):
         self.now, self._asked = now, []
         self.prober.ask()
-        for _ in range(len(self.jobs.running("probe"))):
+        self.threads = len(self.jobs.running("probe"))
+        while self.jobs.running("probe"):
             assert self._answered.acquire(timeout=30)
-        self.jobs.collect()
+            self.jobs.collect()
         return sorted(self._asked)
 
 
@@ -61,3 +64,10 @@ def test_a_new_silence_has_the_others_asked_once(watch):
     watch.prober.hurry_the_stalled({f"/mnt/{FIRST}"})
     asked = [watch.asked_at(now) for now in (102, 102.1, 104, 106)]
     assert asked == [[FIRST], [SECOND], [FIRST], [FIRST]]
+
+
+def test_routine_probes_share_a_thread_until_a_server_is_slow(watch):
+    assert (watch.asked_at(110), watch.threads) == ([FIRST, SECOND], 1)
+    watch.slow.add(FIRST)
+    assert [watch.asked_at(now) for now in (120, 121)] == [[FIRST], [SECOND]]
+    assert (watch.asked_at(130), watch.threads) == ([FIRST, SECOND], 2)
