@@ -30,6 +30,7 @@ class DnsSettings(NamedTuple):
     cns_zone: Optional[str] = None
     hosts_file: Path = Path("/etc/hosts")
     resolv_conf: Path = Path("/etc/resolv.conf")
+    authoritative: bool = True  # whether to ask a name's own servers while its volume is silent
 
 
 class CloudApiSettings(NamedTuple):

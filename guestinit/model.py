@@ -173,6 +173,7 @@ class Candidate(NamedTuple):
     address: str
     source: str  # an origin, or "dns", "hosts", "resolver", "cns" or "cloudapi"
     live: bool = True  # False for an answer that nobody keeps up to date
+    needs_proof: bool = False  # the system itself would not find it, so nothing is taken on trust
 
 
 class Candidates(NamedTuple):

@@ -119,7 +119,7 @@ class Kvm(Brand):
         return evidence.describe(mount, name)
 
     def move(self, moves: Sequence[Move]) -> None:
-        self._mover.move(moves, self.observe().nfs)
+        self._mover.move(moves, self.observe().nfs if any(m.planned for m in moves) else ())
 
     def strategy(self, mount: Mount) -> str:
         return mover.strategy(mount)
@@ -155,6 +155,7 @@ class Kvm(Brand):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
         self._mover.tidy()
+        self._mover.prepare(table.nfs)
 
     def requirements(self) -> Sequence[Check]:
         return mounting.checks(self.root)

@@ -1,13 +1,11 @@
 """The commands that make the agent act."""
 
-import os
-import sys
-
 import click
 
 from guestinit import brands, front
 from guestinit.cli import output, progress, report
 from guestinit.cli.common import Load, json_option, require_root, timeout_option
+from guestinit.relay import become
 from guestinit.runtime import logs
 
 
@@ -66,10 +64,7 @@ def relay(load: Load, only_list: bool) -> None:
         output.say(*brands.load(load()).leftovers())
         return
     require_root("run the relay")
-    from guestinit.relay import client, process
-
-    # A new interpreter, which sheds all that this one has loaded.
-    os.execv(sys.executable, [sys.executable, "-IS", process.__file__, f"/{client.FOLDER}"])
+    become()
 
 
 @click.command()

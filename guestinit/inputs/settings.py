@@ -43,6 +43,7 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "dns.cns_zone": values.domain,
     "dns.hosts_file": _path,
     "dns.resolv_conf": _path,
+    "dns.authoritative": values.boolean,
     "cloudapi.url": endpoints.url,
     "cloudapi.account": values.string,
     "cloudapi.key": _path,

@@ -18,7 +18,7 @@ from guestinit.runtime import child
 
 _MOST_READERS, _MOST_WRITERS = 8, 256
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
-_TIMEOUT, _DISTANT_TIMEOUT = 10, 2
+_TIMEOUT, _LONGEST_TIMEOUT, _DISTANT_TIMEOUT = 10, 3600, 2
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
 _STILL_FOR = 10
 
@@ -41,6 +41,7 @@ class Evidence:
     def __init__(self, proc: Path) -> None:
         self._proc = proc
         self._lock = threading.Lock()
+        self._timeout = _TIMEOUT
         self._latest: dict[object, _Search] = {}
         self._distant_roots: dict[_Place, Witness] = {}
 
@@ -51,7 +52,7 @@ class Evidence:
         scope = *map(_place, tables.mounts), *tables.superblocks.items()
         with self._lock:
             if not ((found := self._latest.get(scope)) and found.holds(silent_since)):
-                found = child.call("reading file handles", _TIMEOUT, _search, self._proc, tables)
+                found = self._search(tables)
                 self._latest = {scope: found}
         files, roots, *_ = found
 
@@ -67,6 +68,13 @@ class Evidence:
     def keep_only(self, mounts: Sequence[Mount]) -> None:
         for place in self._distant_roots.copy().keys() - map(_place, mounts):
             self._distant_roots.pop(place, None)
+
+    def _search(self, tables: Tables) -> _Search:
+        try:
+            return child.call("reading file handles", self._timeout, _search, self._proc, tables)
+        except HungError:  # or there are very many descriptors, and the move must still be made
+            self._timeout = min(2 * self._timeout, _LONGEST_TIMEOUT)
+            raise
 
     def _distant_root(self, mount: Mount) -> Optional[Witness]:
         """Read once. The way to it may lead through a server that has died since, or through

@@ -117,7 +117,7 @@ class Fences:
                 nft.run("nft refused the fences", render(wanted, dropped, proven))
             else:
                 remove()
-            self._firewall = self._firewall or subscriptions.firewall()
+            self._firewall = self._firewall or subscriptions.firewall(_TABLE.split()[1])
             self._firewall.has_news()  # of our own change
             lasts = _CLOSED_FOR if is_closed else _WATCHED_FOR
             self._written, self._renew_at = wanted, now + lasts / 4 if wanted else math.inf

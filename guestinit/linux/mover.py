@@ -63,7 +63,7 @@ class Mover:
         return tuple(placed(mount) if mount.is_tcp else mount for mount in mounts)
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
-        """`mounts` are all that there are, as `place` gave them."""
+        """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
         redirected, repointed = self._divide(moves)
         working = [mount for move in moves if move.planned for mount in move.mounts]
         holding = hold.held(working, partial(self._traffic, working))
@@ -84,6 +84,10 @@ class Mover:
 
     def reconnect(self, mount: Mount) -> None:
         sockets.drop_nfs([(_redirected_from(mount) or mount.address, mount.port)])
+
+    def prepare(self, mounts: Sequence[Mount]) -> None:
+        for mount in filter(_redirected_from, mounts):
+            self.redirects.prepare(_redirected_from(mount), mount.port)
 
     def tidy(self) -> None:
         self.repointer.save()

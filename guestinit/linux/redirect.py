@@ -82,6 +82,7 @@ class Redirects:
         self._lock = threading.Lock()
         self._rules: Optional[dict[str, Rule]] = None
         self._is_outdated = True
+        self._prepared: set[str] = set()
         self.subscription: Optional[subscriptions.Subscription] = None
 
     def rules(self) -> dict[str, Rule]:
@@ -93,6 +94,13 @@ class Redirects:
                 if self._rules is None:
                     raise
                 return self._rules  # good enough to look at, though not to write back
+
+    def prepare(self, original: str, port: int) -> None:
+        """Has the kernel load the modules that a move would wait for. It changes nothing."""
+        if (family := nft.family(original)) not in self._prepared:
+            self._prepared.add(family)
+            script = render(family, {original: Rule(original, frozenset([port]))})
+            child.run(["nft", "--check", script], _TIMEOUT, "nft --check")
 
     def point(self, moves: Mapping[str, Move]) -> None:
         """Redirects new connections from these original addresses, and ends the old ones."""
@@ -138,7 +146,7 @@ class Redirects:
     def _read(self) -> dict[str, Rule]:
         if self.subscription is None:
             try:
-                self.subscription = subscriptions.firewall()
+                self.subscription = subscriptions.firewall(_TABLE)
             except OSError:  # not root, or no netfilter
                 return {}
         self._is_outdated |= self.subscription.has_news()

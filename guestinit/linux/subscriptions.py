@@ -8,7 +8,9 @@ _NFTABLES = 1 << 6
 
 
 class Subscription:
-    def __init__(self, protocol: int, groups: int) -> None:
+    def __init__(self, protocol: int, groups: int, about: bytes = b"") -> None:
+        """Only messages that contain `about` are news."""
+        self._about = about
         self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
         self._socket.setblocking(False)
         self._socket.bind((0, groups))
@@ -18,13 +20,14 @@ class Subscription:
 
     def has_news(self) -> bool:
         """Whether anything has happened since the last call."""
-        for count in range(1024):
+        has_news = False
+        for _ in range(1024):
             try:
-                self._socket.recv(1)
+                has_news |= self._about in self._socket.recv(1 << 16)
             except BlockingIOError:
-                return count > 0
+                return has_news
             except OSError:
-                continue  # the queue overflowed, which is news too
+                has_news = True  # the queue overflowed
         return True
 
 
@@ -32,5 +35,6 @@ def network() -> Subscription:
     return Subscription(_ROUTE, _LINKS_ADDRESSES_ROUTES_RULES)
 
 
-def firewall() -> Subscription:
-    return Subscription(_NETFILTER, _NFTABLES)
+def firewall(table: str) -> Subscription:
+    """Each change names its table, a flush of the whole ruleset too."""
+    return Subscription(_NETFILTER, _NFTABLES, f"{table}\0".encode())

@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import fcntl
 import random
 import select
 import socket
 import struct
+import termios
 import time
 
 from guestinit.errors import GuestinitError
@@ -92,9 +94,8 @@ class Connection:
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(encode_call(xid, program, version, procedure, arguments, user))
-            # A zone's TCP does not say that the host has gone. A new connection does.
-            if not _has_user_timeout(self._socket) and not self._is_answering():
-                connect(self.address, self._port, self.timeout).close()
+            if not self._is_answering():
+                self._require_host()
             record = self._receive_record(deadline)
         except OSError as error:
             raise _silence(error) from error
@@ -110,6 +111,14 @@ class Connection:
         poller = select.poll()
         poller.register(self._socket, select.POLLIN)
         return bool(poller.poll(self.timeout * 1000))
+
+    def _require_host(self) -> None:
+        """One that is only slow has acknowledged the request. A zone's TCP does not tell of that,
+        so there it must take a new connection."""
+        if not _has_user_timeout(self._socket):
+            connect(self.address, self._port, self.timeout).close()
+        elif any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))):
+            raise socket.timeout
 
     def _receive_record(self, deadline: float) -> bytes:
         record, marker = bytearray(), 0
@@ -159,8 +168,7 @@ def _tune(sock: socket.socket, timeout: float) -> None:
     # Closing with a reset leaves no TIME_WAIT to use up our few ports.
     sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
     with contextlib.suppress(AttributeError, OSError):
-        # This tells a host that has gone from one that is slow.
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(timeout * 1000))
+        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(REPLY_TIMEOUT * 1000))
 
 
 def _has_user_timeout(sock: socket.socket) -> bool:

@@ -100,6 +100,7 @@ class Server:
         if self._connection is None:
             self._connection = Connection(self.address, self.port, timeout)
             self.connections += 1
+        self._connection.timeout = timeout
         return self._connection
 
     @contextmanager

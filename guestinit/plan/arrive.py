@@ -59,6 +59,7 @@ def choose(
     for candidate, finding in offers.items():
         if finding.verdict is Verdict.SAME:
             return use(candidate, finding)
+    offers = {c: finding for c, finding in offers.items() if not c.needs_proof}
     awaited = candidates.pending or None in answers.values()
     for candidate, finding in sorted(offers.items(), key=lambda each: _is_unchecked(each[1])):
         is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail

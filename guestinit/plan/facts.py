@@ -117,11 +117,11 @@ class Facts:
 
     def accepts_new_handles(self, volume: Volume, address: str) -> bool:
         """Whether an export that refuses our handles there is our volume all the same."""
-        if volume.is_followed:
+        found = self.candidates(volume).found
+        if volume.is_followed or any(c.needs_proof and c.address == address for c in found):
             return False
         if storage_vm(volume.export):
             return volume.on_stale != "report"
-        found = self.candidates(volume).found
         # An answer that was only kept through an outage names nothing.
         named = [c for c in found if c.live] or [c for c in found if c.source in PLATFORM_KEYS]
         return volume.on_stale == "remount" and any(c.address == address for c in named)

@@ -139,7 +139,7 @@ class Follower:
         if candidates.pending or by_name or is_listed:
             return []
         # A frozen source must not pull a mount back from an address that works.
-        return [c for c in others if c.live]
+        return [c for c in others if c.live and not c.needs_proof]
 
     def _is_busy(self, mount: Mount) -> Optional[bool]:
         return self._facts.observed.busy.get(mount.mountpoint)
@@ -187,6 +187,7 @@ class Follower:
         ]
         doubted = (Verdict.DIFFERENT, Verdict.UNPROVEN)
         refused = [(c, f) for c, f in answers.items() if f and f.verdict in doubted]
+        refused = [(c, f) for c, f in refused if not c.needs_proof]  # the view may be split
         if here.verdict is Verdict.DIFFERENT:
             reason = f"{mount.address} no longer serves this volume: {here.detail}"
             step = (

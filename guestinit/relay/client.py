@@ -8,12 +8,10 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.relay import process
+from guestinit.relay import FOLDER, process
 from guestinit.runtime import child
 from guestinit.runtime.store import Store
 
-# One relay serves the zone, so this is no setting. It needs no configuration to start again.
-FOLDER = "var/run/guestinit-relay"
 _TIMEOUT = 5
 
 

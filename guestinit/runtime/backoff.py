@@ -10,9 +10,9 @@ def doubling(attempts: int, first: float, most: float) -> float:
     return min(first * 2.0 ** min(attempts - 1, 32), most)
 
 
-def in_proportion(lasted: float, least: float, most: float) -> float:
-    """A quarter of the time that a fault has lasted, so its end is noticed at most 25% late."""
-    return min(max(lasted / 4, least), most)
+def in_proportion(lasted: float, least: float, most: float, share: float = 1 / 4) -> float:
+    """A share of the time that a fault has lasted, so its end is noticed at most that much late."""
+    return min(max(lasted * share, least), most)
 
 
 def until(look: Callable[[], T], timeout: float) -> T:

@@ -303,7 +303,8 @@ def _joined(parts: list[Candidates]) -> Candidates:
     """Each address once, in its best place, and live if any source keeps it up to date."""
     found: dict[str, Candidate] = {}
     for candidate in (each for part in parts for each in part.found):
-        if candidate.live > found.setdefault(candidate.address, candidate).live:
+        best = found.setdefault(candidate.address, candidate)
+        if (candidate.live, best.needs_proof) > (best.live, candidate.needs_proof):
             found[candidate.address] = candidate
     notes = tuple(note for part in parts for note in part.notes)
     return Candidates(tuple(found.values()), any(part.pending for part in parts), notes)

@@ -21,9 +21,12 @@ class Pace(NamedTuple):
     shortest: float  # bounds on the gap between looks while a volume is in trouble
     longest: float
     floor: float = 0  # the least time for which a failure is remembered while all is well
+    share: float = 1 / 4  # of the trouble's length, which the gap is between those bounds
+    patience: float = 0  # the longest gap after failures, if that is more than `longest`
 
 
-DNS_PACE = Pace(interval=MIN_TTL, shortest=1, longest=15, floor=MIN_TTL)
+DNS_PACE = Pace(MIN_TTL, shortest=0.3, longest=4, floor=MIN_TTL, share=1 / 12, patience=15)
+AUTHORITY_GAP = 1.5  # the least time between questions to a name's own servers
 
 
 def metadata_pace(settings: MetadataSettings) -> Pace:
@@ -119,7 +122,8 @@ class Schedule:
     def _jitter(self) -> float:
         return 1 + JITTER * self._draw
 
-    def _backoff(self, failures: int, cap: float) -> float:
+    def _backoff(self, failures: int, times: int = 1) -> float:
+        cap = times * max(self.pace.longest, self.pace.patience)
         return self._draw * doubling(failures, FIRST_BACKOFF, cap)
 
     def _routine(self) -> tuple[float, Purpose]:
@@ -128,7 +132,7 @@ class Schedule:
             return math.inf, Purpose.ROUTINE
         if last.failures:
             # Capped so that a failing service sees, on average, what a healthy one does.
-            gap = pace.floor + self._backoff(last.failures, 2 * pace.longest)
+            gap = pace.floor + self._backoff(last.failures, 2)
             return last.ended + gap, Purpose.ROUTINE if self._answered else Purpose.RECOVERY
         if last.ttl is not None:
             gap = max(pace.floor, last.ttl) * self._jitter
@@ -146,7 +150,8 @@ class Schedule:
         if last.started < since:
             # Volumes that fail one after another must not cost a look each.
             return max(since, last.started + pace.shortest)
-        gap = in_proportion(last.ended - since, pace.shortest, pace.longest) * self._jitter
+        gap = in_proportion(last.ended - since, pace.shortest, pace.longest, pace.share)
+        gap *= self._jitter
         if last.failures:
-            gap = max(gap, self._backoff(last.failures, pace.longest))
+            gap = max(gap, self._backoff(last.failures))
         return last.ended + gap

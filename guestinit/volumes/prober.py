@@ -25,6 +25,8 @@ from guestinit.volumes.identities import Identities
 IDLE_PROBE = 10  # seconds between probes of a server that is well
 _MOST_AT_ONCE = 128
 _MOST_A_SECOND = 15  # probes of silent servers, which must leave time to prove their successors
+_SILENT_AFTER = 0.7  # seconds without an acknowledgement
+_SOONEST, _SHARE = 0.3, 1 / 12  # the gap between probes of a silent server, by its silence
 _QUICK = 0.5  # seconds for which routine probes may wait for each other
 _CACHE_TIMEOUT = 0.7  # for the kernel to describe a file without its server
 
@@ -202,7 +204,6 @@ class Prober:
     ) -> _Probe:
         self._busy.add(target)
         server = self._servers.setdefault(target, Server(target.address, target.port))
-        # Quick to suspect, and slower as it lasts, for the sake of a long or lossy path.
         failing = max(now - (progress.failing_since or now) for progress in asked.values())
         # Others' mounts can be many. While their server is well, they take turns.
         well = [q for q, progress in asked.items() if self._may_rest(q, progress, server)]
@@ -214,12 +215,16 @@ class Prober:
         is_way_back = all(q.mount and q.mount.first_address == q.address for q in asked)
 
         mounts = [question.mount for question in remembered if question.mount]
-        silences = [None if target.watching else self._silent.get(m.address) for m in mounts]
+        silences = [self._silent.get(mount.address) for mount in mounts]
         since = max(filter(None, silences)) if mounts and all(silences) else None
         evidence = cache(partial(self._brand.evidence, mounts, since))
+        # The wait grows as a fault lasts, for the sake of a long or lossy path. An address that is
+        # known to be silent loses nothing by a short one, and is found sooner when it returns.
+        timeout = in_proportion(failing, _SILENT_AFTER, 3, 1 / 2)
+        if target.watching and target.address in self._silent:
+            timeout = in_proportion(failing, _SOONEST, 3, _SHARE)
 
         def work() -> dict[Question, Finding]:
-            timeout = in_proportion(failing / 2, 0.7, 3)
             with self._brand.reaching(target.address, act and is_way_back):
                 return self._probe(target, server, remembered, evidence, timeout)
 
@@ -301,8 +306,8 @@ class Prober:
                 due = (now // period + 1) * period
                 progress.routine = due if now < started + _QUICK else -1
             elif finding.verdict is Verdict.SILENT:
-                least = max(0.3, len(self._servers) / _MOST_A_SECOND)
-                due = started + in_proportion(lasted, least, 5)
+                least = max(_SOONEST, len(self._servers) / _MOST_A_SECOND)
+                due = started + in_proportion(lasted, least, 5, _SHARE)
             else:
                 due = now + (2 if well else in_proportion(lasted, 1, 15))
             progress.due = min(progress.due, due)  # it may have been hurried meanwhile

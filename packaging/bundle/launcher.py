@@ -4,6 +4,6 @@ import sys
 
 sys.path.insert(0, os.path.join(os.path.dirname(os.path.realpath(__file__)), "lib"))
 
-from guestinit.cli import main
+from guestinit.__main__ import main
 
 main()

@@ -6,7 +6,7 @@ import random
 from contextlib import closing
 from pathlib import Path
 
-from tests.bench import alternatives, costs, host, relay, report, stalls
+from tests.bench import alternatives, busy, costs, host, relay, report, stalls
 from tests.bench.rig import Rig
 from tests.lab.machine import host_lock
 from tests.lab.plugin import Keeper
@@ -15,10 +15,11 @@ from tests.lab.waiting import say
 # The crowds come last, so that nothing they leave in the guest can slow the single moves.
 IN_THE_LAB = [
     *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.planned_when_busy),
+    *(stalls.behind_a_cache, stalls.cut_over, stalls.stand_by, stalls.returns),
     *(stalls.network_arrives, relay.relay),
     *(costs.fio, costs.boot, costs.idle, costs.following, alternatives.alternatives),
     *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
-    *(stalls.many_named, stalls.many_listed),
+    *(stalls.many_named, stalls.many_listed, busy.busy, busy.very_busy),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 

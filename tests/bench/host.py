@@ -40,7 +40,7 @@ def measure(seconds=120, runs=21):
 
 @contextmanager
 def running(*argv):
-    with subprocess.Popen(argv, stdout=sys.stderr) as process:
+    with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as process:
         try:
             yield process
         finally:

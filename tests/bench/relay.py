@@ -26,7 +26,7 @@ def stalls_of(rig, volume, moves):
 def throughput(lab):
     """MiB/s written, in turns."""
     found = {"direct": [], "data": []}
-    for number in range(ROUNDS):
+    for number in range(3 * ROUNDS):
         for side in sorted(found, reverse=number % 2):
             command = f"cd /mnt/{side}; {FIO} --name=write {WORKLOADS['throughput']}"
             found[side].append(json.loads(lab.run(command).stdout)["jobs"][0]["write"]["bw"] / 1024)
@@ -42,7 +42,7 @@ def relay(rig, moves):
     found["repoint"] = stalls_of(rig, volume, moves)
 
     lab.daemon.stop()
-    lab.run("umount /mnt/data; rm -r /run/guestinit")
+    lab.run("umount /mnt/data; rm -r /run/guestinit; nft flush ruleset")  # a zone has no fence
     zone = Zone(lab, "lx")
     entry = 'name = "data"\nmountpoint = "/mnt/data"\noptions = "vers=4"\n'
     entry += f'nfsvolume = "{volume.export.at(volume.host)}"\n'

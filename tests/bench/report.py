@@ -7,12 +7,19 @@ from tests.bench.stalls import CROWD
 STAGES = ("noticing", "asking", "verifying", "moving")
 STOCK = {"stock": "A stock mount by name", "autofs": "autofs", "systemd": "A systemd automount"}
 STALLS = {
+    "Cut-over, no outage": ("cut_over", "stalls"),
+    "To a listed stand-by": ("stand_by", "stalls"),
     "By DNS, after 3 s": ("by_dns", "stalls"),
+    "By DNS, after 3 s, behind a cache": ("behind_a_cache", "stalls"),
     "By metadata, after 3 s": ("by_metadata", "stalls"),
     "By DNS, after 60 s": ("after_a_minute", "dns"),
     "By metadata, after 60 s": ("after_a_minute", "metadata"),
     "By DNS, after 10 min": ("after_ten_minutes", "dns"),
     "By metadata, after 10 min": ("after_ten_minutes", "metadata"),
+    "Back at its address after 3 s": ("returns", "stalls"),
+    "Back at its address after 3 s: a stock mount": ("returns", "stock"),
+    "10 volumes, 200 files, 100 processes": ("busy", "stalls"),
+    "100 volumes, 2,000 files, 1,000 processes": ("very_busy", "stalls"),
     "Planned": ("planned", "stalls"),
     **{
         f"Planned, never idle: {way}": ("planned_when_busy", way)
@@ -78,6 +85,12 @@ def cost_rows(results):
     for part, source in [("many_named", "DNS"), ("many_listed", "metadata")]:
         if crowd := results.get(part):
             yield f"CPU time to move {CROWD} addresses by {source}", f"{median(crowd['cpu']):.1f} s"
+    for part, volumes in [("busy", 10), ("very_busy", 100)]:
+        if part in results:
+            yield (
+                f"Memory after moving {volumes} busy volumes",
+                f"{results[part]['memory']:.1f} MiB",
+            )
     if idle := results.get("idle"):
         yield "Resident memory", f"{idle['memory']:.1f} MiB"
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"

@@ -41,11 +41,11 @@ class Rig(Scenario):
         self.announce_all(volumes)
         return volumes
 
-    def start_traced(self, pause):
+    def start_traced(self, pause, writing=()):
         self.lab.write("/etc/systemd/system/guestinit.service.d/traced.conf", TRACED)
         self.lab.run("systemctl daemon-reload")
         self.start(writers=False)
-        self.write(pause=pause)
+        self.write(*writing, pause=pause)
 
     def refill_budget(self):
         """As if the last move had been minutes ago: a missing bucket starts full."""

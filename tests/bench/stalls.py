@@ -5,19 +5,21 @@ from dataclasses import replace
 from functools import partial
 
 from tests.bench.rig import LOOK_EVERY, Move
+from tests.lab.scenario import Scenario
 
 SHORT_OUTAGE = 3
 CROWD, CROWD_ROUNDS = 50, 5
 # The design's gap between looks after so long a silence: by DNS, and by metadata.
-GAPS = {60: (15, 15), 600: (15, 60)}
+GAPS = {60: (4, 15), 600: (4, 60)}
 
 
-def one_at_a_time(rig, moves, named):
+def one_at_a_time(rig, moves, named, before=lambda name: None):
     rig.pair(named)
     rig.start_traced(pause=0.05)
     stalls, stages = [], []
     for number in range(moves):
         rig.refill_budget()
+        before(rig.volumes[number % 2].host)
         # Polling starts with the silence, so a fixed outage would always meet it in one phase.
         (move,) = rig.move_after(SHORT_OUTAGE + rig.random.random(), [rig.volumes[number % 2]])
         stalls.append(rig.stall(move))
@@ -32,6 +34,69 @@ def by_dns(rig, moves):
 
 def by_metadata(rig, moves):
     return one_at_a_time(rig, moves, named=False)
+
+
+def behind_a_cache(rig, moves):
+    """Each outage begins just after the cache has been filled, which is its worst."""
+    rig.lab.dns.put_a_cache_in_front()
+    return one_at_a_time(rig, moves, named=True, before=rig.lab.dns.refill_cache)
+
+
+def without_outage(rig, moves, is_listed):
+    """The writer's longest gap when its address goes, with the new one served and published."""
+    rig.pair(named=True)
+    rig.start(writers=False)
+    rig.write(pause=0.05)
+    gaps = []
+    for number in range(moves):
+        volume = rig.volumes[number % 2]
+        rig.refill_budget()
+        old, new = volume.server.address, volume.server.add_address()
+        rig.announce(volume, old, new)
+        if is_listed:
+            rig.lab.daemon.refresh()
+        time.sleep(1 + rig.random.random())
+        if not is_listed:
+            rig.announce(volume, new)
+        began = rig.lab.now()
+        volume.server.set_addresses([new])
+        rig.stall(Move(volume, began, rig.lab.now()))
+        gaps.append(volume.writer.longest_gap(since=began))
+        rig.arrived(volume)
+    return {"stalls": gaps, "records": rig.verify()}
+
+
+def cut_over(rig, moves):
+    return without_outage(rig, moves, is_listed=False)
+
+
+def stand_by(rig, moves):
+    return without_outage(rig, moves, is_listed=True)
+
+
+def returns(rig, moves):
+    """The server is back at its own address, under guestinit's mount and a stock one."""
+    rig.pair(named=True)
+    rig.start(writers=False)
+    stock = Scenario(rig.lab).add("stock")
+    rig.publish()
+    rig.lab.mount(stock.export.source, stock.mountpoint)
+    rig.write(*rig.volumes, stock, pause=0.05)
+    found = {"stalls": [], "stock": []}
+    for number in range(moves):
+        rig.refill_budget()
+        volumes = {"stalls": rig.volumes[number % 2], "stock": stock}
+        addresses = {side: volume.server.addresses for side, volume in volumes.items()}
+        for volume in volumes.values():
+            volume.server.set_addresses([])
+        time.sleep(SHORT_OUTAGE + rig.random.random())
+        made = {}
+        for side, volume in volumes.items():
+            made[side] = Move(volume, 0, rig.lab.now())
+            volume.server.set_addresses(addresses[side])
+        for side, move in made.items():
+            found[side].append(rig.stall(move))
+    return {**found, "records": rig.verify()}
 
 
 def planned(rig, moves):

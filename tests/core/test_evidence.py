@@ -9,6 +9,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from guestinit.errors import HungError
 from guestinit.linux import evidence, holders, mountinfo
 from guestinit.linux.nfsfs import Superblock, Tables
 from guestinit.model import Mount
@@ -41,6 +42,19 @@ def test_one_that_began_in_the_servers_silence_serves_for_ten_seconds_of_it(sear
     assert searches(1, MOUNT) == 1
     assert [searches(at, MOUNT, silent_since=2) for at in (3, 12, 14)] == [2, 2, 3]
     assert searches(15, MOUNT) == 4
+
+
+def test_a_search_that_outlasts_its_time_gets_more_until_it_ends(searches, monkeypatch):
+    def call(task, timeout, search, *arguments):
+        if timeout < 30:
+            raise HungError(task)
+        return search(*arguments)
+
+    monkeypatch.setattr(evidence.child, "call", call)
+    for _ in range(2):
+        with pytest.raises(HungError):
+            searches(1, MOUNT)
+    searches(1, MOUNT)
 
 
 def test_a_move_needs_no_new_search_but_another_mount_does(searches):

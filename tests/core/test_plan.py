@@ -31,6 +31,11 @@ def live(address):
     return Candidate(address, "dns")
 
 
+def unseen(address):
+    """Only the name's own servers give it."""
+    return Candidate(address, "dns", needs_proof=True)
+
+
 def frozen(address):
     return Candidate(address, "sdc:volumes", live=False)
 
@@ -63,6 +68,9 @@ def outcome(decisions):
         ({A: OTHER}, [live(A)], ("waiting", ("mount", A))),
         ({A: OTHER}, [frozen(A)], ("blocked", None)),
         ({A: SILENT}, [live(A)], ("waiting", None)),
+        ({A: SILENT, B: NEW}, [live(A), unseen(B)], ("waiting", None)),
+        ({A: SILENT, B: OTHER}, [live(A), unseen(B)], ("waiting", None)),
+        ({A: SILENT, B: SAME}, [live(A), unseen(B)], ("waiting", ("mount", B))),
     ],
 )
 def test_where_a_volume_is_mounted_from(answers, found, expected):
@@ -73,6 +81,9 @@ def test_where_a_volume_is_mounted_from(answers, found, expected):
     ("answers", "found", "expected"),
     [
         ({A: SAME, B: SAME}, [live(B), live(A)], ("mounted", None)),
+        ({A: SAME, B: SAME}, [unseen(B)], ("mounted", None)),
+        ({A: SILENT, B: SAME}, [live(A), unseen(B)], ("moving", ("move", B))),
+        ({A: SILENT, B: OTHER}, [live(A), unseen(B)], ("unreachable", None)),
         ({A: SAME, B: SAME}, [live(B)], ("moving", ("move", B))),
         ({A: SAME, B: SAME}, [frozen(B)], ("mounted", None)),
         ({A: SAME, B: SAME}, [frozen(A), live(B)], ("moving", ("move", B))),

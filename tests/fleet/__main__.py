@@ -4,7 +4,7 @@ import argparse
 import math
 from functools import cache, partial
 
-from tests.fleet.guests import Guestinit, Poller
+from tests.fleet.guests import Guestinit, Poller, dns_bound
 from tests.fleet.world import SCENARIOS, THROUGH_CLOUDAPI, World
 
 DESIGNS = {
@@ -46,13 +46,22 @@ def recovery(world):
 
 def compare(size):
     print(f"\n{size:,} guests:\n")
-    heading("Scenario", "Design", "Metadata", "DNS", "Fetches", "Recovery")
+    heading("Scenario", "Design", "Metadata", "DNS", "Own servers", "Fetches", "Recovery")
     for key, scenario in SCENARIOS.items():
         for index, (name, design) in enumerate(DESIGNS.items()):
             world = simulate(key, name, size if design is Guestinit else min(size, SAMPLE))
-            loads = load(world, "metadata", size), load(world, "dns", size)
+            loads = [load(world, service, size) for service in ("metadata", "dns", "authority")]
             fetches = f"{world.fetches_per_guest_minute():.2f}"
             row("" if index else scenario.title, name, *loads, fetches, recovery(world))
+
+
+def bound(size):
+    world = simulate("lost", "**guestinit**", size)
+    start, end = world.scenario.window
+    most, allowed = max(world.queries.values()), dns_bound(end - start)
+    print(
+        f"\nThe busiest guest makes {most} DNS queries in {end - start} s, of {allowed:.0f} allowed."
+    )
 
 
 def size_cloudapi():
@@ -81,11 +90,12 @@ def plot(size, path):
 
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.fleet", description=__doc__)
-    parser.add_argument("--guests", type=int, nargs="*", default=[1000, 10000])
+    parser.add_argument("--guests", type=int, nargs="*", default=[10000])
     parser.add_argument("--plot", metavar="PNG", help=f"of {SAMPLE:,} guests")
     arguments = parser.parse_args()
     for size in arguments.guests:
         compare(size)
+        bound(size)
     if arguments.plot:
         plot(SAMPLE, arguments.plot)
     size_cloudapi()

@@ -6,6 +6,7 @@ from guestinit.config import CloudApiSettings, Config
 from guestinit.model import Machine
 from guestinit.sources import budget, schedule
 from guestinit.sources.budget import Limit, Purpose
+from guestinit.sources.dns import authority
 from guestinit.sources.metadata import choose_keys, wanted_keys
 from guestinit.sources.record import Answer
 from guestinit.sources.schedule import Attempt, Schedule
@@ -15,6 +16,7 @@ KEYS = wanted_keys(CONFIG)
 CLOUDAPI = CloudApiSettings(url="", account="", key=None)
 METADATA = CONFIG.metadata
 TTL = 30
+TO_FIND_SERVERS = 6  # queries: four levels up from a name in CNS, and two servers' addresses
 UPTIME_AT_START = 3  # how far into a boot the agent starts
 LIMITS = {
     "metadata": Limit(METADATA.burst, METADATA.refill),
@@ -28,6 +30,11 @@ PACES = {
 }
 
 
+def dns_bound(seconds):
+    """A guest's queries for one name, as docs/budget.md promises."""
+    return 200 + seconds + (1 + seconds / 1.5) + TO_FIND_SERVERS * (1 + seconds // 300)
+
+
 class Guestinit:
     """A guest with one volume, which has a name in DNS."""
 
@@ -35,6 +42,7 @@ class Guestinit:
         self.world = world
         self.trouble = None
         self.buckets = {}
+        self.authority_due = self.servers_known_until = 0
         self.schedules = {}
 
     def boot(self, now):
@@ -57,6 +65,14 @@ class Guestinit:
                 self.look(service, timing, purpose, now)
         return min((each.next(self.trouble) for each in self.schedules.values()), default=math.inf)
 
+    def ask_the_names_own_server(self, now):
+        if now >= self.servers_known_until:
+            self.servers_known_until = now + authority.REMEMBERED_FOR
+            self.world.count(self, "dns", now, TO_FIND_SERVERS)
+        if now >= self.authority_due:
+            self.authority_due = now + schedule.AUTHORITY_GAP
+            self.world.count(self, "authority", now, 1)
+
     def look(self, service, timing, purpose, now):
         limit = LIMITS[service]
         saved = self.buckets.get(service) or budget.full(limit, self.machine, now)
@@ -69,6 +85,8 @@ class Guestinit:
             return
         self.buckets[service] = budget.spend(bucket, purpose)
         keys = choose_keys(KEYS, self.answer, purpose) if service == "metadata" else ()
+        if service == "dns" and self.trouble:
+            self.ask_the_names_own_server(now)
         answered = self.world.request(self, service, now, len(keys))
         if answered and keys:
             self.answer = Answer({}, read=self.answer.read.union(keys))

@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from tests.fleet.guests import CLOUDAPI, Guestinit, Poller
+from tests.fleet.guests import CLOUDAPI, Guestinit, Poller, dns_bound
 from tests.fleet.world import SCENARIOS, THROUGH_CLOUDAPI, World
 
 
@@ -28,6 +28,14 @@ def test_the_end_of_an_outage_brings_no_stampede():
 @pytest.mark.parametrize("move", ["move", "rename"])
 def test_every_guest_hears_of_a_move_within_a_third_of_its_length(move):
     assert World(SCENARIOS[move], Guestinit, 100).recovery()[1] < 20 / 3
+
+
+def test_a_fleet_that_loses_a_volume_keeps_to_the_bound_on_dns_and_does_not_fall_into_step():
+    world = World(SCENARIOS["lost"], Guestinit, 200)
+    assert max(world.queries.values()) <= dns_bound(620)
+    late = [world.requests["authority"][second] for second in range(420, 900)]
+    assert 0 < max(late) <= 2 * sum(late) / len(late)
+    assert world.recovery()[1] < 5
 
 
 def test_cloudapi_never_throttles_thirty_guests():

@@ -3,14 +3,13 @@
 import heapq
 import math
 import statistics
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass
 from random import Random
 from typing import Optional
 
 CLOUDAPI_RATE, CLOUDAPI_BURST = 10, 30  # its default throttle, for a whole account
 QUERIES = {"dns": 2, "cloudapi": 1}  # A and AAAA
-MOVE_TAKES = 20
 
 
 @dataclass(frozen=True)
@@ -21,6 +20,7 @@ class Scenario:
     repeat: Optional[tuple[str, float]] = None  # what each guest does over and over, how often
     outage: tuple[float, float] = (0, 0)
     moved_in: Optional[str] = None  # the service that learns the shared volume's new address
+    move_takes: float = 20
 
 
 SCENARIOS = {
@@ -30,6 +30,9 @@ SCENARIOS = {
     "refreshes": Scenario("`refresh` every second", (180, 360), 30, repeat=("refresh", 1)),
     "move": Scenario("Shared volume moves (metadata)", (300, 420), moved_in="metadata"),
     "rename": Scenario("Shared volume moves (DNS)", (300, 420), moved_in="dns"),
+    "lost": Scenario(
+        "Shared volume is gone for ten minutes", (300, 920), moved_in="dns", move_takes=600
+    ),
     "outage": Scenario("Ten-minute outage ends", (900, 1200), outage=(300, 900)),
 }
 THROUGH_CLOUDAPI = Scenario("Shared volume moves (CloudAPI)", (300, 1500), moved_in="cloudapi")
@@ -41,7 +44,8 @@ class World:
         self.size = size
         self.random = Random(seed)
         self.services = ["metadata", "dns"] + ["cloudapi"] * (scenario.moved_in == "cloudapi")
-        self.requests = {service: Counter() for service in self.services}  # by second
+        self.requests = defaultdict(Counter)  # by service and second
+        self.queries = Counter()  # of DNS, by guest, to a name's own servers too
         self.fetches = Counter()  # of metadata, by second
         self.throttled = 0
         self.recovered = {}  # guest to the seconds from the news being out to its hearing it
@@ -52,15 +56,20 @@ class World:
         """Whether the service answers."""
         scenario = self.scenario
         down = service == "metadata" and scenario.outage[0] <= now < scenario.outage[1]
-        self.requests[service][int(now)] += 1 if down else keys or QUERIES[service]
+        self.count(guest, service, now, 1 if down else keys or QUERIES[service])
         self.fetches[int(now)] += service == "metadata"
         if down or (service == "cloudapi" and self._throttles(now)):
             return False
-        news = scenario.window[0] + (MOVE_TAKES if scenario.moved_in else 0)
+        news = scenario.window[0] + (scenario.move_takes if scenario.moved_in else 0)
         if service == (scenario.moved_in or "metadata") and now >= news:
             self.recovered.setdefault(guest, now - news)
             guest.trouble = None
         return True
+
+    def count(self, guest, service, now, requests):
+        self.requests[service][int(now)] += requests
+        if service in ("dns", "authority") and now >= self.scenario.window[0]:
+            self.queries[guest] += requests
 
     def load(self, service):
         """The peak and mean requests a second."""

@@ -3,11 +3,21 @@
 import re
 import signal
 
+import dns.name
+
 from tests.lab.network import NAMESERVER
 from tests.lab.waiting import wait_until
 
 HOSTS = "/run/lab/dns-hosts"
 DEFAULT_TTL = 30  # as on CNS
+DNSMASQ = "exec dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --log-facility=-"
+DNSMASQ = DNSMASQ.split()
+AUTHORITY = "192.0.2.54"
+AS_AUTHORITY = [
+    *("--bind-interfaces", f"--listen-address={AUTHORITY}"),
+    f"--dns-rr=example.test,2,{dns.name.from_text('ns.example.test').to_wire().hex()}",
+    f"--host-record=ns.example.test,{AUTHORITY}",
+]
 
 
 class Dns:
@@ -19,6 +29,7 @@ class Dns:
         self.process = None
         self.records, self.ttl = {}, DEFAULT_TTL
         self._log_start = self._seen = 0
+        self._cache = None
 
     def set(self, name, *addresses):
         """Replaces the name's A and AAAA records, and returns once they are served."""
@@ -42,6 +53,20 @@ class Dns:
             self.stop()
             self.start()
 
+    def put_a_cache_in_front(self):
+        """The guest's resolver becomes a second dnsmasq, which caches the zone's own server."""
+        self.stop()
+        self.network.switch.run(f"ip address replace {AUTHORITY}/24 dev br-eth0")
+        options = [f"--listen-address={NAMESERVER}", f"--server={AUTHORITY}"]
+        self._cache = self.network.switch.spawn([*DNSMASQ, "--bind-interfaces", *options])
+        wait_until(lambda: "started" in self._cache.output(), self._cache.output)
+        self.start()
+
+    def refill_cache(self, name):
+        """It then holds the name's present address for a whole TTL."""
+        self._cache.signal(signal.SIGHUP)
+        self.guest.run(["getent", "ahostsv4", name])
+
     def queries(self):
         """(type, name) of each query since the test began or the server last started."""
         return re.findall(r"query\[(\w+)\] (\S+) from", self._log(self._log_start))
@@ -49,11 +74,10 @@ class Dns:
     def start(self):
         self._write_hosts()
         options = [
-            *("--no-daemon", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--local=/#/"),
-            *("--log-queries", "--log-facility=-", f"--addn-hosts={HOSTS}"),
-            f"--local-ttl={self.ttl}",
+            *("--local=/#/", "--log-queries", f"--addn-hosts={HOSTS}", f"--local-ttl={self.ttl}"),
+            *(AS_AUTHORITY if self._cache else ()),
         ]
-        self.process = self.network.switch.spawn(["exec", "dnsmasq", *options], lasting=True)
+        self.process = self.network.switch.spawn([*DNSMASQ, *options], lasting=True)
         self._log_start = self._seen = 0
         self._wait_for_hosts(0)
 
@@ -63,7 +87,10 @@ class Dns:
         self.process = None
 
     def reset(self):
-        changed = self.ttl != DEFAULT_TTL or not self.process
+        changed = self.ttl != DEFAULT_TTL or not self.process or self._cache
+        if self._cache:
+            self._cache.kill()
+        self._cache = None
         self.records, self.ttl = {}, DEFAULT_TTL
         if changed:
             self.stop()

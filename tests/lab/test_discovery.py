@@ -46,6 +46,19 @@ def follows_and_stays(lab, name, export, writer, old):
     writer.verify(export)
 
 
+def test_a_volume_follows_a_name_that_the_resolvers_cache_still_hides(lab, scenario):
+    lab.dns.set_ttl(3000)
+    lab.dns.put_a_cache_in_front()
+    volume = scenario.add(named=True)
+    old = volume.server.address
+    scenario.start()
+    scenario.move(volume)
+    scenario.arrived(volume)
+    assert lab.run(["getent", "ahostsv4", volume.host]).stdout.split()[0] == old
+    assert lab.daemon.refresh()["health"] == "ok"
+    scenario.verify()
+
+
 @pytest.mark.reboots
 def test_cns_and_operator_sync_each_lead_a_busy_volume_and_the_next_boot_there(lab):
     by_cns, by_sync = lab.server().export(f"/zones/{STORAGE_VM}/data"), lab.server().export()

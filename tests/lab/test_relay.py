@@ -1,7 +1,7 @@
 """A zone's busy volume follows its server through the relay."""
 
-import json
 import re
+from ast import literal_eval
 
 import pytest
 
@@ -115,7 +115,7 @@ def test_a_relay_that_fails_is_undone_and_one_that_works_lets_the_hooks_drain(la
     moving.announce()
     assert re.search("relayed.*port 2049", lab.wait_for("data", "blocked")["reason"])
     lab.wait_until(lambda: zone.addresses() == [])
-    assert "delete-addr" in json.loads(lab.read(ADDRESSES))["calls"]
+    assert "delete-addr" in literal_eval(lab.read(ADDRESSES))["calls"]
 
     rival.kill()
     lab.wait_until(lambda: "started" in moving.exports["data"].listdir(), "the start hook", 90)

@@ -3,13 +3,14 @@
 import json
 import shlex
 import time
+from ast import literal_eval
 from pathlib import Path
 
 from tests.standins import ipadm
 from tests.standins import zone as standin
 
 STANDIN = "/opt/lab/tests/standins/zone.py"
-IPADM, ADDRESSES = "/opt/lab/tests/standins/ipadm.py", "/var/log/zone-addresses.json"
+IPADM, ADDRESSES = "/opt/lab/tests/standins/ipadm.py", "/var/log/zone-addresses"
 KEYS = "/tmp/metadata"
 AFTER_THE_PLATFORM = "[Unit]\nConditionPathExists=/run/lab/platform\n"
 
@@ -27,7 +28,7 @@ class Zone:
         lab.run(["mkdir", "-p", self.socket.parent])
         for path, script in standin.scripts(brand, "/", "python3", STANDIN).items():
             lab.write(f"/{path}", script, 0o755)
-        lab.write(ADDRESSES, json.dumps(ipadm.AT_BOOT))
+        lab.write(ADDRESSES, repr(ipadm.AT_BOOT))
         program = f'#!/bin/sh\nexec python3 -SI {IPADM} {ADDRESSES} on_linux "$@"\n'
         lab.write(f"{'/native' * (brand == 'lx')}/usr/sbin/ipadm", program, 0o755)
         if brand == "smartos":
@@ -92,7 +93,7 @@ class Zone:
         assert not [call for call in self.calls() if call.startswith(("MISUSE", "umount -f"))]
 
     def addresses(self):
-        return [each["addr"] for each in json.loads(self.lab.read(ADDRESSES))["objects"].values()]
+        return [each["addr"] for each in literal_eval(self.lab.read(ADDRESSES))["objects"].values()]
 
     def relay_pid(self):
         return int(self.lab.run("systemctl show -P MainPID guestinit-relay").stdout)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import socket
 import subprocess
@@ -106,7 +107,10 @@ class Dnsmasq:
 
     @property
     def lookups(self):
-        return self._log.read_text().count("query[A]")
+        return len(self.queries("A"))
+
+    def queries(self, kind):
+        return re.findall(rf"query\[{kind}\] (\S+)", self._log.read_text())
 
     def stop(self):
         if self._process:

@@ -32,6 +32,18 @@ def test_a_name_may_have_only_an_ipv6_address(rig, dns):
     assert addresses(rig.look()) == ["2001:db8::1"]
 
 
+def test_a_name_that_has_only_ipv4_is_asked_for_more_when_it_changes_or_on_demand(rig, dns):
+    dns.serve("host-record=nas.test,192.0.2.10")
+    daemon, trouble = rig.look(Caller.DAEMON), {"data": time.monotonic()}
+    until(lambda: dns.lookups >= 3, daemon, trouble)
+    assert len(dns.queries("AAAA")) == 1
+    dns.serve("host-record=nas.test,192.0.2.10,2001:db8::1")
+    settle(daemon).demand()
+    assert addresses(settle(daemon)) == ["192.0.2.10", "2001:db8::1"]
+    dns.serve("host-record=nas.test,192.0.2.11,2001:db8::2")
+    until(lambda: addresses(daemon) == ["192.0.2.11", "2001:db8::2"], daemon, trouble)
+
+
 def test_the_ttl_binds_other_processes_but_not_trouble(rig, dns):
     dns.serve("host-record=nas.test,192.0.2.10")
     rig.look()

@@ -9,8 +9,8 @@ import dns.rcode
 import dns.rrset
 import pytest
 
-from guestinit.sources.dns import resolver
-from guestinit.sources.dns.resolver import Resolved
+from guestinit.sources.dns.query import Reply
+from guestinit.sources.dns.query import ask as ask_server
 
 NAME = "nas.test."
 
@@ -41,11 +41,11 @@ def answer(query, address, name=NAME, shift=0):
 
 def ask(replies, timeout=60):
     with answering(replies) as server:
-        return resolver.ask(server, NAME, "A", timeout)
+        return ask_server(server, NAME, "A", timeout)
 
 
 def test_an_answer_lasts_for_its_ttl():
-    assert ask(lambda query: [answer(query, "192.0.2.10")]) == Resolved(("192.0.2.10",), 45)
+    assert ask(lambda query: [answer(query, "192.0.2.10")]) == Reply(("192.0.2.10",), 45, name=NAME)
 
 
 @pytest.mark.parametrize(("ttl", "minimum"), [(7, 50), (50, 7)])
@@ -57,23 +57,23 @@ def test_a_denial_lasts_as_long_as_its_zone_says(ttl, minimum):
         response.authority.append(dns.rrset.from_text("test.", ttl, "IN", "SOA", soa))
         yield response.to_wire()
 
-    assert ask(replies) == Resolved((), 7, code="NXDOMAIN")
+    assert ask(replies) == Reply((), 7, "NXDOMAIN", NAME)
 
 
 @pytest.mark.parametrize("length", [12, 20, 30, 41])
 def test_a_reply_that_is_cut_short_gives_no_address(length):
     found = ask(lambda query: [answer(query, "192.0.2.10")[:length]], timeout=0.3)
-    assert found is None or (found.addresses, found.code) == ((), "SERVFAIL")
+    assert found is None or (found.records, found.code) == ((), "SERVFAIL")
 
 
 def test_a_reply_to_another_query_gives_no_address():
     for stray in ({"shift": 1}, {"name": "other.test."}):
         found = ask(lambda query, stray=stray: [answer(query, "192.0.2.66", **stray)], timeout=0.3)
-        assert found is None or (found.addresses, found.code) == ((), "SERVFAIL")
+        assert found is None or (found.records, found.code) == ((), "SERVFAIL")
 
 
 def test_a_closed_port_is_no_answer():
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
         sock.bind(("127.0.0.1", 0))
         server = sock.getsockname()
-    assert resolver.ask(server, NAME, "A", 0.3) is None
+    assert ask_server(server, NAME, "A", 0.3) is None

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from random import Random
 
 import pytest
@@ -27,10 +28,16 @@ def test_new_trouble_is_looked_into_at_once_even_during_a_backoff():
     assert gaps(Attempt(Purpose.ROUTINE, 9, 9, failures=20), trouble=9.001) == (0, 0)
 
 
-@pytest.mark.parametrize(("silence", "gap"), [(0, 1), (40, 10), (86400, 15)])
+@pytest.mark.parametrize(("silence", "gap"), [(0, 1), (40, 10), (86400, 60)])
 def test_recovery_slows_to_a_quarter_of_the_silence_and_levels_off(silence, gap):
+    assert gaps(Attempt(Purpose.RECOVERY, silence, silence), trouble=0) == (gap, gap * 1.2)
+
+
+@pytest.mark.parametrize(("silence", "gap"), [(0, 0.3), (24, 2), (86400, 4)])
+def test_dns_is_asked_more_often_unless_it_fails(silence, gap):
     attempt = Attempt(Purpose.RECOVERY, silence, silence, ttl=300)
     assert gaps(attempt, trouble=0, pace=DNS_PACE) == (gap, gap * 1.2)
+    assert gaps(replace(attempt, failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
 
 
 @pytest.mark.parametrize(("failures", "cap"), [(1, 2), (4, 16), (5000, 120)])

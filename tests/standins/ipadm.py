@@ -2,15 +2,14 @@
 
 They follow illumos-gate: cmd/cmd-inet/usr.sbin/ipadm/ipadm.c for arguments and messages,
 lib/libipadm for the rules, and lib/libofmt for the parsable output.
+
+The real ones start at once, and an emulated guest takes a second to import `json` and `re`. So this
+does without, and its state is a Python literal.
 """
 
-import contextlib
 import fcntl
 import getopt
-import json
 import os
-import re
-import shlex
 import sys
 
 AT_BOOT = {
@@ -28,36 +27,34 @@ class Zone:
     """Installs the two programs in a folder, which a test then puts on PATH."""
 
     def __init__(self, folder):
-        self.file = folder / "zone.json"
-        self.file.write_text(json.dumps(AT_BOOT))
+        self.file = folder / "zone"
+        self.file.write_text(repr(AT_BOOT))
         self.add("lo0/v4", "127.0.0.1/8")
         self.add("lo0/v6", "::1/128")
         for name in ("ipadm", "netstat"):
-            command = shlex.join([sys.executable, "-IS", __file__, str(self.file), name])
+            command = f"'{sys.executable}' -IS '{__file__}' '{self.file}' {name}"
             (folder / name).write_text(f'#!/bin/sh\nexec {command} "$@"\n')
             (folder / name).chmod(0o755)
 
     def __getitem__(self, key):
-        return json.loads(self.file.read_text())[key]
+        return eval(self.file.read_text())[key]
 
     def __setitem__(self, key, value):
-        with editing(self.file) as state:
-            state[key] = value
+        edit(self.file, dict.__setitem__, key, value)
 
     def add(self, name, address, state="ok"):
         self["objects"] = {**self["objects"], name: {"addr": address, "state": state}}
 
 
-@contextlib.contextmanager
-def editing(file):
+def edit(file, how, *arguments):
     with open(file, "r+") as opened:
         fcntl.flock(opened, fcntl.LOCK_EX)
-        state = json.load(opened)
+        state = eval(opened.read())
         try:
-            yield state
+            how(state, *arguments)
         finally:
             opened.seek(0)
-            opened.truncate(opened.write(json.dumps(state)))
+            opened.truncate(opened.write(repr(state)))
 
 
 def die(message):
@@ -68,14 +65,14 @@ def show(rows, options):
     columns = options["-o"].split(",")
     assert "-p" in options
     for row in rows:
-        print(":".join(re.sub(r"([:\\])", r"\\\1", row[column]) for column in columns))
+        print(":".join(row[c].replace("\\", "\\\\").replace(":", "\\:") for c in columns))
 
 
 def create(state, options, name):
     link, _, label = name.partition("/")
     if options.get("-T") != "static" or "-a" not in options:
         die("Invalid arguments")
-    if not re.fullmatch(r"[A-Za-z][A-Za-z0-9]{0,31}", label):
+    if not (label.isascii() and label.isalnum() and label[0].isalpha() and len(label) <= 32):
         die("Error in creating address object: Invalid argument provided")
     if name in state["objects"]:
         die("Could not create address: Address object already exists")
@@ -160,6 +157,5 @@ def on_linux(state, *arguments):
 
 
 if __name__ == "__main__":
-    with editing(sys.argv[1]) as zone:
-        programs = {"ipadm": ipadm, "netstat": netstat, "on_linux": on_linux}
-        programs[sys.argv[2]](zone, *sys.argv[3:])
+    programs = {"ipadm": ipadm, "netstat": netstat, "on_linux": on_linux}
+    edit(sys.argv[1], programs[sys.argv[2]], *sys.argv[3:])

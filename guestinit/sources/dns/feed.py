@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Optional, Union
@@ -23,8 +23,17 @@ _STRAGGLE = 0.3  # seconds for which answers wait for the other names' answers
 _NEVER = Lifetime(-math.inf, -math.inf)
 
 
+def _value(found: Resolved, kept: Sequence[str]) -> str:
+    newer = kept if found.newer is None else found.newer
+    extra = (f"+{address}" for address in newer if address not in found.addresses)
+    return " ".join([found.source, *found.addresses, *extra])
+
+
 class DnsFeed(Feed):
-    """A value is the name's source, "dns", "hosts" or "resolver", and then its addresses."""
+    """A value is the name's source, "dns", "hosts" or "resolver", and then its addresses.
+
+    Those that only the name's own servers have given come last, each after a plus sign.
+    """
 
     stem, is_strict = "names", False
 
@@ -50,6 +59,7 @@ class DnsFeed(Feed):
     def demand(self) -> None:
         """Past the cache, also for a name that is wanted only once the metadata has been read."""
         self._owed |= dict.fromkeys(self.record.answer.lifetimes, time.monotonic())
+        self._resolver.forget()
         self.schedule.ask(Purpose.COMMAND, time.monotonic())
 
     def retry_failed(self) -> None:
@@ -66,7 +76,10 @@ class DnsFeed(Feed):
             return Candidates(pending=pending)
         origin, *addresses = answer.values.get(name, "dns").split(" ")
         live = name in answer.lifetimes and name not in answer.faults
-        found = tuple(Candidate(address, source or origin, live) for address in addresses)
+        found = tuple(
+            Candidate(word.lstrip("+"), source or origin, live, needs_proof=word.startswith("+"))
+            for word in addresses
+        )
         lack = None if found else f"DNS has no address for {name.rstrip('.')}"
         note = answer.faults.get(name, lack)
         return Candidates(found, pending, (note,) if note else ())
@@ -97,7 +110,9 @@ class DnsFeed(Feed):
             if isinstance(outcome, Exception):
                 faults[name], ttl = f"cannot look up {name.rstrip('.')}: {cause(outcome)}", 0.0
             else:
-                values[name], ttl = " ".join([outcome.source, *outcome.addresses]), outcome.ttl
+                is_cached = asked < earlier.lifetimes.get(name, _NEVER).expires
+                kept = values.get(name, "").split(" +")[1:] if is_cached else []
+                values[name], ttl = _value(outcome, kept), outcome.ttl
                 faults.pop(name, None)
             lifetimes[name] = Lifetime(asked, asked + max(ttl, MIN_TTL))
         answer = Answer(values, faults, lifetimes=lifetimes)
@@ -117,7 +132,8 @@ class DnsFeed(Feed):
             while True:
                 name = waiting.pop()  # the IndexError ends it
                 try:
-                    arrivals.put((name, resolve(name, earlier.get(name, "").split())))
+                    known = earlier.get(name, "").partition(" +")[0].split()
+                    arrivals.put((name, resolve(name, known, bool(self.names.get(name)))))
                 except Exception as error:
                     arrivals.put((name, error))
 

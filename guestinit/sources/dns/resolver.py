@@ -1,17 +1,15 @@
 """One lookup of one name, with the result that the system would get.
 
 We read the hosts file and ask DNS ourselves, for the sake of TTLs and short timeouts, and leave
-anything else to libc. dnspython is slow to import, so it is loaded only when it is needed.
+anything else to libc.
 """
 
 import contextlib
 import io
 import re
-import socket
-import sys
-from collections.abc import Callable, Iterable, Sequence
+import time
+from collections.abc import Callable, Sequence
 from functools import partial
-from ipaddress import ip_address
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -20,17 +18,15 @@ from guestinit.errors import GuestinitError
 from guestinit.model import is_address
 from guestinit.runtime import names
 from guestinit.runtime.store import read_text
+from guestinit.sources.dns.authority import Authority
+from guestinit.sources.dns.query import Reply, Server, ask, in_order
 
 TIMEOUT = 2.0
 SECOND_FAMILY_TIMEOUT = 0.5  # some servers ignore AAAA queries, and a move is waiting
 NSSWITCH = Path("/etc/nsswitch.conf")
 HOSTS_TTL, SYSTEM_TTL = 10, 30
-NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 LONGEST_NEGATIVE_TTL = 60
-LONGEST_TTL = 3600
-_RECVERR: dict[int, tuple[int, int]] = {socket.AF_INET: (0, 11), socket.AF_INET6: (41, 25)}
-
-Server = tuple[str, int]
+_IPV4_ONLY_FOR = 300  # seconds for which a name that has not changed is taken to have no AAAA
 
 
 class Resolved(NamedTuple):
@@ -38,21 +34,41 @@ class Resolved(NamedTuple):
     ttl: float
     source: str = "dns"
     code: str = "NOERROR"
+    cached_name: str = ""  # in full, if the answer may have come from a cache
+    newer: Optional[tuple[str, ...]] = None  # what its own servers gave, if they were asked
 
 
 class Resolver:
     def __init__(self, settings: DnsSettings) -> None:
         self._settings = settings
         self._favourite: Optional[Server] = None  # so that a dead first server delays only once
+        self._both_due: dict[str, float] = {}  # when an unchanged name's AAAA is next asked for
+        self._authority = Authority()
 
-    def prepare(self) -> Callable[[str, Sequence[str]], Resolved]:
+    def forget(self) -> None:
+        self._both_due = {}
+
+    def prepare(self) -> Callable[[str, Sequence[str], bool], Resolved]:
         """Reads the files afresh, since DHCP and people rewrite them. Any thread may call the
-        result, with a name and its earlier source and addresses."""
+        result, with a name, its earlier source and addresses, and whether it is in trouble."""
         hosts, resolv_conf = map(read_text, (self._settings.hosts_file, self._settings.resolv_conf))
         # Settings of our own would mean nothing to libc.
-        is_systems = self._settings._replace(cns_zone=None) == DnsSettings()
+        is_systems = self._settings._replace(cns_zone=None, authoritative=True) == DnsSettings()
         nsswitch = read_text(NSSWITCH) if is_systems else None
-        return partial(self._resolve, hosts.lower(), resolv_conf, nsswitch)
+        as_the_system = partial(self._resolve, hosts.lower(), resolv_conf, nsswitch)
+
+        def resolve(name: str, earlier: Sequence[str], is_urgent: bool) -> Resolved:
+            found = as_the_system(name, earlier)
+            is_news = found.addresses and found.addresses != tuple(earlier[1:])
+            if is_urgent and self._settings.authoritative and found.cached_name and not is_news:
+                resolvers = (
+                    list(self._settings.nameservers) or _from_resolv_conf(resolv_conf, name)[0]
+                )
+                newer = self._authority.addresses(found.cached_name, self._in_turn(resolvers))
+                return found._replace(newer=newer)
+            return found
+
+        return resolve
 
     def _resolve(
         self,
@@ -98,25 +114,36 @@ class Resolver:
         if (codes := {each.code for each in denials}) == {"REFUSED"} or "SERVFAIL" in codes:
             how = "failed" if "SERVFAIL" in codes else "refused to answer"
             raise GuestinitError(f"DNS server {servers[-1][0]} {how}")
-        return Resolved((), min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials)))
+        ttl = min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials))
+        return Resolved((), ttl, cached_name=denials[0].cached_name)
 
     def _both_families(self, servers: list[Server], name: str, earlier: Sequence[str]) -> Resolved:
         four = self._query(servers, name, "A", TIMEOUT)
-        if four.code in ("NXDOMAIN", "SERVFAIL"):
-            return four
-        if not four.addresses:
+        replies, now = [four], time.monotonic()
+        is_as_before = in_order(four.records) == tuple(earlier)
+        if not four.records and four.code not in ("NXDOMAIN", "SERVFAIL"):
             six = self._query(servers, name, "AAAA", TIMEOUT)
-            return six if six.addresses or four.code == "NOERROR" else four
-        six = Resolved(tuple(each for each in earlier if ":" in each), four.ttl)
-        with contextlib.suppress(GuestinitError):
-            found = self._query(servers, name, "AAAA", SECOND_FAMILY_TIMEOUT)
-            six = six if found.code in ("REFUSED", "SERVFAIL") else found
-        ttl = min(each.ttl for each in (four, six) if each.addresses)
-        return Resolved(_in_order(four.addresses + six.addresses), ttl)
+            replies = [six if six.records or four.code == "NOERROR" else four]
+        elif four.records and not (is_as_before and now < self._both_due.get(name, 0)):
+            six = Reply(tuple(each for each in earlier if ":" in each), four.ttl)
+            with contextlib.suppress(GuestinitError):
+                found = self._query(servers, name, "AAAA", SECOND_FAMILY_TIMEOUT)
+                six = six if found.code in ("REFUSED", "SERVFAIL") else found
+            replies += [six] if six.records else []
+            self._both_due[name] = now + _IPV4_ONLY_FOR
+        return Resolved(
+            in_order(record for reply in replies for record in reply.records),
+            min(reply.ttl for reply in replies),
+            code=replies[0].code,
+            cached_name="" if replies[0].is_authoritative else name,
+        )
 
-    def _query(self, servers: list[Server], name: str, kind: str, timeout: float) -> Resolved:
+    def _in_turn(self, servers: list[Server]) -> list[Server]:
+        return sorted(servers, key=lambda server: server != self._favourite)
+
+    def _query(self, servers: list[Server], name: str, kind: str, timeout: float) -> Reply:
         failure = None
-        for server in sorted(servers, key=lambda server: server != self._favourite):
+        for server in self._in_turn(servers):
             reply = ask(server, name, kind, timeout)
             if reply and reply.code in ("NOERROR", "NXDOMAIN"):
                 self._favourite = server
@@ -125,41 +152,6 @@ class Resolver:
         if failure is None:
             raise GuestinitError(f"DNS server {servers[0][0]} does not answer")
         return failure
-
-
-def ask(server: Server, name: str, kind: str, timeout: float) -> Optional[Resolved]:
-    """None if it does not answer."""
-    import dns.query
-    import dns.resolver
-
-    dns.query.socket_factory = _socket
-    resolver = dns.resolver.Resolver(configure=False)
-    resolver.nameservers, resolver.port, resolver.timeout = [server[0]], server[1], timeout
-    try:
-        answer = resolver.resolve(name, kind, raise_on_no_answer=False, lifetime=timeout)
-        response, code = answer.response, "NOERROR"
-        if answer.rrset:
-            ttl = min(answer.chaining_result.minimum_ttl, LONGEST_TTL)
-            return Resolved(_in_order(record.address for record in answer.rrset), ttl)
-    except dns.resolver.NXDOMAIN as denial:
-        (response,), code = denial.kwargs["responses"].values(), "NXDOMAIN"
-    except dns.resolver.NoNameservers as failure:
-        why = failure.kwargs["errors"][-1][3]
-        code = "REFUSED" if why == "REFUSED" else "SERVFAIL"
-        return None if isinstance(why, OSError) else Resolved((), NEGATIVE_TTL, code=code)
-    except dns.resolver.LifetimeTimeout:
-        return None
-    ttl = response.resolve_chaining().minimum_ttl if response.authority else NEGATIVE_TTL
-    return Resolved((), ttl, code=code)
-
-
-def _socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
-    """One that hears of a closed port, as libc's does, and so need not wait out the timeout."""
-    made = socket.socket(family, kind, protocol)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            made.setsockopt(*_RECVERR[family], 1)
-    return made
 
 
 def _services(nsswitch: str, name: str) -> list[str]:
@@ -172,7 +164,9 @@ def _services(nsswitch: str, name: str) -> list[str]:
 
 
 def _from_libc(name: str) -> Resolved:
-    return Resolved(_in_order(names.resolve(name)), SYSTEM_TTL, "resolver")
+    is_dns = "." in (bare := name.rstrip(".")) and not bare.endswith(".local")
+    found = in_order(names.resolve(name))
+    return Resolved(found, SYSTEM_TTL, "resolver", cached_name=name if is_dns else "")
 
 
 def _from_resolv_conf(text: str, name: str) -> tuple[list[Server], list[str]]:
@@ -203,10 +197,4 @@ def _from_hosts(text: str, name: str) -> tuple[str, ...]:
         words = [word.rstrip(".") for word in line.partition("#")[0].split()]
         if name in words[1:] and "%" not in words[0] and is_address(words[0]):
             found.append(words[0])
-    return _in_order(found)
-
-
-def _in_order(addresses: Iterable[str]) -> tuple[str, ...]:
-    """IPv4 first, and the same however a server rotates its records."""
-    usable = {a for a in map(ip_address, addresses) if not (a.is_unspecified or a.is_multicast)}
-    return tuple(str(each) for each in sorted(usable, key=lambda each: (each.version, int(each))))
+    return in_order(found)

@@ -8,7 +8,7 @@ echo 'nameserver 192.0.2.53' >/etc/resolv.conf
 : >/etc/fstab
 mkdir -p /etc/guestinit guestinit.service.d guestinit-boot.service.d
 
-printf '#!/usr/bin/python3\nfrom guestinit.cli import main\n\nmain()\n' >/usr/bin/guestinit
+printf '#!/usr/bin/python3\nfrom guestinit.__main__ import main\n\nmain()\n' >/usr/bin/guestinit
 chmod +x /usr/bin/guestinit
 ln -s /usr/bin/guestinit /usr/local/bin/
 echo /opt/lab >/usr/lib/python3/dist-packages/lab.pth
