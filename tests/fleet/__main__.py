@@ -59,9 +59,7 @@ def bound(size):
     world = simulate("lost", "**guestinit**", size)
     start, end = world.scenario.window
     most, allowed = max(world.queries.values()), dns_bound(end - start)
-    print(
-        f"\nThe busiest guest makes {most} DNS queries in {end - start} s, of {allowed:.0f} allowed."
-    )
+    print(f"\nAt most {most} DNS queries a guest in {end - start} s, of {allowed:.0f} allowed.")
 
 
 def size_cloudapi():

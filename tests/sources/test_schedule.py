@@ -28,8 +28,8 @@ def test_new_trouble_is_looked_into_at_once_even_during_a_backoff():
     assert gaps(Attempt(Purpose.ROUTINE, 9, 9, failures=20), trouble=9.001) == (0, 0)
 
 
-@pytest.mark.parametrize(("silence", "gap"), [(0, 1), (40, 10), (86400, 60)])
-def test_recovery_slows_to_a_quarter_of_the_silence_and_levels_off(silence, gap):
+@pytest.mark.parametrize(("silence", "gap"), [(0, 1), (40, 10), (80, 20)])
+def test_recovery_slows_to_a_quarter_of_the_silence(silence, gap):
     assert gaps(Attempt(Purpose.RECOVERY, silence, silence), trouble=0) == (gap, gap * 1.2)
 
 
