@@ -67,4 +67,4 @@ def _address_of(host: str, resolver: Server) -> tuple[str, ...]:
 
 def _ask_any(servers: Sequence[str], name: str, kind: str) -> Optional[Reply]:
     replies = (ask((address, PORT), name, kind, _TIMEOUT) for address in servers)
-    return next((reply for reply in replies if reply and reply.is_authoritative), None)
+    return next((each for each in replies if each and each.code in ("NOERROR", "NXDOMAIN")), None)
