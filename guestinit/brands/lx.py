@@ -12,6 +12,7 @@ from guestinit.illumos import mnttab
 from guestinit.linux import holders, libc, mountinfo, mounting
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume, nfs_source
+from guestinit.nfs import rpc
 from guestinit.runtime.store import read_text
 
 
@@ -47,8 +48,10 @@ class Lx(Zone):
         super().tidy(volumes, table)
         mounting.clear(self.staging, table.nfs)
         ours = {volume.mountpoint for volume in volumes}
-        mount = next((mount for mount in self._locking(table) if mount.mountpoint in ours), None)
-        if mount and mounting.program(self.root) and not self._has_lockd():
+        locking = {m.address: m for m in self._locking(table) if m.mountpoint in ours}
+        is_lacking = locking and mounting.program(self.root) and not self._has_lockd()
+        # mount.nfs would wait long for a silent server, and a `refresh` for it.
+        if is_lacking and (mount := next(filter(_is_up, locking.values()), None)):
             source = nfs_source(mount.address, mount.export)
             options = f"ro,nosuid,nodev,noexec,retry=0,vers={mount.version},port={mount.port}"
             try:
@@ -81,3 +84,9 @@ class Lx(Zone):
     def _detach(self, mount: Mount, force: bool) -> None:
         # LX refuses every flag but this one.
         mounting.unmount(mount.mountpoint, libc.MNT_FORCE if force else 0, self.unmount_timeout)
+
+
+def _is_up(mount: Mount) -> bool:
+    with contextlib.suppress(OSError), rpc.connect(mount.address, mount.port, 1):
+        return True
+    return False

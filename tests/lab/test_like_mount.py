@@ -24,7 +24,8 @@ table ip odd {{
     }}
 }}
 """
-# No two addresses of one server share a minor version, or the first to be mounted would win.
+# No two addresses of one server share a minor version, or the first to be mounted would win. So it
+# would among mounts that share a superblock, which all show the first one's `mountproto`.
 MOUNTED = """
 by-address          {main}:/exports/data                defaults
 by-ipv6             [{odd6}]:/exports/data              vers=4.1
@@ -34,8 +35,8 @@ rooted              files.example.test.:/exports/data   vers=3
 searched            files:/exports/data                 vers=3
 from-hosts          listed:/exports/data                vers=3
 only-aaaa           six.example.test:/exports/data      vers=3
-both-as-4           both.example.test:/exports/data     vers=3,proto=tcp
-both-as-6           both.example.test:/exports/data     vers=3,proto=tcp6
+both-as-4           both.example.test:/exports/data     vers=3,proto=tcp,nosharecache
+both-as-6           both.example.test:/exports/data     vers=3,proto=tcp6,nosharecache
 four-zero           {main}:/exports/data                vers=4.0
 minor               {main}:/exports/data                vers=4,minorversion=1
 short               {main}:/exports/data                v3,tcp,ro

@@ -85,6 +85,7 @@ def test_a_zones_volume_that_was_empty_a_moment_ago(lab, zone, brand):
     lab.daemon.start()
     for name in exports:
         lab.wait_for(name, ready=True)
+    lab.daemon.refresh()  # which waits for its chores
 
     def point(places):
         zone.publish(*({"name": name, "nfsvolume": e.source} for name, e in places.items()))
