@@ -292,7 +292,18 @@ def lock_manager(lx):
     return next(check for check in lx.brand.checks() if check.name == "lock manager")
 
 
-def test_lx_gets_its_lock_manager_started_once_and_leaves_no_mount(lx, lx_unmounts):
+@pytest.fixture
+def answering(monkeypatch):
+    monkeypatch.setattr("guestinit.brands.lx._is_up", lambda mount: True)
+
+
+def test_lx_does_not_wait_for_a_silent_server_to_start_its_lock_manager(lx):
+    lx.brand.mount(DATA._replace(options=("port=9",)), "127.0.0.1", Offer(3))
+    lx.brand.tidy([DATA], lx.brand.observe())
+    assert (len(lx.calls()), lock_manager(lx).warning) == (1, True)
+
+
+def test_lx_gets_its_lock_manager_started_once_and_leaves_no_mount(lx, lx_unmounts, answering):
     mounted(lx)
     table = lx.read("etc/mnttab")
     assert lock_manager(lx).warning
@@ -308,7 +319,7 @@ def test_lx_needs_no_lock_manager_for_local_locks(lx):
     assert (len(lx.calls()), lock_manager(lx).warning) == (1, False)
 
 
-def test_lx_says_what_its_locks_lack(lx, lx_unmounts):
+def test_lx_says_what_its_locks_lack(lx, lx_unmounts, answering):
     mounted(lx)
     lx.faults(**{"no rpcbind": True})
     with pytest.raises(GuestinitError, match=r"locks will fail.*statd"):

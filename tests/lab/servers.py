@@ -19,6 +19,7 @@ class Server:
     # A stock mount of a server that never moves fails alike.
     has_frozen_locks = False
     lease = LEASE  # of a Ganesha, which may drop a client's locks the moment that it ends
+    grace = GRACE  # of a Linux server
     remembers_clients = True  # so that version 4 can reclaim after a restart
 
     def __init__(self, network, flavour):
@@ -145,7 +146,7 @@ class Server:
         """Makes it fit for the next test."""
         self.set_addresses([])
         self.former_addresses.clear()
-        self.lease = LEASE
+        self.lease, self.grace = LEASE, GRACE
         exports, self.exports = self.exports, []
         self.run(self.clear_script() + "".join(e.discard_script() for e in reversed(exports)))
 
@@ -203,7 +204,7 @@ class Linux(Server):
 
     def start(self, grace=True, lease=LEASE):
         """With `grace`, as after a crash: tells version 3 clients, and waits for reclaims."""
-        script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {GRACE} -L {lease} 4\n"
+        script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {self.grace} -L {lease} 4\n"
         if self.flavour == "triton1":
             script += "for version in 1 3 4; do rpcinfo -d 100021 $version; done\n"
         elif grace:

@@ -83,10 +83,13 @@ def test_a_writer_follows_two_moves_whatever_is_killed_between_them(lab, zone, b
 def test_version_3_locks_come_through_a_restart_and_the_volumes_move_back(lab, zone, brand):
     moving = Moving(lab, zone, one="vers=3", two="vers=3")
 
+    moving.server.grace = 90  # as a real server has
     moving.server.restart(move=True)
     moving.arrived(relayed_from=moving.first)
+    for name, export in moving.exports.items():
+        lab.wait_until(lambda export=export: export.locks("records"), f"{name}'s lock")
+    moving.server.run(moving.server.END_GRACE)
     for name, writer in moving.writers.items():
-        lab.wait_until(lambda n=name: moving.exports[n].locks("records"), f"{name}'s lock")
         writer.toggle_lock()
         assert moving.exports[name].rival_can_lock("records")
 

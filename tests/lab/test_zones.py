@@ -65,7 +65,8 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
     assert lab.read("/tmp/started").count(f",addr={second}") == 1
     hooked.verify(exports["hooked"])
 
-    assert f"python3 ({busy.pid})" in lab.wait_for("busy", "blocked")["reason"]
+    # `fuser` has 3 s, which its stand-in can miss in a busy guest. It is asked at each try.
+    lab.wait_until(lambda: f"python3 ({busy.pid})" in lab.wait_for("busy", "blocked")["reason"])
     assert address_of("busy") == first
     busy.wait_for_progress()
     busy.verify(exports["busy"])
