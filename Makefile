@@ -23,7 +23,7 @@ lint: .venv/installed
 
 test-host: setup $(BIN)/promtool
 	$(BIN)/python -m compileall -q guestinit
-	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" --numprocesses 4 $(ARGS)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pytest -m "not lab" --numprocesses 4 --dist worksteal $(ARGS)
 
 test-lab: setup deb
 	$(BIN)/python -m tests.lab image

@@ -2,7 +2,7 @@
 
 Usage: python packaging/matrix.py [--oldest] SDIST FOLDER [PYTEST_ARGUMENT...]
 
---oldest runs only 3.9 with the lowest.
+--oldest runs only 3.9 with the lowest, and omits the endurance tests.
 FOLDER keeps the environments. PYTHONS, a list of interpreters, replaces the search for them.
 """
 
@@ -63,6 +63,7 @@ def main(only_oldest: bool, sdist: Path, folder: Path, arguments: list[str]) -> 
     found = interpreters(folder)
     newest = max(found)
     results = {}
+    arguments = ["-m", "not lab and not endurance", *arguments] if only_oldest else arguments
     others = [] if only_oldest else [(newest, "highest"), (9, "highest"), (newest, "lowest")]
     for minor, level in [(9, "lowest"), *others]:
         name = f"3.{minor}-{level}"

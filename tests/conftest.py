@@ -37,6 +37,7 @@ settings.load_profile("quick")
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "downloads: may reach the package index")
+    config.addinivalue_line("markers", "endurance: takes minutes, so `make test-oldest` omits it")
     folder = tempfile.TemporaryDirectory(prefix="guestinit-tests-")
     config.add_cleanup(folder.cleanup)
     path = Path(folder.name, "config.toml")

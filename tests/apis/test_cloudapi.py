@@ -233,6 +233,7 @@ def test_the_stand_in_runs_alone_and_rereads_its_file(tmp_path):
             server.kill()
 
 
+@pytest.mark.endurance
 def test_thousands_of_failing_calls_leave_nothing_behind(tmp_path):
     """The server has a process of its own, so all that is counted here is the client's."""
     key, stranger = keygen(tmp_path / "key"), keygen(tmp_path / "stranger")

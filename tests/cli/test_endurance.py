@@ -1,8 +1,10 @@
-"""F30: thousands of passes with sources that keep refusing leave the daemon as it was."""
+"""Thousands of passes with sources that keep refusing leave the daemon as it was."""
 
 import os
 import subprocess
 from pathlib import Path
+
+import pytest
 
 from guestinit.agent import control
 
@@ -31,6 +33,8 @@ def footprint(pid):
     return list(map(min, zip(*looks)))
 
 
+@pytest.mark.endurance
+@pytest.mark.timeout(900)
 def test_the_daemon_stays_flat_and_quiet(guest):
     (guest.folder / "conf.d").mkdir()
     (guest.folder / "conf.d/refusing.toml").write_text(REFUSING)

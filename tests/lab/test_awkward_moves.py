@@ -42,6 +42,7 @@ def test_two_quick_moves_and_one_back_settle_on_the_last_address(lab, scenario, 
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_a_name_with_rotating_addresses_moves_nothing_until_its_address_dies(lab, scenario):
     """F4, with two exports of one server, and a third mount that is somebody else's."""
     lab.dns.set_ttl(1)
@@ -194,6 +195,7 @@ def test_a_stranger_on_the_current_address_is_left_for_the_real_volume(lab, scen
     assert (stranger.listdir(), events(lab, "remounted")) == ([], 0)
 
 
+@pytest.mark.slow
 def test_nested_volumes_and_a_containers_bind_mount_follow(lab, scenario):
     outer = scenario.add("outer", "vers=3,actimeo=1")
     sibling = outer.server.export("/exports/sibling")
@@ -251,6 +253,7 @@ def test_a_slow_server_is_not_taken_for_a_moved_one(lab, scenario):
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_a_recreated_export_is_stale_until_it_is_remounted(lab, scenario):
     """F5."""
     idle, busy = scenario.add("idle", "vers=3"), scenario.add("busy", "vers=4.1")

@@ -53,6 +53,7 @@ def test_a_dead_server_delays_no_other_volume_and_no_command(lab, scenario):
     scenario.verify(alive)
 
 
+@pytest.mark.slow
 def test_a_late_volume_holds_up_nothing_and_its_bare_mountpoint_refuses_writes(lab, scenario):
     """F7 and F13."""
     late, cluttered = scenario.add("late"), scenario.add("cluttered", export=lab.server().export())
@@ -114,6 +115,7 @@ def test_a_file_system_on_top_of_a_dropped_volume_keeps_its_files(lab, scenario)
     assert lab.read("/mnt/data/file") == "kept\n"
 
 
+@pytest.mark.slow
 def test_one_mount_a_path_and_new_options_wait_for_a_clean_unmount(lab, scenario):
     """F14."""
     lab.run("mkdir /srv/real; ln -s /srv/real /mnt/link; ln -s /etc /mnt/trap")

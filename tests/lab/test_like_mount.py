@@ -191,6 +191,7 @@ def test_volumes_on_several_addresses_of_one_server_stay_where_the_kernel_puts_t
     scenario.verify(first)
 
 
+@pytest.mark.slow
 def test_a_name_resolves_as_the_system_has_it(lab):
     """The hosts file and DNS disagree, and each nsswitch.conf settles it."""
     server = lab.server()

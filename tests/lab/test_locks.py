@@ -33,7 +33,7 @@ def test_a_server_that_restarts_as_it_moves_gives_its_locks_back(lab, scenario):
     scenario.verify()
 
 
-@pytest.mark.parametrize("flavour", ["default", "ganesha"])
+@pytest.mark.parametrize("flavour", ["default", pytest.param("ganesha", marks=pytest.mark.slow)])
 def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
     lab, scenario, flavour
 ):

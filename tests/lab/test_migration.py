@@ -54,7 +54,9 @@ def test_a_guest_that_moves(lab, scenario):
     assert operator.types(WATCH) == "NOT LEFT: web1\n"
 
 
-@pytest.mark.parametrize("cause", ["filtered-port", "another-volume"])
+@pytest.mark.parametrize(
+    "cause", ["filtered-port", pytest.param("another-volume", marks=pytest.mark.slow)]
+)
 def test_a_guest_that_cannot_move_is_caught_before_the_old_address_goes(lab, scenario, cause):
     lab.configure('[metrics]\nfile = "/tmp/guestinit.prom"\n')
     volume = scenario.add(named=True)

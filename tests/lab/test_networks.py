@@ -3,6 +3,7 @@
 import pytest
 
 
+@pytest.mark.slow
 def test_a_volume_changes_network_under_a_writer_and_the_old_one_goes(lab, scenario):
     lab.dns.set_ttl(5)
     lab.network.add_second()

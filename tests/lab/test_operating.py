@@ -18,6 +18,7 @@ ExecStart=/bin/touch /mnt/data/started
 """
 
 
+@pytest.mark.slow
 def test_from_a_hung_application_to_a_pinned_volume_and_back(lab, scenario):
     lab.configure('[metrics]\nfile = "/tmp/guestinit.prom"\n')
     volume = scenario.add()

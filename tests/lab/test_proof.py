@@ -8,7 +8,6 @@ import uuid
 import pytest
 
 from tests.lab.zone import entry
-from tests.standins import zone as standin
 
 USER = "setpriv --reuid 1000 --regid 1000 --clear-groups"
 MAPPER = """
@@ -77,7 +76,7 @@ def test_a_volume_that_was_empty_a_moment_ago(lab, scenario):
     scenario.verify(busy)
 
 
-@pytest.mark.parametrize("brand", standin.PROGRAMS)
+@pytest.mark.parametrize("brand", ["lx", pytest.param("smartos", marks=pytest.mark.slow)])
 def test_a_zones_volume_that_was_empty_a_moment_ago(lab, zone, brand):
     exports = {"numbered": lab.server().export(), "random": lab.server().export(fsid=uuid.uuid4())}
     twins = {name: twin_of(lab, export, "file") for name, export in exports.items()}
@@ -105,6 +104,7 @@ def test_a_zones_volume_that_was_empty_a_moment_ago(lab, zone, brand):
         assert lab.read(f"/mnt/{name}/file") == "ours\n"
 
 
+@pytest.mark.slow
 def test_an_idle_export_that_squashes_root_and_is_changed_on_the_server(lab, scenario):
     for version in ("3", "4.2"):
         export = lab.server().export(options="root_squash")

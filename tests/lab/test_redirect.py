@@ -2,6 +2,8 @@
 
 import json
 
+import pytest
+
 ADMINISTRATORS = (
     "table inet admin { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
 )
@@ -37,6 +39,7 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
     scenario.verify()
 
 
+@pytest.mark.slow
 def test_its_rules_are_narrow_come_back_and_go_with_the_mount(lab, scenario):
     """F27 and F28 too."""
     lab.configure('strategy = "redirect"')

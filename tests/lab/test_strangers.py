@@ -22,7 +22,12 @@ def fenced(lab):
 
 
 @pytest.mark.parametrize(
-    "outage", [pytest.param(0, marks=pytest.mark.slow), pytest.param(3, marks=pytest.mark.core), 35]
+    "outage",
+    [
+        pytest.param(0, marks=pytest.mark.slow),
+        pytest.param(3, marks=pytest.mark.core),
+        pytest.param(35, marks=pytest.mark.slow),
+    ],
 )
 def test_a_stranger_that_takes_the_address_never_hears_from_a_writer(lab, scenario, outage):
     """The longest outage outlasts a fence that is not renewed."""
@@ -99,6 +104,7 @@ def test_a_fence_spares_other_programs_comes_back_and_lapses_without_the_daemon(
     assert lab.run("nft list ruleset").stdout == ""
 
 
+@pytest.mark.slow
 def test_remount_asks_before_a_wrong_volume_and_the_right_one_is_taken_back(lab, scenario):
     volume, other = scenario.add(options="vers=3", named=True), lab.server().export()
     volume.export.write("whose", "mine"), other.write("whose", "another's")
@@ -123,6 +129,7 @@ def test_remount_asks_before_a_wrong_volume_and_the_right_one_is_taken_back(lab,
     assert lab.run("cat /mnt/data/whose").stdout == "mine"
 
 
+@pytest.mark.slow
 def test_writers_on_a_dead_server_get_errors_and_exit_when_it_is_forced_off(lab, scenario):
     volumes = [scenario.add(f"v{v}", f"vers={v}", named=True) for v in ("3", "4.2")]
     scenario.start(writers=False)

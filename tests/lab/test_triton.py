@@ -127,7 +127,8 @@ def test_a_kvm_guest(lab, tmp_path):
 
 @pytest.mark.reboots
 @pytest.mark.timeout(600)
-@pytest.mark.parametrize("brand", ["lx", pytest.param("smartos", marks=pytest.mark.slow)])
+@pytest.mark.parametrize("brand", ["lx", "smartos"])
+@pytest.mark.slow
 def test_a_zone(lab, zone, brand):
     vm = StorageVm(lab)
     zone.set("sdc:dns_domain", DOMAIN.replace("fabric", "public"))
@@ -167,6 +168,7 @@ def test_a_zone(lab, zone, brand):
         lab.run("rm /mnt/data/rebooted")
 
 
+@pytest.mark.slow
 def test_on_stale_remounts_any_export_through_its_hooks_and_only_if_it_is_set(lab, scenario):
     reported, hooked = (scenario.add(name, "vers=3", named=True) for name in ("reported", "hooked"))
     hooked.export.write("file", "kept")
