@@ -104,7 +104,7 @@ class Daemon:
         self._listen()
         while accepted := self._listener.accept():
             self._receive(*accepted)
-        if agent.step():
+        if agent.step() or (agent.is_current() and self._publisher.is_due()):
             self._publisher.publish()
         for client, pending in list(self._requests.items()):
             try:

@@ -37,7 +37,7 @@ from guestinit.volumes.users import Users
 from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
-_LOCK_POLL = 2  # seconds
+_LOCK_POLL, _LONGEST_REST = 2, 110  # seconds
 
 
 class Agent:
@@ -63,7 +63,7 @@ class Agent:
         self._table = MountTable()
         self._also_asked: Sequence[Question] = ()
         self._listed: Optional[Wanted] = None  # `wanted` as the sources gave it
-        self._observe_due = 0.0
+        self._observe_due = self._rest_until = 0.0
         # A table that was read before the latest action or request must not be acted on.
         self._changes, self._changes_seen = 1, 0
         self._tick_due = 0.0
@@ -210,17 +210,30 @@ class Agent:
     def _observe(self) -> None:
         """In a job, since a brand may have to run a program."""
 
-        def finish(changes: int, outcome: "Future[MountTable]") -> None:
-            self._table, self._listed, self._changes_seen = outcome.result(), None, changes
+        def finish(changes: int, is_routine: bool, outcome: "Future[MountTable]") -> bool:
+            table = outcome.result()
             self.fencer.renew()
             child.reap()
+            if is_routine and table == self._table and self._is_at_rest():
+                return False
+            self._table, self._listed, self._changes_seen = table, None, changes
+            self._rest_until = time.monotonic() + _LONGEST_REST
+            return True
 
         now = time.monotonic()
         if now >= self._observe_due and not self.jobs.running("observe"):
             # In step with the probes, and less often where the kernel tells us of most changes.
             period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
+            noted = partial(finish, self._changes, self._observe_due > 0 and period > IDLE_PROBE)
             self._observe_due = (now // period + 1) * period
-            self.jobs.start("observe", None, self.brand.observe, partial(finish, self._changes))
+            self.jobs.start("observe", None, self.brand.observe, noted)
+
+    def _is_at_rest(self) -> bool:
+        """Then a look that finds nothing new needs no plan, which is dear with many mounts."""
+        is_well = (
+            d.state == "mounted" and not (d.action or d.pending) for d in self.plan.decisions
+        )
+        return self.is_current() and time.monotonic() < self._rest_until and all(is_well)
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""

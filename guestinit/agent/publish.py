@@ -41,6 +41,10 @@ class Publisher:
         )
         return {**status, "daemon": self._daemon}
 
+    def is_due(self) -> bool:
+        """With no news. The loop wakes often enough for readers to see that it is alive."""
+        return time.monotonic() >= self._written + 2 * published.HEARTBEAT
+
     def publish(self, last: bool = False) -> Status:
         status, now = self.document(), time.monotonic()
         # Readers work the times out for themselves.

@@ -107,11 +107,12 @@ class Feed(ABC):
         self._adopt(outcome)
         self.schedule.settle(asked)
         self._go_on(outcome, purpose)
-        return purpose is not Purpose.ROUTINE or self._gist() != before
+        is_unfinished = self.unfinished(self.record.answer)
+        return purpose is not Purpose.ROUTINE or is_unfinished or self._gist() != before
 
     def _gist(self) -> object:
         answer, error = self.record.answer, self.record.error
-        return *answer[:3], {*answer.lifetimes}, error, self.put_off, self.unfinished(answer)
+        return *answer[:3], {*answer.lifetimes}, error, self.put_off
 
     def _go_on(self, record: Record, purpose: Purpose) -> None:
         if self.unfinished(record.answer) and not record.error:

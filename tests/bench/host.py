@@ -22,6 +22,7 @@ from tests.standins import nfs
 from tests.standins.metadata import MetadataHost
 
 SERVERS = [f"127.0.1.{number}" for number in range(1, 11)]
+SETTLE = 30  # seconds in which the daemons take their first notes
 DAEMON = """
 import sys, functools, pathlib, guestinit.brands, guestinit.cli
 guestinit.brands.load = functools.partial(guestinit.brands.load, root=pathlib.Path(sys.argv.pop()))
@@ -137,6 +138,7 @@ def inside(seconds, runs):
             "python": [sys.executable, "-c", "pass"],
         }
         times = [{name: timed(argv) for name, argv in commands.items()} for _ in range(runs)]
+        time.sleep(SETTLE)
         before = {by: cpu_seconds(pid) for by, (pid, _) in daemons.items()}
         time.sleep(seconds)
         cpu = {by: (cpu_seconds(pid) - before[by]) / seconds for by, (pid, _) in daemons.items()}

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from contextlib import suppress
 from queue import Empty, SimpleQueue
 from typing import Optional, Union
@@ -19,6 +20,7 @@ from guestinit.sources.record import Answer, Lifetime, Record
 from guestinit.sources.schedule import DNS_LIMIT, DNS_PACE, MIN_TTL
 
 _MOST_AT_ONCE = 16
+_ALONE_FOR = 0.05  # seconds
 _STRAGGLE = 0.3  # seconds for which answers wait for the other names' answers
 _NEVER = Lifetime(-math.inf, -math.inf)
 
@@ -137,7 +139,9 @@ class DnsFeed(Feed):
                 except Exception as error:
                     arrivals.put((name, error))
 
-        for _ in names[:_MOST_AT_ONCE]:
+        # A near resolver answers them all in turn, for less than their threads would cost.
+        futures.wait([jobs.submit(work)], _ALONE_FOR)
+        for _ in waiting[: _MOST_AT_ONCE - 1]:
             jobs.submit(work)
         with suppress(Empty):
             while len(found) < len(names):
