@@ -4,10 +4,11 @@ import logging
 import os
 import re
 import stat
+import threading
 import time
 from collections.abc import Collection, Sequence
 from concurrent import futures
-from contextlib import suppress
+from contextlib import AbstractContextManager, suppress
 from functools import lru_cache
 from pathlib import Path
 from typing import Callable
@@ -43,6 +44,8 @@ class SmartOS(Zone):
         run_folder.migrate(root, config.run_dir)
         # Only this shows which version a mount negotiated. It is asked once for each table.
         self._nfsstat = lru_cache(1)(lambda _: self._ask("usr/bin/nfsstat", "-m"))
+        # Asking for a mount's users holds it, so that must not overlap with an unmount.
+        self._turns: dict[str, threading.RLock] = {}
 
     def machine(self) -> Machine:
         # illumos has no boot id, but each boot of a zone mounts /proc afresh.
@@ -53,9 +56,14 @@ class SmartOS(Zone):
         started = max(round(time.monotonic() - uptime), 0)
         return Machine(self._zone_name(), f"{proc.time}-{proc.device}", started)
 
+    def unmount(self, mount: Mount, force: bool = False) -> None:
+        with self._turn(mount):
+            super().unmount(mount, force)
+
     def holders(self, mount: Mount) -> Sequence[Holder]:
         try:
-            asker, users = self._fuser(mount.mountpoint)
+            with self._turn(mount):
+                asker, users = self._fuser(mount.mountpoint)
         except GuestinitError:
             return []
         # "/data:     812o     907cm [nfssrv]": each process id, then letters for its kind of use.
@@ -107,6 +115,9 @@ class SmartOS(Zone):
             listing = self._nfsstat(tuple((each.device, each.time) for each in self._lines()))
             return 4 if re.search(rf"(?m)^{heading}\n Flags:\s+vers=4", listing) else 3
         return 3
+
+    def _turn(self, mount: Mount) -> AbstractContextManager[object]:
+        return self._turns.setdefault(mount.mountpoint, threading.RLock())
 
     def _fuser(self, path: str) -> tuple[str, str]:
         """The asking process's id, and the answer.

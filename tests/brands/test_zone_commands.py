@@ -6,6 +6,7 @@ import os
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -251,6 +252,20 @@ def test_users_are_still_named_after_a_failed_unmount(smartos):
     with subprocess.Popen(["cat"], stdin=subprocess.PIPE) as user:
         smartos.faults(users={str(place): [user.pid]})
         assert smartos.brand.holders(mount) == [Holder(user.pid, "cat")]
+
+
+def test_our_own_question_does_not_make_a_mount_busy(smartos):
+    place = smartos.root.resolve() / "data"
+    place.mkdir()
+    smartos.brand.mount(DATA._replace(mountpoint=str(place)), "192.0.2.10", V3)
+    (mount,) = smartos.brand.observe().nfs
+    smartos.faults(fuser_takes=1)
+    with ThreadPoolExecutor() as pool:
+        unmounting = pool.submit(smartos.brand.unmount, mount)
+        time.sleep(0.7)
+        smartos.brand.holders(mount)
+        unmounting.result()
+    assert smartos.brand.observe().nfs == ()
 
 
 def test_a_native_zone_keeps_its_run_folder_in_memory():

@@ -17,6 +17,7 @@ import time
 ZONE = "c3a91e07-58b2-4f6d-9a10-2d7e6b4c8f15"
 CALLS = "var/log/native-calls"
 PURGED = "var/log/name-cache-purged"
+INSIDE = "var/log/fuser-is-inside"
 PROGRAMS = {
     "lx": {
         "native/usr/lib/fs/nfs/mount": "mount_nfs",
@@ -116,7 +117,9 @@ class Kernel:
         """False if it is busy."""
         if not force and path in self.faults.get("unwritten", ()):
             time.sleep(TIMEOUT)
-        return force or not (self.users(path) or path in self.faults.get("held", ()))
+        is_asked = os.path.exists(marks := f"{self.root}/{INSIDE}") and os.listdir(marks)
+        is_held = is_asked or path in self.faults.get("held", ())
+        return force or not (self.users(path) or is_held)
 
 
 class Linux(Kernel):
@@ -264,6 +267,10 @@ def fuser(kernel, *arguments):
     os.write(2, os.fsencode(f"{arguments[1]}: "))
     # With the name cache purged, only a process that is in the root directory holds it.
     is_inside = os.getcwd() == arguments[1]
+    if is_inside and (seconds := kernel.faults.get("fuser_takes")):
+        os.makedirs(mark := f"{kernel.root}/{INSIDE}/{os.getpid()}")
+        time.sleep(seconds)
+        os.rmdir(mark)
     is_held = is_inside or not os.path.exists(f"{kernel.root}/{PURGED}")
     users = {*kernel.users(arguments[1]), *([os.getpid()] if is_inside else [])}
     for pid in sorted(users) if is_held else ():
