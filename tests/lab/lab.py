@@ -20,6 +20,10 @@ EVENTS = "/var/lib/guestinit/events.jsonl"
 # SIGINT to init is Ctrl-Alt-Del, a clean reboot under systemd and sysvinit alike.
 REBOOT = "kill -INT 1"
 
+WAITING = """for stack in $(grep -lE 'nfs|lockd' /proc/[0-9]*/stack || true); do
+    grep -qE 'svc_recv|callback_svc' $stack || head -v -n 12 ${stack%stack}comm $stack || true
+done"""
+
 
 class Lab(Guest):
     wait_until = staticmethod(wait_until)
@@ -131,6 +135,7 @@ class Lab(Guest):
             "guestinit's status": json.dumps(self.daemon.published()),
             "NFS mounts": self.run("grep ' nfs4\\? ' /proc/mounts", check=False).stdout,
             "dmesg": self.run("dmesg | tail -n 25").stdout,
+            "processes that wait for NFS": self.run(WAITING, check=False).stdout,
         }
 
     def close(self):

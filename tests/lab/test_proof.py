@@ -221,6 +221,14 @@ def test_the_proof_recalls_no_delegation_and_the_server_can_after_a_move(lab, sc
     before, after = delegating
     assert before <= after
     assert "not ready" not in lab.daemon.log()
-    for volume in scenario.volumes[1:]:
+    oldest, *others = scenario.volumes
+    for volume in others:
         lab.run(f": >>{volume.export.on_disk('records')}", timeout=20)
-    scenario.verify()
+    scenario.verify(*others)
+
+    # On 4.0 the server calls back from the address that it has lost, and waits out the lease.
+    assert not oldest.export.rival_can_lock("records")
+    oldest.writer.stop(timeout=3 * 60)
+    oldest.writer.verify(oldest.export)
+    assert oldest.writer.lock_events() == ["changed"]
+    assert oldest.export.rival_can_lock("records")
