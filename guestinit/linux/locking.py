@@ -28,6 +28,7 @@ from guestinit.runtime.store import Store, read_text
 
 _FILE = "locks.json"
 _SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
+_LONGEST_GRACE = 100
 
 
 class _Ends(NamedTuple):
@@ -37,13 +38,14 @@ class _Ends(NamedTuple):
 
 class _Stored(NamedTuple):
     filed: dict[str, frozenset[_Ends]]  # by a mount's first address: where it may have locks
+    fresh: dict[str, float]  # by server address: when locks may last have been reclaimed there
 
 
 class Locking:
     def __init__(self, root: Path, store: Store) -> None:
         self._root = root
         self._store = store
-        self._filed = (store.read(_FILE, _Stored) or _Stored({})).filed
+        self._filed, self._fresh = store.read(_FILE, _Stored) or _Stored({}, {})
         self._noting, self._clearing = threading.RLock(), threading.Lock()
         self._seen: tuple[float, set[Lock]] = -math.inf, set()
 
@@ -89,7 +91,8 @@ class Locking:
         have_locked = self._have_locked([mount for mount, _ in members])
         users = [(mount, move) for mount, move in members if mount.first_address in have_locked]
         planned = [mount for mount, move in users if move.planned]
-        for mount, _ in users:
+        for mount, move in users:
+            self._freshen(move.address)
             self._note(mount, {*self._filed_under(mount), _ends(mount.address)}, save=False)
         self.save()
         with ExitStack() as stack:
@@ -120,12 +123,15 @@ class Locking:
             return False
         if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
             self._announce_restart_of(mount)
-            self._note(mount, {_ends(mount.address)})
+            # A second move may fall in the same grace period, and strand what was just reclaimed.
+            self._freshen(mount.address)
+            recent = {ends for ends in self._filed_under(mount) if ends.server in self._fresh}
+            self._note(mount, {*recent, _ends(mount.address)})
         return is_restarted
 
     def save(self) -> None:
         with self._noting:
-            self._store.write(_FILE, _Stored(self._filed))
+            self._store.write(_FILE, _Stored(self._filed, self._fresh))
 
     @contextmanager
     def _cleared(self, chosen: Sequence[Mount], mounts: Sequence[Mount]) -> Iterator[None]:
@@ -213,6 +219,12 @@ class Locking:
 
     def _filed_under(self, mount: Mount) -> frozenset[_Ends]:
         return self._filed.get(mount.first_address) or frozenset([_ends(mount.first_address)])
+
+    def _freshen(self, address: str) -> None:
+        now = time.monotonic()
+        with self._noting:
+            recent = {at: then for at, then in self._fresh.items() if now < then + _LONGEST_GRACE}
+            self._fresh = {**recent, address: now}
 
     def _note(self, mount: Mount, filed: Iterable[_Ends], save: bool = True) -> None:
         with self._noting:

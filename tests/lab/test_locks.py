@@ -61,6 +61,21 @@ def test_writers_and_their_locks_outlast_a_move_by_reboot_and_a_reboot_there(
     scenario.verify()
 
 
+def test_a_second_move_in_one_grace_period_strands_a_version_3_lock_and_says_so(lab, scenario):
+    volume = scenario.add(options="vers=3", named=True)
+    scenario.start()
+    volume.server.grace = 25
+    volume.server.restart(move=True)
+    scenario.announce(volume, volume.server.address)
+    lab.wait_until(lambda: volume.export.locks("records"), "the lock to be reclaimed")
+
+    address = scenario.move(volume, subnet="other")
+    lab.wait_until(lambda: f"{address} has restarted" in lab.daemon.log())
+    scenario.arrived(volume, address)
+    lab.wait_for("data", stranded_locks=True)
+    scenario.verify()
+
+
 @pytest.mark.core
 def test_a_version_3_lock_delays_a_planned_move_and_is_freed_after_an_unplanned_one(lab, scenario):
     volume = scenario.add(options="vers=3", named=True)
