@@ -37,7 +37,7 @@ from guestinit.volumes.users import Users
 from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
-_LOCK_POLL, _LONGEST_REST = 2, 110  # seconds
+_LOCK_POLL, _LONGEST_REST = 2, 300  # seconds
 
 
 class Agent:

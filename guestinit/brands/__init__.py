@@ -24,14 +24,24 @@ def detect(system: str, version: str) -> str:
 
 
 def load(config: Config, root: Path = Path("/")) -> Brand:
-    name = config.brand
-    if name == "auto":
-        name = detect(os.uname().sysname, os.uname().version)
-    if name not in BRANDS:
-        raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
+    name = _chosen(config)
     brand: type[Brand] = getattr(import_module(f"{__name__}.{name}"), BRANDS[name])
     return brand(config, root)
 
 
 def machine(config: Config) -> Machine:
-    return load(config).machine()
+    """A VM's movers would take half of the time that `status` needs, so they are not loaded."""
+    if _chosen(config) != "kvm":
+        return load(config).machine()
+    from guestinit.linux.machine import identify
+
+    return identify(Path("/"), config.run_dir)
+
+
+def _chosen(config: Config) -> str:
+    name = config.brand
+    if name == "auto":
+        name = detect(os.uname().sysname, os.uname().version)
+    if name not in BRANDS:
+        raise ConfigError(f"there is no brand {name!r}: choose from auto, {', '.join(BRANDS)}")
+    return name

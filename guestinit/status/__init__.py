@@ -8,11 +8,10 @@ from guestinit.status.documents import Status
 
 def current(config: Config) -> Status:
     """The daemon's word, or else the mount table, the cached lists and the last pass's findings."""
-    brand = brands.load(config)
-    machine = brand.machine()
+    machine = brands.machine(config)
     last = published.read(config, machine)
     if last and last["daemon"]:
         return last
     from guestinit.status.recall import recall  # which takes as long to load as all the rest
 
-    return recall(config, brand, machine, last)
+    return recall(config, brands.load(config), machine, last)

@@ -33,7 +33,7 @@ DNSMASQ = "dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --lo
 STATISTICS = "\txprt:\ttcp 700 0 1 0 9 50 50 0 50 0 2 0 0\n" + "\t  OPERATION: 0 0 0 0 0 0\n" * 130
 
 
-def measure(seconds=120, runs=21):
+def measure(seconds=300, runs=21):
     compileall.compile_dir(guestinit.__path__[0], quiet=1)  # as an installed package is
     inner = [*ISOLATED, sys.executable, "-m", __name__, str(seconds), str(runs)]
     return json.loads(subprocess.run(inner, stdout=subprocess.PIPE, check=True).stdout)
@@ -137,8 +137,8 @@ def inside(seconds, runs):
             "status": daemons["volumes by name"][1],
             "python": [sys.executable, "-c", "pass"],
         }
-        times = [{name: timed(argv) for name, argv in commands.items()} for _ in range(runs)]
         time.sleep(SETTLE)
+        times = [{name: timed(argv) for name, argv in commands.items()} for _ in range(runs)]
         before = {by: cpu_seconds(pid) for by, (pid, _) in daemons.items()}
         time.sleep(seconds)
         cpu = {by: (cpu_seconds(pid) - before[by]) / seconds for by, (pid, _) in daemons.items()}
