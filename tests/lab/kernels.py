@@ -19,6 +19,10 @@ def run(suite, server, more):
     command = [sys.executable, "-m", "pytest", "-m", "core", "-v", "--instafail", *more]
     command += ["-k", "not delegation"] if server == "ganesha" else []  # it hands out none
     chosen = {"GUESTINIT_LAB_SUITE": suite, "GUESTINIT_LAB_SERVER": server}
+    # Set-up fetches packages, which the tests may not.
+    subprocess.run(
+        [sys.executable, "-m", "tests.lab", "image"], env=os.environ | chosen, check=True
+    )
     code = subprocess.run([*command, f"--junitxml={report}"], env=os.environ | chosen).returncode
     results = ElementTree.parse(report)
     cases = [*results.iter("testcase")]
