@@ -165,7 +165,7 @@ class Locking:
             settle()
             self._require_none(self.held(near))
             for mount in servers.values():
-                self._announce_our_restart(mount, *services[mount.address])
+                self._announce_our_restart(mount, services[mount.address][1])
             settle()
             yield
 
@@ -190,14 +190,15 @@ class Locking:
     def _announce_restart_of(self, mount: Mount) -> None:
         locks.reclaim(self._root, mount.first_address)
 
-    def _announce_our_restart(self, mount: Mount, manager: Service, statd: Service) -> None:
+    def _announce_our_restart(self, mount: Mount, statd: Service) -> None:
         """By address, since another guest may have our host name."""
         filed = {*self._filed_under(mount), _ends(mount.address)}
         statd.call()
         try:
             for address in {ends.guest for ends in filed if ends.guest and not _is_lost(ends)}:
                 locks.announce_restart(statd, address)
-                locks.free_all(manager, address)
+                if ":" not in address:  # Ganesha 3 knows it only in this spelling
+                    locks.announce_restart(statd, f"::ffff:{address}")
         except SilentError:
             time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
             raise

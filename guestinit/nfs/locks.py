@@ -1,11 +1,10 @@
 """Calls to the services behind version 3 locks: the lock manager, and statd."""
 
 import random
-from contextlib import closing, suppress
+from contextlib import closing
 from pathlib import Path
 from typing import NamedTuple
 
-from guestinit.errors import GuestinitError
 from guestinit.model import PORTMAPPER_PORT
 from guestinit.nfs.dialect import NULL
 from guestinit.nfs.rpc import Connection, UnavailableError
@@ -15,7 +14,7 @@ from guestinit.runtime.store import read_text
 
 _STATD = 100024
 _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
-_CANCEL, _NOTIFY, _FREE_ALL = 3, 6, 23
+_CANCEL, _NOTIFY = 3, 6
 _GRACE_PERIOD = 4
 _TIMEOUT = 2
 
@@ -26,8 +25,8 @@ class Service(NamedTuple):
     program: int
     version: int
 
-    def call(self, procedure: int = NULL, arguments: bytes = b"", source: str = "") -> Reader:
-        with closing(Connection(self.address, self.port, _TIMEOUT, source)) as connection:
+    def call(self, procedure: int = NULL, arguments: bytes = b"") -> Reader:
+        with closing(Connection(self.address, self.port, _TIMEOUT)) as connection:
             return connection.call(self.program, self.version, procedure, arguments)
 
 
@@ -68,13 +67,6 @@ def monitored(system: Path) -> dict[str, str]:
 def reclaim(system: Path, address: str) -> None:
     """Has the kernel ask again for its locks on the server that it believes to be there."""
     announce_restart(statd("127.0.0.1"), monitored(system).get(address, address))
-
-
-def free_all(manager: Service, source: str) -> None:
-    """For a server that does not heed its statd, such as Ganesha 3, which goes by the caller's
-    address. Linux's would free only the locks that are filed under both ends of this connection."""
-    with suppress(GuestinitError):  # there may be no way back to that address
-        manager.call(_FREE_ALL, opaque(source.encode()) + u32(1), source)
 
 
 def _find(name: str, address: str, program: int, version: int) -> Service:

@@ -70,14 +70,14 @@ def decode_reply(xid: int, record: bytes) -> Reader:
 
 
 class Connection:
-    def __init__(self, address: str, port: int, timeout: float, source: str = "") -> None:
+    def __init__(self, address: str, port: int, timeout: float) -> None:
         """`timeout` is how long the host may take to acknowledge a packet."""
         self.address = address
         self.timeout = timeout
         self._port = port
         self._xid = random.getrandbits(31)
         try:
-            self._socket = connect(address, port, timeout, source)
+            self._socket = connect(address, port, timeout)
         except OSError as error:
             raise _silence(error) from error
 
@@ -144,13 +144,13 @@ class Connection:
         return received
 
 
-def connect(address: str, port: int, timeout: float, source: str = "") -> socket.socket:
+def connect(address: str, port: int, timeout: float) -> socket.socket:
     # Port 0 comes last, for a caller that is not root.
     for source_port in [*random.sample(PROBE_PORTS, 8), 0]:
         sock = socket.socket(routes.family(address), socket.SOCK_STREAM)
         try:
             _tune(sock, timeout)
-            sock.bind((source, source_port))
+            sock.bind(("", source_port))
             sock.connect((address, port))
         except OSError as error:
             sock.close()
