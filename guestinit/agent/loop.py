@@ -322,7 +322,7 @@ class Agent:
             self.prober.hurry_the_stalled(stalled)
         # The counters of hundreds of mounts take long to read, and get a twentieth of a core.
         cost = time.thread_time() - began
-        self._tick_due = now + min(max(20 * cost, self.brand.stalls.interval()), 1)
+        self._tick_due = now + max(min(20 * cost, 1), self.brand.stalls.interval())
         return bool(stalled)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
