@@ -1,5 +1,6 @@
 """`guestinit run`: the agent's loop, with signals, the control socket and systemd's watchdog."""
 
+import gc
 import logging
 import os
 import signal
@@ -40,7 +41,9 @@ def run(load: Callable[[], Config]) -> None:
         if signals - {signal.SIGHUP}:
             return
         _notify("WATCHDOG=1")
-    Daemon(load, config, lock, signals).serve()
+    daemon = Daemon(load, config, lock, signals)
+    gc.freeze()  # so that collecting is cheap
+    daemon.serve()
 
 
 class Daemon:
@@ -104,8 +107,10 @@ class Daemon:
         self._listen()
         while accepted := self._listener.accept():
             self._receive(*accepted)
-        if agent.step() or (agent.is_current() and self._publisher.is_due()):
+        if (has_planned := agent.step()) or (agent.is_current() and self._publisher.is_due()):
             self._publisher.publish()
+        if has_planned and not agent.outages.trouble:
+            gc.collect()  # nothing else empties Python's lists of spare tuples, megabytes of them
         for client, pending in list(self._requests.items()):
             try:
                 if not pending.is_over():

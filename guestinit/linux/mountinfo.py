@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import NamedTuple
 
 from guestinit.model import Mount, MountTable, obstacle
@@ -36,8 +37,7 @@ def parse(text: str) -> list[Line]:
         if not head or not middle:
             continue
         source, _, listed = row[middle.end() :].rpartition(" ")
-        pairs = (option.partition("=") for option in listed.split(",") if option)
-        options = {unescape(key): unescape(value) for key, _, value in pairs}
+        options = _options(listed)
         lines.append(
             Line(
                 device=head[1],
@@ -50,6 +50,12 @@ def parse(text: str) -> list[Line]:
             )
         )
     return lines
+
+
+@lru_cache(maxsize=64)  # one server's mounts mostly have the same
+def _options(listed: str) -> Mapping[str, str]:
+    pairs = (option.partition("=") for option in listed.split(",") if option)
+    return {unescape(key): unescape(value) for key, _, value in pairs}
 
 
 def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> MountTable:

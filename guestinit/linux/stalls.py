@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterator
 from pathlib import Path
-from typing import Optional
+from typing import BinaryIO, Optional
 
 from guestinit.linux import mountinfo
 
@@ -19,15 +19,24 @@ _QUIET_AFTER, _IDLE_AFTER, _ASLEEP_AFTER = 4, 20, 40
 Counters = dict[bytes, list[tuple[int, int]]]
 
 
-def parse_counters(mountstats: bytes) -> Counters:
+def parse_counters(mountstats: BinaryIO) -> Counters:
     """Requests sent and replies received on each transport, by mountpoint as the kernel spells
     it in `/proc/self/mountstats`."""
     counters = {}
-    for section in mountstats.split(b"\ndevice "):
+    for section in _sections(mountstats):
         if transports := _TRANSPORT.findall(section):
             mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
             counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
     return counters
+
+
+def _sections(mountstats: BinaryIO) -> Iterator[bytes]:
+    """A few at a time, since hundreds of mounts fill a megabyte."""
+    last = b""
+    while block := mountstats.read(1 << 15):
+        *whole, last = (last + block).split(b"\ndevice ")
+        yield from whole
+    yield last
 
 
 def _path(mountpoint: bytes) -> str:
@@ -65,7 +74,7 @@ class Stalls:
             self._quiet_looks += 1
             return set()
         was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
-        counters = parse_counters(self._mountstats.read_bytes())
+        counters = self._read()
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
@@ -85,5 +94,9 @@ class Stalls:
 
     def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
         """Those of these mounts' transports, which they may share. Any thread may ask."""
-        found = parse_counters(self._mountstats.read_bytes())
+        found = self._read()
         return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
+
+    def _read(self) -> Counters:
+        with self._mountstats.open("rb") as mountstats:
+            return parse_counters(mountstats)

@@ -48,9 +48,9 @@ class Export:
         self._dialect = dialect
         self._path = path
         # Not cached_property: before Python 3.12 its one lock makes all wait for a silent server.
-        self.root = cache(lambda: root.handle if root else dialect.open_export(path)[0])
-        self.top = cache(lambda: dialect.attributes(self.root(), times=True))
-        self._owner = cache(self._find_owner)
+        self.root = handle = cache(lambda: root.handle if root else dialect.open_export(path)[0])
+        self.top = cache(lambda: dialect.attributes(handle(), times=True))
+        self._owner = cache(lambda: _owner_of(dialect, handle))
 
     def survey(self) -> Identity:
         """Notes the root and a few of the files in it."""
@@ -135,10 +135,11 @@ class Export:
                 raise
         return call(user)
 
-    def _find_owner(self) -> User:
-        with suppress(RefusedError):
-            return self._dialect.owner(self.root())
-        return ROOT_USER
+
+def _owner_of(dialect: Dialect, root: Callable[[], bytes]) -> User:
+    with suppress(RefusedError):
+        return dialect.owner(root())
+    return ROOT_USER
 
 
 def judge(

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from functools import cache
 from typing import Optional
 
 from guestinit.config import EVERY_VOLUME
@@ -71,7 +70,7 @@ class Facts:
             self.groups[mount.group].setdefault(mount.device, mount)
         self.invalid = {entry.name for entry in wanted.invalid}
         self.invalid_paths = {entry.mountpoint for entry in wanted.invalid}
-        self._listed_at = cache(self._find_listed_at)  # once for a group, however large
+        self._listed: dict[tuple[str, str], list[Volume]] = {}  # once for a group, however large
 
     def volume_of(self, mount: Mount) -> Optional[Volume]:
         volume = self.volume_at.get(mount.mountpoint)
@@ -179,10 +178,11 @@ class Facts:
         path = parent.export.rstrip("/") + mount.mountpoint[len(parent.mountpoint) :]
         return (mount.address, mount.export) == (parent.address, path)
 
-    def _find_listed_at(self, group: str, address: str) -> list[Volume]:
-        mounts = (
-            mount for mount in self.groups[group].values() if group or mount.address == address
-        )
-        volumes = filter(None, map(self.volume_of, mounts))
-        is_leaving = address in self.observed.leaving
-        return [volume for volume in volumes if self.lists(volume, address) and not is_leaving]
+    def _listed_at(self, group: str, address: str) -> list[Volume]:
+        if (group, address) not in self._listed:
+            mounts = (m for m in self.groups[group].values() if group or m.address == address)
+            volumes = filter(None, map(self.volume_of, mounts))
+            is_leaving = address in self.observed.leaving
+            listed = [] if is_leaving else [v for v in volumes if self.lists(v, address)]
+            self._listed[group, address] = listed
+        return self._listed[group, address]

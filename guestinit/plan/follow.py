@@ -1,7 +1,7 @@
 """Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
 
 from collections.abc import Mapping
-from functools import cache
+from functools import cache, partial
 from typing import NamedTuple, Optional
 
 from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, former, is_address
@@ -17,11 +17,27 @@ class _Passage(NamedTuple):
     obstacle: Optional[str] = None
 
 
+def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passage:
+    """Everything on the transports goes along, ours or not, so each must be known there."""
+    members = (m for m in facts.groups[group].values() if only_at in ("", m.address))
+    findings = {m: facts.ask_about_mount(m, address) for m in members}
+    if None in findings.values():
+        return _Passage(awaited=True)
+    for member, finding in findings.items():
+        volume = facts.volume_of(member)
+        shared = f"it shares its connection with {where(member)}"
+        if finding and not facts.is_enough(member, finding):
+            return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
+        if volume and facts.is_paused(volume.name):
+            return _Passage(obstacle=f"{shared}, which is paused")
+    return _Passage()
+
+
 class Follower:
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         # Worked out once for a group, however many volumes are in it.
-        self._weighed = cache(self._weigh_group)
+        self._weighed = cache(partial(_weigh_group, facts))
 
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
         here = self._facts.ask_about_mount(mount, mount.address)
@@ -153,22 +169,6 @@ class Follower:
         if (":" in address) != (":" in mount.address):
             return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
         return self._weighed(mount.group, "", address)
-
-    def _weigh_group(self, group: str, only_at: str, address: str) -> _Passage:
-        """Everything on the transports goes along, ours or not, so each must be known there."""
-        facts = self._facts
-        members = (m for m in facts.groups[group].values() if only_at in ("", m.address))
-        findings = {m: facts.ask_about_mount(m, address) for m in members}
-        if None in findings.values():
-            return _Passage(awaited=True)
-        for member, finding in findings.items():
-            volume = facts.volume_of(member)
-            shared = f"it shares its connection with {where(member)}"
-            if finding and not facts.is_enough(member, finding):
-                return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
-            if volume and facts.is_paused(volume.name):
-                return _Passage(obstacle=f"{shared}, which is paused")
-        return _Passage()
 
     def _standing(
         self,

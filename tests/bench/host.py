@@ -31,6 +31,9 @@ guestinit.cli.main()
 DNSMASQ = "dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --local=/#/ --port=5353"
 # As long as a version 4.2 mount's.
 STATISTICS = "\txprt:\ttcp 700 0 1 0 9 50 50 0 50 0 2 0 0\n" + "\t  OPERATION: 0 0 0 0 0 0\n" * 130
+OPTIONS = (
+    "rw,vers=3,rsize=131072,wsize=131072,namlen=255,hard,proto=tcp,timeo=600,retrans=2,sec=sys"
+)
 
 
 def measure(seconds=300, runs=21):
@@ -57,7 +60,7 @@ def write_tables(root, mounts):
     for number, (host, address, path) in enumerate(mounts, 900):
         source, packed = f"{host}:/data", bytes(map(int, address.split("."))).hex()
         lines = (
-            f"{number} 1 0:{number} / {path} rw - nfs {source} rw,vers=3,addr={address}\n",
+            f"{number} 1 0:{number} / {path} rw - nfs {source} {OPTIONS},addr={address}\n",
             f"device {source} mounted on {path} with fstype nfs statvers=1.1\n{STATISTICS}",
             f"v3 {packed}  801 0:{number} 7:0 no\n",
         )

@@ -1,6 +1,7 @@
 """What the Linux kernel says of its NFS mounts and transports, and what follows from it."""
 
 import os
+from io import BytesIO
 
 import pytest
 from hypothesis import given
@@ -45,7 +46,7 @@ def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
 def test_damaged_tables_never_raise(at, noise, junk):
     blocks = nfsfs.parse_volumes(VOLUMES[:at] + noise + VOLUMES[at:])
     assert len(blocks) >= 1
-    assert stalls.parse_counters(mountstats(5, 4) + junk)[b"/mnt/a\\040b"][0] == (5, 4)
+    assert stalls.parse_counters(BytesIO(mountstats(5, 4) + junk))[b"/mnt/a\\040b"][0] == (5, 4)
 
 
 @pytest.fixture
@@ -181,3 +182,9 @@ def test_redirect_rules_can_be_read_back_from_their_own_text():
         "::1": redirect.Rule("::2", frozenset({1, 2}), True),
     }
     assert redirect.parse(redirect.render("ip", rules) + redirect.render("ip6", rules)) == rules
+
+
+def test_the_counters_of_many_mounts_are_all_read():
+    many = b"".join(mountstats(n, n).replace(b"/mnt/a", b"/mnt/%d" % n) for n in range(2000))
+    found = stalls.parse_counters(BytesIO(many))
+    assert found == {b"/mnt/%d\\040b" % n: [(n, n)] for n in range(2000)}
