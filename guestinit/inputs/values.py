@@ -1,6 +1,5 @@
 """Single values, as people type them. Errors read on from the name of the field."""
 
-import difflib
 import ipaddress
 import math
 import re
@@ -20,6 +19,8 @@ _YEAR = 365 * 86400
 
 
 def nearest(word: str, known: Iterable[str], cutoff: float = 0.6) -> Optional[str]:
+    import difflib  # only a mistake needs it
+
     return next(iter(difflib.get_close_matches(word[:64], list(known), 1, cutoff)), None)
 
 
