@@ -51,7 +51,7 @@ class Kvm(Brand):
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
-        libc.spare_memory()
+        libc.use_one_heap()
         self._evidence = evidence.Evidence(root / "proc")
         self.stalls: Stalls = Stalls(root / "proc")
         self._namespaces = namespaces.Namespaces(root / "proc")

@@ -18,7 +18,7 @@ _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
 _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
 _MS_BIND = 0x1000
-_PR_SET_PDEATHSIG, _PR_SET_THP_DISABLE, _M_ARENA_MAX = 1, 41, -8
+_PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
 _GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
@@ -82,9 +82,8 @@ def die_with_parent() -> None:
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
 
 
-def spare_memory() -> None:
-    """No huge pages, which a small heap leaves half empty, and one heap for all threads."""
-    _libc.prctl(_PR_SET_THP_DISABLE, *map(ctypes.c_ulong, (1, 0, 0, 0)))
+def use_one_heap() -> None:
+    """glibc gives each thread its own, and Python's threads take turns anyway."""
     if hasattr(_libc, "mallopt"):
         _libc.mallopt(_M_ARENA_MAX, 1)
 
