@@ -277,7 +277,6 @@ class Agent:
         if (self.wanted, self.observed) != before:
             self.plan = plan(self.wanted, self.observed)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
-        self.users.follow(self.plan.decisions, act)
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
             self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
         if any(decision.awaits_locks for decision in self.plan.decisions):
@@ -287,6 +286,7 @@ class Agent:
         steady = [
             d._replace(trouble=None) if d.mountpoint in running else d for d in self.plan.decisions
         ]
+        self.users.follow(steady, act)
         for mount in self.outages.follow(steady, self.prober.silent_since, record=act):
             self.upkeep.tidy_again()  # a relay that was made ready is not needed
             if self.prober.is_proven(mount):  # never hurry the kernel to a stranger

@@ -13,6 +13,7 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Observed, plan
+from tests.agent.world import Kernel
 
 A, B = "192.0.2.1", "192.0.2.2"
 DATA = Volume("data", "nas.test", "/data", "/mnt/data")
@@ -69,3 +70,29 @@ def test_only_a_live_source_has_the_taken_address_asked():
     assert decide((RELAYED,), silent=[B], listed=(A, False), relaying="in need") == (None, {B})
     action, _ = decide((RELAYED,), silent=[B], listed=(A, True), relaying="in need")
     assert (action.kind, action.address) == ("move", A)
+
+
+def test_users_are_not_looked_for_while_a_slow_remount_is_under_way(guest, monkeypatch):
+    monkeypatch.setattr(Kernel, "relays", lambda _: "in need")
+    monkeypatch.setattr(Kernel, "holders", lambda *_: guest.step("holders") or [])
+    guest.moves_live = False
+    guest.serve("data", A)
+    guest.want("data", A)
+    guest.run()
+
+    def linger(step):
+        if step == "before unmount":
+            guest.now += 5
+            guest.agent.look_again()
+            for _ in range(3):
+                guest.agent.step()
+                guest.finish_jobs()
+
+    server = guest.servers.pop(A)
+    guest.run()
+    guest.fault = linger
+    guest.servers[B], guest.names["data"] = server, B
+    assert guest.run(60) == ["unmount", "mount"]
+    began = guest.steps.index("before unmount")
+    assert "holders" in guest.steps[:began]
+    assert "holders" not in guest.steps[began:]
