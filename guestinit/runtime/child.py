@@ -25,6 +25,7 @@ warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)
 
 _PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GRACE = 0.2  # seconds that a killed child gets to go
+_INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _MOST_OUTPUT = 1 << 25
 _MARK = "guestinit reply "
 
@@ -83,11 +84,14 @@ def call(task: str, timeout: float, function: Callable[..., T], *arguments: obje
     reader, writer = os.pipe()
     try:
         try:
+            # Python would swallow an interrupt that came while its fork hooks ran.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
             pid = os.fork()
             if pid == 0:
                 _serve(partial(function, *arguments), writer, timeout)
         finally:
             os.close(writer)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
         reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
     finally:
         os.close(reader)
@@ -175,6 +179,7 @@ def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoRet
         gc.disable()
         signal.set_wakeup_fd(-1)
         os.setsid()
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
         # If the agent is killed, nobody else will keep the deadline.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         signal.setitimer(signal.ITIMER_REAL, timeout + 1)

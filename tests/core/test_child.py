@@ -1,6 +1,7 @@
 """Child processes end by their deadline, and carry nothing of ours with them."""
 
 import os
+import sys
 import time
 
 import pytest
@@ -61,3 +62,20 @@ def test_symlinks_are_followed_but_never_on_a_remote_mount(tmp_path):
         follow(f"{tmp_path}/short/link/x", {f"{tmp_path}/remote"})[0] == f"{tmp_path}/remote/link/x"
     )
     assert follow(f"{tmp_path}/loop/x", set())[0] == f"{tmp_path}/loop/x"
+
+
+INTERRUPTED = """
+import os, signal, sys
+from guestinit.runtime import child
+signal.signal(signal.{name}, signal.default_int_handler)
+os.register_at_fork(after_in_parent=lambda: signal.raise_signal(signal.{name}))
+try:
+    child.call("nothing", 60, int)
+except KeyboardInterrupt:
+    sys.exit(130)
+"""
+
+
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_an_interrupt_during_the_fork_is_not_lost(name):
+    assert child.run([sys.executable, "-c", INTERRUPTED.format(name=name)], 60) == (130, "")
