@@ -43,7 +43,9 @@ class Brand(ABC):
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
         self.root = root  # system files are read from beneath it
-        self.staging = config.run_dir.resolve() / "staging"  # for mounts that last a moment
+        # For mounts that last a moment. Not in `run_dir`: people delete that, and a killed agent
+        # may have left a volume here.
+        self.staging = (root / "run/guestinit-staging").resolve()
 
     @abstractmethod
     def machine(self) -> Machine:

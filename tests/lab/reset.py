@@ -9,7 +9,7 @@ from tests.lab.waiting import wait_until
 # Mounts that the system makes on demand.
 SYSTEM_MOUNTS = ("/run/rpc_pipefs", "/run/credentials/", "/run/systemd/")
 SCRATCH = "/mnt /srv /media /tmp /etc/guestinit"
-STATE = "/var/lib/guestinit /run/guestinit /run/guestinit-relay"
+STATE = "/var/lib/guestinit /run/guestinit /run/guestinit-relay /run/guestinit-staging"
 
 
 def reset(lab):

@@ -21,6 +21,9 @@ SWAPPING_MOUNT = """#!/bin/sh
 case $* in *vers=4*) mv /srv/hers/way /srv/hers/gone; ln -s /srv/precious /srv/hers/way ;; esac
 exec /usr/sbin/mount.nfs "$@"
 """
+LINGERING_MOUNT = """#!/bin/sh
+/usr/sbin/mount.nfs "$@" && touch /tmp/mounted && exec sleep 20
+"""
 UNSYNCED_WRITER = """
 import os, sys, time
 os.write(os.open(f"/mnt/{sys.argv[1]}/unwritten", os.O_WRONLY | os.O_CREAT), sys.argv[1].encode())
@@ -217,3 +220,19 @@ def test_a_symlink_that_a_user_swaps_in_as_the_mount_begins_leads_it_nowhere(lab
     scenario.move(honest)
     scenario.arrived(honest)
     scenario.verify(honest)
+
+
+def test_deleting_its_folders_after_a_kill_during_a_mount_spares_the_volume(lab, scenario):
+    volume = scenario.add(options="vers=3", mountpoint="/srv/hers/data")
+    volume.export.write("precious", "hers")
+    lab.run("install -d -o 1000 /srv/hers")
+    lab.write("/usr/local/sbin/mount.nfs", LINGERING_MOUNT, 0o755)
+    lab.daemon.start()
+    lab.wait_until(lambda: lab.exists("/tmp/mounted"))
+    lab.daemon.kill()
+    assert len(lab.mounts()) == 1 and volume.mountpoint not in lab.mounts()
+
+    lab.run("rm -r /run/guestinit /var/lib/guestinit /usr/local/sbin/mount.nfs", check=False)
+    assert volume.export.listdir() == ["precious"]
+    lab.daemon.start()
+    lab.wait_until(lambda: list(lab.mounts()) == [volume.mountpoint], lab.mounts)
