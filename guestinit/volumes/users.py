@@ -28,7 +28,7 @@ class Users:
             d.mountpoint: d.mount
             for d in (decisions if relaying != "never" else ())
             if d.mount and not d.mount.group
-            if d.trouble or (d.pending and relaying == "always")
+            if d.trouble or (d.trouble is False and d.pending and relaying == "always")
         }
         kept = {*mounts, *(d.mountpoint for d in decisions if d.trouble is None)}
         self.busy = {path: is_busy for path, is_busy in self.busy.items() if path in kept}

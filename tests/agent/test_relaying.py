@@ -72,8 +72,9 @@ def test_only_a_live_source_has_the_taken_address_asked():
     assert (action.kind, action.address) == ("move", A)
 
 
-def test_users_are_not_looked_for_while_a_slow_remount_is_under_way(guest, monkeypatch):
-    monkeypatch.setattr(Kernel, "relays", lambda _: "in need")
+@pytest.mark.parametrize("relaying", ["in need", "always"])
+def test_users_are_not_looked_for_while_a_slow_remount_is_under_way(guest, monkeypatch, relaying):
+    monkeypatch.setattr(Kernel, "relays", lambda _: relaying)
     monkeypatch.setattr(Kernel, "holders", lambda *_: guest.step("holders") or [])
     guest.moves_live = False
     guest.serve("data", A)
