@@ -5,8 +5,10 @@ import os
 import struct
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -132,7 +134,8 @@ def _witness(link: str, cached: libc.CachedStat, path: str, follow: bool = True)
 def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]:
     """Files that are in use on each device, in any mount namespace, those being written first."""
     found: dict[tuple[str, int], Witness] = {}
-    tables: dict[str, list[mountinfo.Line]] = {}  # by mount namespace
+    namespace_of = cache(lambda process: holders.target_of(f"{process}/ns/mnt"))
+    tables: dict[str, Mapping[str, list[mountinfo.Line]]] = {}  # by mount namespace and device
 
     # Most are the kernel's threads, which have no program.
     programs = [each for each in holders.processes(proc) if holders.target_of(f"{each}/exe")]
@@ -143,9 +146,9 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
             if is_local or (cached := libc.cached_stat(use.link)).device not in devices:
                 continue
             if (key := (cached.device, cached.inode)) not in found:
-                if (namespace := holders.target_of(f"{use.process}/ns/mnt")) not in tables:
+                if (namespace := namespace_of(use.process)) not in tables:
                     tables[namespace] = _table(use.process)
-                path = _on_server(use.path, cached.device, tables[namespace])
+                path = _on_server(use.path, tables[namespace][cached.device])
                 found[key] = _witness(use.link, cached, path)
             if use.is_writing():
                 found[key] = found[key]._replace(writing=True)
@@ -160,18 +163,21 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
     }
 
 
-def _table(process: str) -> list[mountinfo.Line]:
+def _table(process: str) -> Mapping[str, list[mountinfo.Line]]:
     """A process of our own namespace may have another root, which its links do not show."""
     ours = f"{os.path.dirname(process)}/self"
     is_ours = holders.target_of(f"{process}/ns/mnt") == holders.target_of(f"{ours}/ns/mnt")
     table = Path(ours if is_ours else process, "mountinfo")
-    return mountinfo.parse(os.fsdecode(table.read_bytes()))
+    lines = defaultdict(list)
+    for line in mountinfo.parse(os.fsdecode(table.read_bytes())):
+        lines[line.device].append(line)
+    return lines
 
 
-def _on_server(target: str, device: str, table: Sequence[mountinfo.Line]) -> str:
+def _on_server(target: str, table: Sequence[mountinfo.Line]) -> str:
     """A bind mount of a folder has that folder in its source."""
     for line in reversed(table):
-        if line.device == device and is_beneath(f"{target}/", line.mountpoint):
-            rest = os.path.relpath(target, line.mountpoint)
-            return os.path.normpath(os.path.join(mountinfo.split_source(line.source)[1], rest))
+        if is_beneath(f"{target}/", line.mountpoint):
+            folder = mountinfo.split_source(line.source)[1].rstrip("/")
+            return folder + target[len(line.mountpoint.rstrip("/")) :].rstrip("/") or "/"
     return ""

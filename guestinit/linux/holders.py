@@ -52,11 +52,12 @@ def uses(folders: list[str], marks: Iterable[bytes]) -> Iterator[Use]:
     # A map cannot be read while one of the process's threads waits for a page from a dead server
     # and another waits to change the map. That one must not hide the rest.
     waiting, found = folders[:], list[Use]()
+    marked = re.compile(b"|".join(map(re.escape, marks)))
 
     def read_maps() -> None:
         while waiting:
             with suppress(OSError):
-                found.extend(_mappings(waiting.pop(), marks))
+                found.extend(_mappings(waiting.pop(), marked))
 
     while waiting:
         reader, left = jobs.submit(read_maps), None
@@ -78,10 +79,10 @@ def holder(process: Path) -> Holder:
     return Holder(int(process.name), printable(read_text(process / "comm")))
 
 
-def _mappings(process: str, marks: Iterable[bytes]) -> Iterator[Use]:
+def _mappings(process: str, marked: "re.Pattern[bytes]") -> Iterator[Use]:
     with open(f"{process}/maps", "rb", 0) as file:
         text = file.read()
-    for start, end, access, path in _MAPPING.findall(text) if any(m in text for m in marks) else ():
+    for start, end, access, path in _MAPPING.findall(text) if marked.search(text) else ():
         link = f"{process}/map_files/{int(start, 16):x}-{int(end, 16):x}"
         yield Use(process, link, os.fsdecode(path), access[1::2] == b"ws")
 

@@ -17,6 +17,8 @@ _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
 _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
+_STATX = struct.Struct("=20xII4xQ24xqI20xqI28xII")
+_Buffer = ctypes.c_char * 256
 _MS_BIND = 0x1000
 _PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
 _MOST_HANDLE_BYTES = 128
@@ -37,17 +39,15 @@ class CachedStat(NamedTuple):
 
 def cached_stat(path: str, follow: bool = True) -> CachedStat:
     """What the kernel last knew of a file, without asking its server."""
-    buffer = ctypes.create_string_buffer(256)
+    buffer = _Buffer()
     flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | (0 if follow else _AT_SYMLINK_NOFOLLOW)
     arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_WANTED, buffer)
     if hasattr(_libc, "statx"):
         _check(_libc.statx(*arguments), path)
     else:
         _check(_libc.syscall(_STATX_NUMBERS.get(os.uname().machine, -1), *arguments), path)
-    uid, gid, inode = struct.unpack_from("=II4xQ", buffer, 20)
-    stamps = (struct.unpack_from("=qI", buffer, offset) for offset in (96, 64))
-    changed, accessed = (seconds * 10**9 + nanoseconds for seconds, nanoseconds in stamps)
-    major, minor = struct.unpack_from("=II", buffer, 136)
+    uid, gid, inode, atime, atime_ns, ctime, ctime_ns, major, minor = _STATX.unpack_from(buffer)
+    changed, accessed = ctime * 10**9 + ctime_ns, atime * 10**9 + atime_ns
     return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed)
 
 

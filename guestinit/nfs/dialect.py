@@ -1,6 +1,7 @@
 """The few things that we ask of a server, whatever its NFS version."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple
 
 from guestinit.errors import GuestinitError
@@ -71,6 +72,10 @@ class Dialect(ABC):
     @abstractmethod
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         """Asking a file's `times` recalls a write delegation, from a guest that may be cut off."""
+
+    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+        """Those that it gives root in one round trip. A handle that is left out proves nothing."""
+        return {}
 
     @abstractmethod
     def owner(self, handle: bytes) -> User: ...

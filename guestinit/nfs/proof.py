@@ -6,7 +6,7 @@ of being clones, they share no handle with a random part, and no time to the nan
 
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
 from functools import cache
@@ -19,7 +19,7 @@ from guestinit.nfs.rpc import RefusedError
 T = TypeVar("T")
 Cached = Callable[[str], Optional[Witness]]  # what the kernel remembers of a name in the root
 
-_WITNESSES = 4
+_WITNESSES, _AT_ONCE = 4, 64
 # Every ext4 file system has a lost+found with the same handle.
 _NO_PROOF = (b".", b"..", b"lost+found", b".zfs")
 _RANDOM_HANDLES = re.compile(
@@ -71,10 +71,18 @@ class Export:
             return [name for name in names if name not in _NO_PROOF][:_WITNESSES]
         return []
 
+    def honoured(self, witnesses: Sequence[Witness]) -> set[Witness]:
+        """The quick way for many files. Those that it leaves out must be looked for."""
+        asked = [each for each in witnesses if self._goes_by_handle(each)]
+        fileids: dict[bytes, int] = {}
+        with suppress(RefusedError):
+            for start in range(0, len(asked), _AT_ONCE):
+                fileids.update(self._dialect.fileids([w.handle for w in asked[start:][:_AT_ONCE]]))
+        return {each for each in asked if fileids.get(each.handle) == each.fileid}
+
     def look_for(self, witness: Witness, to_prove: bool = True) -> _Sighting:
         try:
-            # The root's handle may be common to many volumes, so it goes by its times.
-            if witness.handle and self._parts(witness) != []:
+            if self._goes_by_handle(witness):
                 found = self._attributes(witness.handle, witness.owner)
                 # sdc-nfs's handle stands for a path, and so for whatever was renamed over it.
                 return _Sighting.KNOWN if found.fileid == witness.fileid else _Sighting.UNCLEAR
@@ -106,6 +114,11 @@ class Export:
         except RefusedError:
             return False
         return changed <= min(witness.changed, witness.accessed)
+
+    def _goes_by_handle(self, witness: Witness) -> bool:
+        """The root's handle may be common to many volumes, so it goes by its times."""
+        is_root = witness.path and self._path and witness.path.rstrip("/") == self._path.rstrip("/")
+        return bool(witness.handle) and not is_root
 
     def _parts(self, witness: Witness) -> Optional[list[bytes]]:
         if not self._path or not (
@@ -166,8 +179,10 @@ def judge(
     # Handles first: they cost one call each, and need no times.
     missing = []
     witnesses = [witness for identity in known for witness in identity.witnesses]
+    honoured = export.honoured([witness for witness in witnesses if moving and witness.writing])
+    proven |= bool(honoured)
     for witness in sorted(witnesses, key=lambda witness: not witness.handle):
-        if not proven or (moving and witness.writing):
+        if not proven or (moving and witness.writing and witness not in honoured):
             sighting = export.look_for(witness, to_prove=not proven)
             proven |= sighting is _Sighting.KNOWN
             missing += [witness] if sighting is _Sighting.MISSING else []

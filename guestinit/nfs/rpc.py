@@ -9,6 +9,8 @@ import socket
 import struct
 import termios
 import time
+from collections.abc import Sequence
+from functools import lru_cache
 
 from guestinit.errors import GuestinitError
 from guestinit.model import PROBE_PORTS, ROOT_USER, User
@@ -42,11 +44,15 @@ class KerberosError(RefusedError):
     """The export wants stronger credentials than AUTH_SYS."""
 
 
+@lru_cache(maxsize=8)
+def _auth_sys(user: User) -> bytes:
+    return u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
+
+
 def encode_call(
     xid: int, program: int, version: int, procedure: int, arguments: bytes, user: User
 ) -> bytes:
-    auth_sys = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
-    credentials = auth_sys if procedure else _NO_AUTH
+    credentials = _auth_sys(user) if procedure else _NO_AUTH
     call = u32(xid, 0, 2, program, version, procedure) + credentials + _NO_AUTH + arguments
     return u32(_LAST_FRAGMENT | len(call)) + call
 
@@ -76,6 +82,7 @@ class Connection:
         self.timeout = timeout
         self._port = port
         self._xid = random.getrandbits(31)
+        self._received = bytearray()
         try:
             self._socket = connect(address, port, timeout)
         except OSError as error:
@@ -89,17 +96,33 @@ class Connection:
         arguments: bytes = b"",
         user: User = ROOT_USER,
     ) -> Reader:
-        self._xid = xid = (self._xid + 1) & 0xFFFFFFFF
-        deadline = time.monotonic() + REPLY_TIMEOUT
+        return self.calls(program, version, procedure, [arguments], user)[0]
+
+    def calls(
+        self,
+        program: int,
+        version: int,
+        procedure: int,
+        arguments: Sequence[bytes],
+        user: User = ROOT_USER,
+    ) -> list[Reader]:
+        """Sends them together, as the kernel would. The server may reply in any order."""
+        calls = {(self._xid + n) & 0xFFFFFFFF: each for n, each in enumerate(arguments, 1)}
+        self._xid += len(calls)
+        sent = (encode_call(xid, program, version, procedure, calls[xid], user) for xid in calls)
+        deadline, records = time.monotonic() + REPLY_TIMEOUT, {}
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
-            self._socket.sendall(encode_call(xid, program, version, procedure, arguments, user))
+            self._socket.sendall(b"".join(sent))
             if not self._is_answering():
                 self._require_host()
-            record = self._receive_record(deadline)
+            for _ in calls:
+                record = self._receive_record(deadline)
+                records[int.from_bytes(record[:4], "big")] = record
+                deadline = time.monotonic() + REPLY_TIMEOUT
         except OSError as error:
             raise _silence(error) from error
-        return decode_reply(xid, record)
+        return [decode_reply(xid, records.get(xid, record)) for xid in calls]
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -131,17 +154,18 @@ class Connection:
         return bytes(record)
 
     def _receive(self, size: int, deadline: float) -> bytearray:
-        received = bytearray()
-        while len(received) < size:
+        while len(self._received) < size:
             left = deadline - time.monotonic()
             if left <= 0:
                 raise socket.timeout
             self._socket.settimeout(left)
-            chunk = self._socket.recv(size - len(received))
+            chunk = self._socket.recv(1 << 14)
             if not chunk:
                 raise SilentError("it closed the connection")
-            received += chunk
-        return received
+            self._received += chunk
+        taken = self._received[:size]
+        del self._received[:size]
+        return taken
 
 
 def connect(address: str, port: int, timeout: float) -> socket.socket:

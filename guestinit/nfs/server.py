@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import NFS_PORT, Finding, Identity, Offer, Question, Verdict, Witness
+from guestinit.model import NFS_PORT, Finding, Identity, Mount, Offer, Question, Verdict, Witness
 from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
 from guestinit.nfs.proof import Cached, Export, is_of_another_mount, judge
 from guestinit.nfs.rpc import (
@@ -45,6 +45,7 @@ class Server:
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
+        self._offers: set[tuple[int, Optional[int]]] = set()  # versions, as seen on it
 
     def answer(
         self,
@@ -62,9 +63,7 @@ class Server:
             with self._speaking(question.mount.version, timeout) as dialect:
                 if question.is_current:
                     return self._watch(dialect, question, remembered, evidence)
-                dialect.ping()  # before the kernel's evidence, which costs a child process
-                if question.mount.mountpoint:  # of the others, the kernel does not tell
-                    dialect.require_minor_version(question.mount.minor_version)
+                self._require_version(dialect, question.mount)
                 return judge(dialect, question.export, evidence(), remembered, cached=cached)
         except NotReadyError as error:
             # A server in its grace period is alive, and no reason to look for another.
@@ -95,6 +94,7 @@ class Server:
             self._connection.close()
         self._connection = None
         self._trusted_from.clear()
+        self._offers.clear()
 
     def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
@@ -115,6 +115,15 @@ class Server:
             raise
         finally:
             dialect.finish()
+
+    def _require_version(self, dialect: Dialect, mount: Mount) -> None:
+        """Before the kernel's evidence, which costs a child process."""
+        minor = mount.minor_version if mount.mountpoint else None  # the kernel hides the others'
+        if (mount.version, minor) not in self._offers:
+            dialect.ping()
+            if minor is not None:
+                dialect.require_minor_version(minor)
+            self._offers.add((mount.version, minor))
 
     def _watch(
         self,

@@ -2,6 +2,7 @@
 
 import os
 import re
+from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Optional
 
@@ -13,9 +14,9 @@ from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
 _GETPORT, _GETADDR, _MNT = 3, 3, 1
-_GETATTR, _LOOKUP, _READDIR = 1, 3, 16
+_GETATTR, _LOOKUP, _READDIR, _COMMIT = 1, 3, 16, 21
 _TCP, _UDP = 6, 17
-_ATTRIBUTES_SIZE = 84
+_FSID_AT, _FILEID_AT, _ATTRIBUTES_SIZE, _TIMES_AND_SIZE = 44, 52, 84, 24
 _TRITON_V1_MOUNTD = 1892
 
 
@@ -46,10 +47,19 @@ class Version3(Dialect):
 
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         reply = self._call(_GETATTR, opaque(handle), user)
-        reply.take(44)  # type to rdev
+        reply.take(_FSID_AT)
         fsid, fileid = reply.u64(), reply.u64()
         accessed, _, changed = (reply.u32() * 10**9 + reply.u32() for _ in range(3))
         return Attributes((fsid, 0), fileid, changed, accessed)
+
+    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+        replies = self.connection.calls(NFS_PROGRAM, 3, _GETATTR, [*map(opaque, handles)])
+        found = {}
+        for handle, reply in zip(handles, replies):
+            if not reply.u32():
+                reply.take(_FILEID_AT)
+                found[handle] = reply.u64()
+        return found
 
     def owner(self, handle: bytes) -> User:
         reply = self._call(_GETATTR, opaque(handle))
@@ -82,6 +92,13 @@ class Version3(Dialect):
 
     def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes:
         return self._call(_LOOKUP, opaque(directory) + opaque(name), user).opaque()
+
+    def write_verifier(self, file: bytes, user: User) -> bytes:
+        """It is another after each restart. Asking only flushes the file's first byte."""
+        reply = self._call(_COMMIT, opaque(file) + u64(0) + u32(1), user)
+        for size in (_TIMES_AND_SIZE, _ATTRIBUTES_SIZE):  # the file before, and after
+            reply.take(size if reply.u32() else 0)
+        return reply.take(8)
 
     def _call(self, procedure: int, arguments: bytes, user: User = ROOT_USER) -> Reader:
         reply = self.connection.call(NFS_PROGRAM, 3, procedure, arguments, user)

@@ -5,6 +5,7 @@ import grp
 import os
 import posixpath
 import pwd
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Callable, Optional
 
@@ -14,6 +15,7 @@ from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_succ
 from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
+_COMPOUND = 1
 _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 9, 10, 15, 22, 24
 _READDIR, _READLINK = 26, 27
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
@@ -29,6 +31,35 @@ def _id_of(principal: bytes, look_up: Callable[[str], int]) -> int:
     with suppress(KeyError, ValueError):
         return (int(name) if name.isdecimal() else look_up(name)) & 0xFFFFFFFF
     return 0
+
+
+def _request(minor: int, *operations: bytes) -> bytes:
+    return u32(0, minor, len(operations)) + b"".join(operations)  # with an empty tag
+
+
+def _last_result(reply: Reader, operations: int) -> Reader:
+    status = reply.u32()
+    if status == _MINOR_VERS_MISMATCH:
+        raise UnavailableError("it offers neither NFS 4.0 nor 4.1")
+    require_success(status)
+    reply.opaque(), reply.u32()  # the tag and the number of results
+    for _ in range(operations):
+        operation = reply.u32()
+        require_success(reply.u32())
+        if operation == _SEQUENCE:
+            reply.take(36)
+    return reply
+
+
+def _asking_for(wanted: int) -> bytes:
+    return u32(_GETATTR, 2, wanted & 0xFFFFFFFF, wanted >> 32)
+
+
+def _values(reply: Reader, wanted: int) -> Reader:
+    words = Reader(reply.take(4 * (count := reply.u32())))
+    if sum(words.u32() << 32 * index for index in range(count)) != wanted:
+        raise RefusedError("it does not report a file's id, owner or times")
+    return Reader(reply.opaque())
 
 
 class Version4(Dialect):
@@ -53,6 +84,17 @@ class Version4(Dialect):
         fsid, fileid = (values.u64(), values.u64()), values.u64()
         accessed, changed = [values.u64() * 10**9 + values.u32() for _ in stamps] or (0, 0)
         return Attributes(fsid, fileid, changed, accessed)
+
+    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+        if self._session:  # which has one slot
+            return {}
+        put, ask, found = u32(_PUTFH), _asking_for(1 << _FILEID), {}
+        requests = [_request(0, put + opaque(handle), ask) for handle in handles]
+        replies = self.connection.calls(NFS_PROGRAM, 4, _COMPOUND, requests)
+        for handle, reply in zip(handles, replies):
+            with suppress(GuestinitError):
+                found[handle] = _values(_last_result(reply, 2), 1 << _FILEID).u64()
+        return found
 
     def owner(self, handle: bytes) -> User:
         values = self._getattr(handle, ROOT_USER, _OWNER, _GROUP)
@@ -97,11 +139,7 @@ class Version4(Dialect):
 
     def _getattr(self, handle: bytes, user: User, *attributes: int) -> Reader:
         wanted = sum(1 << attribute for attribute in attributes)
-        reply = self._on(handle, user, u32(_GETATTR, 2, wanted & 0xFFFFFFFF, wanted >> 32))
-        words = Reader(reply.take(4 * (count := reply.u32())))
-        if sum(words.u32() << 32 * index for index in range(count)) != wanted:
-            raise RefusedError("it does not report a file's id, owner or times")
-        return Reader(reply.opaque())
+        return _values(self._on(handle, user, _asking_for(wanted)), wanted)
 
     def _on(self, handle: bytes, user: User, *operations: bytes) -> Reader:
         return self._compound(u32(_PUTFH) + opaque(handle), *operations, user=user)
@@ -127,16 +165,5 @@ class Version4(Dialect):
 
     def _send(self, minor: int, *operations: bytes, user: User = ROOT_USER) -> Reader:
         """Returns a reader that stands at the last operation's result."""
-        request = opaque(b"") + u32(minor, len(operations)) + b"".join(operations)
-        reply = self.connection.call(NFS_PROGRAM, 4, 1, request, user)
-        status = reply.u32()
-        if status == _MINOR_VERS_MISMATCH:
-            raise UnavailableError("it offers neither NFS 4.0 nor 4.1")
-        require_success(status)
-        reply.opaque(), reply.u32()  # the tag and the number of results
-        for _ in operations:
-            operation = reply.u32()
-            require_success(reply.u32())
-            if operation == _SEQUENCE:
-                reply.take(36)
-        return reply
+        reply = self.connection.call(NFS_PROGRAM, 4, _COMPOUND, _request(minor, *operations), user)
+        return _last_result(reply, len(operations))

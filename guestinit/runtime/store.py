@@ -16,10 +16,10 @@ T = TypeVar("T")
 WRONG_SHAPE = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
 
-def read_text(path: Path) -> str:
+def read_text(path: Union[str, Path]) -> str:
     """A file of the system's, which counts as empty if it cannot be read."""
-    with contextlib.suppress(OSError):
-        return path.read_text("utf-8-sig", errors="replace").strip()
+    with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
+        return file.read().strip()
     return ""
 
 

@@ -50,7 +50,9 @@ def _addresses(action: Action) -> set[str]:
 def _clash(one: Action, other: Action) -> bool:
     """A move takes every transport at an address, so nothing else may be making one there."""
     kinds = {one.kind, other.kind}
-    return "move" in kinds and "start" not in kinds and bool(_addresses(one) & _addresses(other))
+    if "move" not in kinds or "start" in kinds:
+        return False
+    return one.address == other.address or bool(_addresses(one) & _addresses(other))
 
 
 class Dispatcher:

@@ -114,4 +114,4 @@ def test_a_files_path_on_the_server_allows_for_bind_mounts(target, path):
         "30 1 0:50 / /mnt/data rw - nfs4 192.0.2.1:/data rw\n"
         "31 1 0:50 / /view rw - nfs4 192.0.2.1:/data/in rw\n"
     )
-    assert evidence._on_server(target, "0:50", table) == path
+    assert evidence._on_server(target, table) == path

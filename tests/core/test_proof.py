@@ -9,7 +9,9 @@ import pytest
 from guestinit.model import Identity, Mount, Question, Witness
 from guestinit.nfs.dialect import NotReadyError
 from guestinit.nfs.proof import Export, has_random_id, judge
+from guestinit.nfs.rpc import Connection
 from guestinit.nfs.server import Server
+from guestinit.nfs.v3 import Version3
 from guestinit.runtime.jobs import submit
 from tests.standins import nfs
 from tests.standins.disk import BY_NUMBER, PATH, Disk
@@ -29,6 +31,17 @@ def test_an_open_file_proves_it_whatever_the_fsid():
     ours.fsid = (8, 0)
     ours.touch("")
     assert (verdict(ours, kernel), verdict(twin, kernel)) == ("same", "different")
+
+
+@pytest.mark.parametrize("lacking", [0, 63, 64, 199])
+def test_a_copy_that_lacks_one_of_many_open_files_is_another(lacking):
+    names, ours = [f"in{number}/open" for number in range(200)], Disk()
+    ours.make(*(name.partition("/")[0] for name in names))
+    before = copy.deepcopy(ours.files)
+    kernel, lagging = ours.make(*names).kernel(*names), copy.deepcopy(ours)
+    del lagging.files[names[lacking]]
+    lagging.files[f"in{lacking}"] = before[f"in{lacking}"]
+    assert (verdict(ours, kernel), verdict(lagging, kernel)) == ("same", "different")
 
 
 def test_a_noted_file_proves_it_whatever_the_fsid():
@@ -208,6 +221,12 @@ def test_sdc_nfs_is_the_same_after_a_reboot_and_a_rename_over_every_noted_file(t
         (triton1.folder / "new").touch()
         triton1.files.move(triton1.folder / "new", triton1.folder / name)
     assert triton1.ask(triton1.notes, current).verdict.value == "same"
+
+
+def test_files_that_are_asked_for_together_each_get_their_own_answer(triton1):
+    known = {witness.handle: witness.fileid for witness in triton1.notes.witnesses}
+    with closing(Connection("127.0.0.1", triton1.port, 5)) as connection:
+        assert Version3(connection).fileids([b"unknown", *known]) == known
 
 
 def test_another_sdc_nfs_on_the_very_same_files_is_not(triton1):

@@ -31,6 +31,9 @@ class Scripted:
     def call(self, *_):
         return Reader(next(self.script, b""))
 
+    def calls(self, _program, _version, _procedure, arguments):
+        return [self.call() for _ in arguments]
+
 
 @given(replies)
 def test_any_reply_header_is_read_or_refused(record):
@@ -45,6 +48,7 @@ def test_any_results_are_read_or_refused(dialect, script):
         lambda d: d.names(b""),
         lambda d: d.lookup(b"", b""),
         lambda d: d.owner(b""),
+        lambda d: d.fileids([b"one", b"two"]),
     ):
         with suppress(GuestinitError):
             assert ask(dialect(Scripted(script))) is not None
@@ -76,6 +80,16 @@ def test_a_server_that_denies_our_credentials_is_left_for_the_kernel_to_try(why)
     with peer(deny) as port, closing(Server("127.0.0.1", port)) as server:
         finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
     assert (finding.verdict, finding.offer) == (Verdict.UNPROVEN, Offer(4, is_checked=False))
+
+
+def test_replies_may_come_in_any_order():
+    def backwards(client, first):
+        for number in (2, 0, 1):
+            xid = int.from_bytes(first, "big") + number
+            client.sendall(u32(1 << 31 | 28, xid, 1, 0, 0, 0, 0, number))
+
+    with peer(backwards) as port, closing(rpc.Connection("127.0.0.1", port, 5)) as connection:
+        assert [reply.u32() for reply in connection.calls(1, 1, 1, [b""] * 3)] == [0, 1, 2]
 
 
 def drip(client, _):

@@ -1,8 +1,10 @@
 """One volume in memory, answering what the proof asks of a server."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 
+from guestinit.errors import GuestinitError
 from guestinit.model import ROOT_USER, Identity, Offer, Witness
 from guestinit.nfs.dialect import Attributes, DeniedError, Dialect, GoneError
 from guestinit.nfs.proof import Export
@@ -70,6 +72,13 @@ class Disk(Dialect):
             raise AssertionError("that recalls a delegation")
         file = self.files[path]
         return Attributes(self.fsid, file.fileid, *([file.changed, file.accessed] if times else []))
+
+    def fileids(self, handles):
+        found = {}
+        for handle in handles:
+            with suppress(GuestinitError):
+                found[handle] = self.attributes(handle).fileid
+        return found
 
     def owner(self, handle):
         return self.files[self._find(handle, ROOT_USER)].owner
