@@ -128,7 +128,7 @@ class Kvm(Brand):
         return bool(self._mover.locking.held([mount]))
 
     def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
-        return self._mover.locking.reclaim(mount, root)
+        return self._mover.locking.reclaim(mount, root, self.evidence)
 
     def free_locks(self, mount: Mount) -> None:
         table = self.observe()

@@ -8,7 +8,7 @@ only on hearing that the guest has restarted, and then frees all the guest's loc
 import math
 import threading
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import cache, partial
 from pathlib import Path
@@ -17,11 +17,11 @@ from typing import NamedTuple
 from guestinit.errors import GuestinitError, LockedError
 from guestinit.linux import evidence, hold, holders, nfsfs
 from guestinit.linux.nfsfs import Lock
-from guestinit.model import Mount, Move, listed
+from guestinit.model import Identity, Mount, Move, listed
 from guestinit.nfs import locks
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.locks import Service
-from guestinit.nfs.rpc import Connection, SilentError
+from guestinit.nfs.rpc import Connection, RefusedError, SilentError
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime import child, routes
 from guestinit.runtime.store import Store, read_text
@@ -29,6 +29,8 @@ from guestinit.runtime.store import Store, read_text
 _FILE = "locks.json"
 _SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
 _LONGEST_GRACE = 100
+
+_Evidence = Callable[[Sequence[Mount]], Mapping[Mount, Identity]]
 
 
 class _Ends(NamedTuple):
@@ -39,13 +41,14 @@ class _Ends(NamedTuple):
 class _Stored(NamedTuple):
     filed: dict[str, frozenset[_Ends]]  # by a mount's first address: where it may have locks
     fresh: dict[str, float]  # by server address: when locks may last have been reclaimed there
+    verifiers: Mapping[str, bytes] = {}  # by first address: the server's, when they last were
 
 
 class Locking:
     def __init__(self, root: Path, store: Store) -> None:
         self._root = root
         self._store = store
-        self._filed, self._fresh = store.read(_FILE, _Stored) or _Stored({}, {})
+        self._filed, self._fresh, self._verifiers = store.read(_FILE, _Stored) or _Stored({}, {})
         self._noting, self._clearing = threading.RLock(), threading.Lock()
         self._seen: tuple[float, set[Lock]] = -math.inf, set()
 
@@ -71,6 +74,7 @@ class Locking:
         clients = {mount.first_address: mount for mount in mounts}
         with self._noting:
             self._filed = {first: at for first, at in self._filed.items() if first in clients}
+            self._verifiers = {first: v for first, v in self._verifiers.items() if first in clients}
             for first, mount in clients.items():
                 filed, now = self._filed_under(mount), _ends(mount.address)
                 if not now.guest:  # no route, so there is no telling
@@ -116,22 +120,30 @@ class Locking:
         for ends in lost:  # another guest may have that address now, and locks of its own
             raise GuestinitError(f"they were taken from {ends.guest}, which this guest has lost")
 
-    def reclaim(self, mount: Mount, root: bytes) -> bool:
+    def reclaim(self, mount: Mount, root: bytes, known: _Evidence) -> bool:
         """A server that has restarted tells our statd, which knows only its first address and
         ignores the news. True if it is in its grace period, and the kernel has been told."""
         if not self.held(_locking([mount])):
             return False
-        if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
-            self._announce_restart_of(mount)
-            # A second move may fall in the same grace period, and strand what was just reclaimed.
-            self._freshen(mount.address)
-            recent = {ends for ends in self._filed_under(mount) if ends.server in self._fresh}
-            self._note(mount, {*recent, _ends(mount.address)})
-        return is_restarted
+        if not locks.is_in_grace(locks.lock_manager(mount.address), root):
+            return False
+        # A second move may fall in the same grace period, and strand what was just reclaimed.
+        self._freshen(mount.address)
+        filed = {ends for ends in self._filed_under(mount) if ends.server in self._fresh}
+        filed.add(_ends(mount.address))
+        verifier = _write_verifier(mount, known)
+        # Asking again would then be refused, and the kernel never reclaims such a lock again.
+        if len(filed) > 1 and verifier and verifier == self._verifiers.get(mount.first_address):
+            return False
+        self._announce_restart_of(mount)
+        with self._noting:
+            self._verifiers = {**self._verifiers, mount.first_address: verifier}
+        self._note(mount, filed)
+        return True
 
     def save(self) -> None:
         with self._noting:
-            self._store.write(_FILE, _Stored(self._filed, self._fresh))
+            self._store.write(_FILE, _Stored(self._filed, self._fresh, self._verifiers))
 
     @contextmanager
     def _cleared(self, chosen: Sequence[Mount], mounts: Sequence[Mount]) -> Iterator[None]:
@@ -244,6 +256,17 @@ def _is_lost(ends: _Ends) -> bool:
 
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:
     return [mount for mount in mounts if mount.version == 3 and not mount.local_locks]
+
+
+def _write_verifier(mount: Mount, known: _Evidence) -> bytes:
+    """Empty if the server gives it for none of the files that are open."""
+    with suppress(GuestinitError, KeyError):
+        files = known([mount])[mount].witnesses[:4]
+        with closing(Connection(mount.address, mount.port, _TIMEOUT)) as connection:
+            for file in files:
+                with suppress(RefusedError):
+                    return Version3(connection).write_verifier(file.handle, file.owner)
+    return b""
 
 
 def _is_another_server(other: Mount, mount: Mount, manager: Service, statd: Service) -> bool:

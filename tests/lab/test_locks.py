@@ -69,10 +69,33 @@ def test_a_second_move_in_one_grace_period_strands_a_version_3_lock_and_says_so(
     scenario.announce(volume, volume.server.address)
     lab.wait_until(lambda: volume.export.locks("records"), "the lock to be reclaimed")
 
+    scenario.arrived(volume, scenario.move(volume, subnet="other"))
+    lab.daemon.refresh()
+    lab.wait_for("data", stranded_locks=True)
+    scenario.verify()
+
+
+@pytest.mark.parametrize("flavour", ["default", pytest.param("ganesha", marks=pytest.mark.slow)])
+def test_a_lock_that_a_move_in_the_grace_period_strands_outlasts_the_next_restart(
+    lab, scenario, flavour
+):
+    volume = scenario.add(options="vers=3", export=lab.server(flavour).export(), named=True)
+    scenario.start()
+    volume.server.grace = 25
+    volume.server.restart(move=True)
+    scenario.announce(volume, volume.server.address)
+    lab.wait_until(lambda: "has restarted" in lab.daemon.log() and volume.export.locks("records"))
+
     address = scenario.move(volume, subnet="other")
-    lab.wait_until(lambda: f"{address} has restarted" in lab.daemon.log())
     scenario.arrived(volume, address)
     lab.wait_for("data", stranded_locks=True)
+    lab.daemon.refresh()
+    assert f"{address} has restarted" not in lab.daemon.log()
+
+    volume.server.grace = GRACE
+    volume.server.restart()
+    lab.wait_until(lambda: volume.export.locks("records"), "the lock to be reclaimed again")
+    scenario.arrived(volume, address)
     scenario.verify()
 
 
