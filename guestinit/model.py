@@ -13,6 +13,8 @@ PORTMAPPER_PORT = 111
 PROBE_PORTS = range(640, 664)
 KERNEL_PORTS = range(665, 1024)
 
+OVERDUE = 0.22  # seconds: TCP sends a packet again after 0.2, and no host delays an ACK for longer
+
 # Origins of a volume's address, weakest first.
 PLATFORM_KEYS = ("docker:nfsvolumes", "sdc:volumes")
 OWNER_KEY = "guestinit:volumes"

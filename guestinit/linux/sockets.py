@@ -2,10 +2,12 @@
 
 import contextlib
 import errno
+import math
 import os
 import socket
 import struct
 from collections.abc import Container, Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
@@ -16,12 +18,16 @@ _LIST, _DESTROY = 20, 21
 _ACK, _DUMP, _ERROR, _DONE = 0x5, 0x301, 2, 3
 _HEADER = struct.Struct("=IHH8x")
 _ID_SIZE, _SYN_SENT = 48, 2
+_INFO, _ATTRIBUTES_AT = 2, 72
+_TCP_INFO = struct.Struct("=24xI16xI8xI8xI")  # unacked, last_data_sent, last_ack_recv and rtt
+_SENDING_STATES = 1 << 1 | 1 << _SYN_SENT  # and ESTABLISHED
 _OPEN_STATES = 0xFFF & ~(1 << 6 | 1 << 7 | 1 << 10)  # not TIME_WAIT, CLOSE or LISTEN
 
 Server = tuple[str, int]  # an address, and its NFS port
 
 
-class Connection(NamedTuple):
+@dataclass(frozen=True)
+class Connection:
     source: str
     source_port: int
     destination: str
@@ -29,6 +35,13 @@ class Connection(NamedTuple):
     family: int
     socket_id: bytes  # holds the kernel's cookie, so a later socket on these ports is safe
     is_connecting: bool = False
+    retries_in: float = field(default=0, compare=False)  # seconds; no part of which one it is
+
+
+class Timing(NamedTuple):
+    since_sent: float  # seconds
+    since_heard: float
+    round_trip: float
 
 
 def connections() -> list[Connection]:
@@ -44,18 +57,42 @@ def destroy(connection: Connection) -> None:
     list(_exchange(_DESTROY, _ACK, connection.family, connection.socket_id))
 
 
+def awaiting_acknowledgement(family: int, port: int) -> Iterator[tuple[Connection, Timing]]:
+    """The connections to this port with a packet, even the first, not acknowledged yet."""
+    to_port = struct.pack(">HH", 0, port).ljust(_ID_SIZE, b"\0")
+    for message in _exchange(_LIST, _DUMP, family, to_port, _SENDING_STATES, 1 << _INFO - 1):
+        segments, sent, heard, rtt = _TCP_INFO.unpack_from(_attribute(message, _INFO))
+        if message[1] == _SYN_SENT:  # TCP keeps no times for it yet
+            yield _parse(message), Timing(0, math.inf, 0)
+        elif segments:
+            yield _parse(message), Timing(sent / 1e3, heard / 1e3, rtt / 1e6)
+
+
+def _attribute(message: bytes, wanted: int) -> bytes:
+    """Zeros, if it is not there."""
+    at = _ATTRIBUTES_AT
+    while at < len(message):
+        length, kind = struct.unpack_from("=HH", message, at)
+        if kind == wanted:
+            return message[at + 4 : at + length]
+        at += length + -length % 4
+    return bytes(_TCP_INFO.size)
+
+
 def _parse(message: bytes) -> Connection:
     family, socket_id = message[0], message[4 : 4 + _ID_SIZE]
     source_port, port = struct.unpack_from(">HH", socket_id)
     size = 4 if family == socket.AF_INET else 16
     source, destination = (socket.inet_ntop(family, socket_id[at : at + size]) for at in (4, 20))
-    return Connection(
-        source, source_port, destination, port, family, socket_id, message[1] == _SYN_SENT
-    )
+    (timer,) = struct.unpack_from("=I", message, 4 + _ID_SIZE)
+    ends = source, source_port, destination, port
+    return Connection(*ends, family, socket_id, message[1] == _SYN_SENT, timer / 1e3)
 
 
-def _exchange(kind: int, flags: int, family: int, socket_id: bytes) -> Iterator[bytes]:
-    body = struct.pack("=BBxxI", family, socket.IPPROTO_TCP, _OPEN_STATES) + socket_id
+def _exchange(
+    kind: int, flags: int, family: int, socket_id: bytes, states: int = _OPEN_STATES, extra: int = 0
+) -> Iterator[bytes]:
+    body = struct.pack("=BBBxI", family, socket.IPPROTO_TCP, extra, states) + socket_id
     with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as sock:
         sock.settimeout(5)
         sock.send(_HEADER.pack(_HEADER.size + len(body), kind, flags) + body)
@@ -87,6 +124,10 @@ def nfs_connections(servers: Iterable[Server]) -> list[Connection]:
             or each.source_port in KERNEL_PORTS
         )
     ]
+
+
+def established(servers: Iterable[Server]) -> list[Connection]:
+    return [each for each in nfs_connections(servers) if not each.is_connecting]
 
 
 def drop_nfs(servers: Iterable[Server]) -> None:

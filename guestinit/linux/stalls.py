@@ -1,12 +1,16 @@
-"""Notices a request that waits from one look at the kernel's RPC counters to the next."""
+"""Notices a request of the kernel's that waits: for its reply, or even for an acknowledgement."""
 
 import os
 import re
-from collections.abc import Container, Iterator
+import time
+from collections.abc import Container, Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, Optional
+from typing import BinaryIO, NamedTuple, Optional
 
-from guestinit.linux import mountinfo
+from guestinit.linux import mountinfo, sockets
+from guestinit.model import OVERDUE, PROBE_PORTS, Mount
+from guestinit.runtime import routes
 
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
@@ -17,6 +21,13 @@ _REPORTED_AFTER = (1, 4, 12)  # looks
 _QUIET_AFTER, _IDLE_AFTER, _ASLEEP_AFTER = 4, 20, 40
 
 Counters = dict[bytes, list[tuple[int, int]]]
+
+
+class _Wait(NamedTuple):
+    """For an acknowledgement."""
+
+    began: float
+    left: float = 0  # seconds until it is overdue
 
 
 def parse_counters(mountstats: BinaryIO) -> Counters:
@@ -51,6 +62,17 @@ def _head(path: str) -> bytes:
         return b""
 
 
+def _awaiting(mounts: Sequence[Mount]) -> Iterator[tuple[sockets.Connection, sockets.Timing]]:
+    with suppress(OSError):  # a kernel without sock_diag
+        for family, port in {(routes.family(mount.address), mount.port) for mount in mounts}:
+            found = sockets.awaiting_acknowledgement(family, port)
+            yield from (each for each in found if each[0].source_port not in PROBE_PORTS)
+
+
+def _overdue(waits: Mapping[sockets.Connection, _Wait]) -> set[str]:
+    return {connection.destination for connection, wait in waits.items() if wait.left <= 0}
+
+
 class Stalls:
     def __init__(self, proc: Path) -> None:
         self._mountstats = proc / "self/mountstats"
@@ -59,12 +81,15 @@ class Stalls:
         self._quiet_looks = 0
         self._before: Counters = {}
         self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
+        self._waits: dict[sockets.Connection, _Wait] = {}
 
     def interval(self) -> float:
         """Seconds until the next look. Waking up is most of what an idle daemon costs."""
         if self._quiet_looks > _ASLEEP_AFTER:
             return 2
-        return 1 if self._quiet_looks > _IDLE_AFTER else 0.25
+        if self._quiet_looks > _IDLE_AFTER:
+            return 1
+        return min([0.25, *(wait.left for wait in self._waits.values() if wait.left > 0)])
 
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
@@ -91,6 +116,24 @@ class Stalls:
             due = list(counters)
         self._before = counters
         return set(map(_path, due))
+
+    def unheard(self, mounts: Sequence[Mount]) -> set[str]:
+        """After a look: the servers whose hosts have just failed to acknowledge a mount's call.
+        One that is only slow acknowledges it."""
+        now, before, self._waits = time.monotonic(), self._waits, {}
+        is_at_rest = self._quiet_looks and all(wait.left <= 0 for wait in before.values())
+        for connection, timing in () if is_at_rest else _awaiting(mounts):
+            # TCP tells when it last sent, and that may have been the same packet again.
+            began = min(before.get(connection, _Wait(now)).began, now - timing.since_sent)
+            began = max(began, now - timing.since_heard)
+            self._waits[connection] = _Wait(began, began + OVERDUE + 2 * timing.round_trip - now)
+        new = _overdue(self._waits) - _overdue(before)
+        # The socket of a mount that is redirected shows its first address.
+        return {m.address for m in mounts if m.address in new or m.first_address in new}
+
+    def expect_a_connection(self) -> None:
+        """No counter would show one that is being made for an old call. Any thread may tell."""
+        self._at_rest = None
 
     def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
         """Those of these mounts' transports, which they may share. Any thread may ask."""

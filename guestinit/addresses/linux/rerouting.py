@@ -3,6 +3,7 @@
 import ipaddress
 import socket
 from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Optional
 
@@ -93,7 +94,7 @@ def nfs_connections(sources: Collection[IP], servers: Collection[IP]) -> list[so
 def _can_destroy(like: sockets.Connection) -> bool:
     """Asks the kernel to destroy a socket that cannot exist."""
     try:
-        sockets.destroy(like._replace(socket_id=bytes(len(like.socket_id))))
+        sockets.destroy(replace(like, socket_id=bytes(len(like.socket_id))))
     except OSError:
         return False
     return True
