@@ -2,7 +2,7 @@
 
 import shutil
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
 _REDIRECTED = "redirected from "
+_SLEEP_AFTER_ABORT = 3  # seconds, a constant in the kernel
 
 
 class Mover:
@@ -74,7 +75,7 @@ class Mover:
             if repointed:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
             if redirected:
-                self.redirects.point(redirected)
+                self.redirects.point(redirected, self._hurry)
         confirm.await_io(moves)
         self.repointer.confirm(repointed)
         if redirected:
@@ -83,7 +84,11 @@ class Mover:
             jobs.submit(partial(self._recover_replies, move))
 
     def reconnect(self, mount: Mount) -> None:
-        sockets.drop_nfs([(_redirected_from(mount) or mount.address, mount.port)])
+        servers = {(_redirected_from(mount) or mount.address, mount.port)}
+        old = sockets.established(servers)
+        self._hurry(servers)
+        sockets.drop(old)
+        self._stalls.expect_a_connection()  # which a last reset of the old one may have fenced
 
     def prepare(self, mounts: Sequence[Mount]) -> None:
         for mount in filter(_redirected_from, mounts):
@@ -100,6 +105,18 @@ class Mover:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
+
+    def _hurry(self, servers: set[sockets.Server]) -> None:
+        """Cuts TCP's backoff short for the connections that are being made. Destroying one makes
+        its callers sleep, so that is the last resort."""
+        waiting = [each for each in sockets.nfs_connections(servers) if each.is_connecting]
+        if self.repointer.is_supported():
+            if addresses := {each.destination for each in waiting if ":" not in each.destination}:
+                task, switches = f"reconnecting to {min(addresses)}", self._root / sunrpc.SWITCHES
+                with suppress(GuestinitError, OSError):  # the kernel will try again by itself
+                    addresses -= child.call(task, 1, sunrpc.restart_connecting, switches, addresses)
+            waiting = [each for each in waiting if each.destination not in addresses]
+        sockets.drop(each for each in waiting if each.retries_in > _SLEEP_AFTER_ABORT)
 
     def _divide(self, moves: Sequence[Move]) -> tuple[dict[str, Move], list[Move]]:
         """The redirects by original address, and the repoints."""

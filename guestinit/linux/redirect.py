@@ -6,7 +6,7 @@ The table is its own record: each rule's comment says what it is for.
 import re
 import shutil
 import threading
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
@@ -41,7 +41,7 @@ def parse(listing: str) -> dict[str, Rule]:
 def render(family: str, rules: Mapping[str, Rule]) -> str:
     """A script that replaces one family's table in a single transaction."""
     table = f"table {family} {_TABLE}"
-    translate, masquerade = [], []
+    translate, masquerade, untranslated, strays = [], [], [], []
     for original, rule in sorted(rules.items()):
         if nft.family(original) != family:
             continue
@@ -49,11 +49,13 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         record = f"{original} to {rule.target} ports {ports}{' unconfirmed' * rule.unconfirmed}"
         action = f'dnat to {rule.target} comment "{record}"'
         # The lock manager's port changes when its server restarts, so it is known by its source.
-        for traffic in (
-            f"dport {{ {ports},{PORTMAPPER_PORT} }}",
-            f"sport {nft.span(KERNEL_PORTS)}",
-        ):
+        theirs, ours = f"{{ {ports},{PORTMAPPER_PORT} }}", nft.span(KERNEL_PORTS)
+        for traffic in (f"dport {theirs}", f"sport {ours}"):
             translate.append(f"{family} daddr {original} tcp {traffic} {action}")
+            if rule.target != original:
+                untranslated.append(f"{family} daddr {original} tcp {traffic} drop")
+        for traffic in (f"sport {theirs}", f"dport {ours}"):
+            strays.append(f"{family} saddr {original} tcp {traffic} reject with tcp reset")
         # The source address was chosen for the route to the old one.
         masquerade.append(
             f"ct status dnat ct original {family} daddr {original} "
@@ -71,6 +73,24 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
             "chain postrouting {",
             "type nat hook postrouting priority 99;",
             *masquerade,
+            "}",
+            # A connection that meets an earlier one's record would go on to the old address.
+            "chain untranslated {",
+            "type filter hook output priority 0;",
+            "tcp flags & (syn | ack) != syn return",
+            f"tcp sport {nft.span(PROBE_PORTS)} return",
+            "ct status dnat return",
+            "ct state untracked return",  # it can never be translated
+            *untranslated,
+            "}",
+            # The old address may have missed a connection's end, and go on sending. Tracked, that
+            # would take the ports that the kernel needs to come back.
+            "chain strays {",
+            "type filter hook input priority 0;",
+            "ct state != new return",
+            "tcp flags & syn == syn return",
+            f"tcp dport {nft.span(PROBE_PORTS)} return",
+            *strays,
             "}",
             "}",
         ]
@@ -96,39 +116,40 @@ class Redirects:
                 return self._rules  # good enough to look at, though not to write back
 
     def prepare(self, original: str, port: int) -> None:
-        """Has the kernel load the modules that a move would wait for. It changes nothing."""
+        """Has the kernel load the modules that a move would wait for. It adds no rule."""
         if (family := nft.family(original)) not in self._prepared:
             self._prepared.add(family)
             script = render(family, {original: Rule(original, frozenset([port]))})
             child.run(["nft", "--check", script], _TIMEOUT, "nft --check")
 
-    def point(self, moves: Mapping[str, Move]) -> None:
-        """Redirects new connections from these original addresses, and ends the old ones."""
+    def point(
+        self, moves: Mapping[str, Move], hurry: Callable[[set[sockets.Server]], None]
+    ) -> None:
+        """Redirects new connections from these original addresses, and ends the old ones. One that
+        has just been made is left alone: calls are under way on it."""
         new = {
             original: Rule(move.address, frozenset(m.port for m in move.mounts), unconfirmed=True)
             for original, move in moves.items()
         }
         servers = {(original, port) for original, rule in new.items() for port in rule.ports}
-        old = [each for each in sockets.nfs_connections(servers) if not each.is_connecting]
+        old = sockets.nfs_connections(servers)
+        ends = servers | {(each.destination, each.port) for each in old}
         with self._lock:
             before = self._read()
+            # Before version 4.1 the kernel reconnects from the same port, and would be held back.
+            for original, port in (end for end in ends if end[0] not in before):
+                if not all(mount.minor_version for mount in moves[original].mounts):
+                    _forget(original, port, original)
             self._write({**before, **new})
-
-        def hurry() -> None:
-            """A connection that has just been made is left alone: calls are under way on it."""
-            sockets.drop(each for each in sockets.nfs_connections(servers) if each.is_connecting)
-
-        hurry()
-        sockets.drop(old)
-        # The kernel may reconnect from the same port, and would meet the old translation.
-        for original, port in servers | {(each.destination, each.port) for each in old}:
+        hurry(servers)
+        sockets.drop(each for each in old if not each.is_connecting)
+        # They were still in use a moment ago, so they may have been tracked again.
+        for original, port in ends:
             earlier, target = before.get(original), new[original].target
             former = earlier.target if earlier and earlier.target != target else original
-            flow = ["-f", "ipv6" if ":" in original else "ipv4", "-p", "tcp", "--dport", str(port)]
             if former != target:
-                flow += ["--orig-dst", original, "--reply-src", former]
-                child.run(["conntrack", "-D", *flow], _TIMEOUT)
-        hurry()
+                _forget(original, port, former)
+        hurry(servers)
 
     def confirm(self, originals: Collection[str]) -> None:
         """Notes that I/O has got through. A rule that points home has then done its job."""
@@ -165,6 +186,16 @@ class Redirects:
         if self.subscription:
             self.subscription.has_news()
         self._rules = dict(rules)
+
+
+def _forget(original: str, port: int, former: str) -> None:
+    """Deletes the conntrack entries that lead from `original` to `former`."""
+    flows = [f"--orig-dst {original} --dport {port} --reply-src {former}"]
+    # Tracking that begins under a connection takes whoever speaks first for its client.
+    flows += [f"--orig-src {original} --sport {port}"] * (former == original)
+    family = "ipv6" if ":" in original else "ipv4"
+    for flow in flows:
+        child.run(["conntrack", "-D", "-f", family, "-p", "tcp", *flow.split()], _TIMEOUT)
 
 
 def _list(what: str) -> str:

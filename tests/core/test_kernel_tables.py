@@ -188,3 +188,16 @@ def test_the_counters_of_many_mounts_are_all_read():
     many = b"".join(mountstats(n, n).replace(b"/mnt/a", b"/mnt/%d" % n) for n in range(2000))
     found = stalls.parse_counters(BytesIO(many))
     assert found == {b"/mnt/%d\\040b" % n: [(n, n)] for n in range(2000)}
+
+
+def test_only_a_transport_that_is_connecting_to_that_server_is_restarted(tmp_path, monkeypatch):
+    states = [(A, "CONNECTING BOUND"), (A, "CONNECTED BOUND"), (B, "CONNECTING BOUND")]
+    states += [(A, "LOCKED CONNECTED BOUND"), ("192.0.2.77", "LOCKED CONNECTING BOUND")]
+    for number, (address, state) in enumerate(states):
+        (folder := tmp_path / f"switch-{number}/xprt-{number}-tcp").mkdir(parents=True)
+        (folder / "dstaddr").write_text(f"{address}\n")
+        (folder / "xprt_state").write_text(f"state= {state}\n")
+    written = []
+    monkeypatch.setattr(sunrpc, "_rewrite", lambda path, to: written.append((path.name, to)))
+    assert sunrpc.restart_connecting(tmp_path, {A, "192.0.2.77"}) == {"192.0.2.77"}
+    assert written == [("xprt-0-tcp", A)]

@@ -32,7 +32,7 @@ def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(m
     assert redirects.rules() == RULES
     works = False
     with pytest.raises(GuestinitError, match="unknown"):
-        redirects.point({"192.0.2.3": Move((), "192.0.2.4")})
+        redirects.point({"192.0.2.3": Move((), "192.0.2.4")}, hurry=list)
     assert (redirects.rules(), written) == (RULES, [])
 
 

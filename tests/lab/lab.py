@@ -134,6 +134,8 @@ class Lab(Guest):
             "guestinit's journal": self.daemon.log(),
             "guestinit's status": json.dumps(self.daemon.published()),
             "NFS mounts": self.run("grep ' nfs4\\? ' /proc/mounts", check=False).stdout,
+            "connections": self.run("ss -tanoi; conntrack -L -p tcp", check=False).stdout,
+            "firewall": self.run("nft list ruleset", check=False).stdout,
             "dmesg": self.run("dmesg | tail -n 25").stdout,
             "processes that wait for NFS": self.run(WAITING, check=False).stdout,
         }

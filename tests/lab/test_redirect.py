@@ -8,6 +8,10 @@ ADMINISTRATORS = (
     "table inet admin { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
 )
 
+STATEFUL = (
+    "table inet admin { chain input { type filter hook input priority 0; ct state new accept; }; }"
+)
+
 
 def tables(lab):
     """Other than the fences', which is there for as long as a volume is mounted."""
@@ -37,6 +41,88 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
         scenario.arrived(volume)
     assert sorted(tables(lab)) == ["table ip guestinit", "table ip6 guestinit"]
     scenario.verify()
+
+
+def kernels_connections(server, address):
+    """As the server sees them."""
+    return server.run(f"ss -Htn state established src [{address}]:2049 and dport ge :665").stdout
+
+
+def track_backwards(lab, address):
+    """Has conntrack begin anew, until the server happens to speak first."""
+    family = f"-f ipv{6 if ':' in address else 4} -p tcp"
+
+    def is_backwards():
+        lab.run(f"conntrack -D {family} --orig-dst {address} --dport 2049", check=False)
+        return lab.run(f"conntrack -L {family} --orig-src {address} --sport 2049").stdout
+
+    lab.wait_until(is_backwards)
+
+
+@pytest.mark.core
+def test_a_connection_that_is_tracked_backwards_leaves_the_old_address(lab, scenario):
+    """Version 3 connects again from the same port, and so meets that record."""
+    lab.configure('strategy = "redirect"')
+    lab.run(["nft", STATEFUL])
+    volumes = {
+        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
+        for subnet in ("main", "ipv6")
+    }
+    scenario.start(writers=False)
+    scenario.write(pause=0)
+    for subnet, volume in volumes.items():
+        old = volume.server.address
+        track_backwards(lab, old)
+        scenario.announce(volume, volume.server.add_address(subnet=subnet))
+        lab.daemon.refresh()
+        scenario.arrived(volume)
+        volume.writer.wait_for_progress()
+        assert not kernels_connections(volume.server, old)
+        volume.server.remove_address(old)
+    scenario.verify()
+
+
+def lose_goodbyes(lab, address):
+    """The server hears calls, but no bare acknowledgement and no reset, so it keeps its end of a
+    connection that has ended, and goes on sending the last reply."""
+    ip, shortest_syn = ("ip6", 80) if ":" in address else ("ip", 60)
+    lab.run(
+        [
+            "nft",
+            "table inet lossy { chain leaving { type filter hook postrouting priority 200; "
+            f"{ip} daddr {address} tcp sport 665-1023 tcp dport 2049 "
+            f"meta length < {shortest_syn} drop; }}; }}",
+        ]
+    )
+
+
+@pytest.mark.core
+def test_a_mount_goes_back_to_a_server_that_missed_the_end_of_its_connection(lab, scenario):
+    """Version 3 comes back from the same port, where conntrack may have heard the server first."""
+    lab.configure('strategy = "redirect"')
+    lab.run(["nft", STATEFUL])
+    volumes = {
+        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
+        for subnet in ("main", "ipv6")
+    }
+    scenario.start(writers=False)
+    for subnet, volume in volumes.items():
+        volume.writer = lab.writer(volume.mountpoint, pause=0, lock=False)
+        old, new = volume.server.address, volume.server.add_address(subnet=subnet)
+        lose_goodbyes(lab, old)
+        scenario.announce(volume, new)
+        lab.daemon.refresh()
+        scenario.arrived(volume, new)
+        assert kernels_connections(volume.server, old)
+        lab.run("nft delete table inet lossy")
+
+        scenario.announce(volume, old)
+        lab.daemon.refresh()
+        scenario.arrived(volume, old)
+        lab.wait_until(lambda: tables(lab) == ["table inet admin"], "the redirect to go")
+        volume.server.remove_address(new)
+        volume.writer.wait_for_progress(timeout=20)
+        volume.writer.verify(volume.export)
 
 
 @pytest.mark.slow

@@ -24,8 +24,9 @@ _LULL_WITHIN = 1  # seconds
 
 def transports(switches: Path) -> dict[str, str]:
     """Each TCP transport's folder, with its server's address."""
-    names = (os.path.relpath(each, switches) for each in glob.glob(f"{switches}/*/xprt-*-tcp"))
-    found = {name: read_text(switches / name / "dstaddr").strip("\0\n") for name in names}
+    folders = glob.glob(f"{switches}/*/xprt-*-tcp")
+    names = (folder.removeprefix(f"{switches}/") for folder in folders)
+    found = {name: read_text(f"{switches}/{name}/dstaddr").strip("\0\n") for name in names}
     return {name: address for name, address in found.items() if address}  # any may have gone
 
 
@@ -66,6 +67,22 @@ def repoint(
     sockets.drop_nfs(vacated)
     for write in writes:
         write.result()
+
+
+def restart_connecting(switches: Path, addresses: Container[str]) -> set[str]:
+    """Has the transports that wait for these servers' first answer try again at once. Blocks.
+
+    Returns the addresses of those that it cannot restart. A second caller keeps a transport locked
+    until it has connected, so a write would wait for that, and then break the new connection.
+    """
+    locked = set()
+    for name, address in transports(switches).items():
+        state = read_text(switches / name / "xprt_state") if address in addresses else ""
+        if "CONNECTING" in state and "LOCKED" in state:
+            locked.add(address)
+        elif "CONNECTING" in state:
+            _rewrite(switches / name, address)
+    return locked
 
 
 def _rewrite(transport: Path, address: str) -> None:
