@@ -37,7 +37,7 @@ from guestinit.volumes.users import Users
 from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
-_LOCK_POLL, _LONGEST_REST = 2, 300  # seconds
+_MOVE_POLL, _LOCK_POLL, _LONGEST_REST = 1, 2, 300  # seconds
 
 
 class Agent:
@@ -51,11 +51,11 @@ class Agent:
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
         self.journal = Journal(Store(config.run_dir, machine.boot), events)
         self.outages = Outages(events.add, brand.has_locks, self.journal.waited)
-        self.prober = Prober(brand, self.identities, jobs, self._reconnected)
+        self.fencer = Fencer(brand, jobs)
+        self.prober = Prober(brand, self.identities, jobs, self._reconnected, self.fencer.vouch_for)
         self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
         self.users = Users(brand, jobs)
-        self.fencer = Fencer(brand, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
@@ -66,7 +66,7 @@ class Agent:
         self._observe_due = self._rest_until = 0.0
         # A table that was read before the latest action or request must not be acted on.
         self._changes, self._changes_seen = 1, 0
-        self._tick_due = 0.0
+        self._tick_due = self._counters_due = 0.0
         self._looked_up: frozenset[str] = frozenset()
 
     def step(self, act: bool = True) -> bool:
@@ -74,6 +74,7 @@ class Agent:
         self.upkeep.is_allowed = act
         changed = self.jobs.collect() | self._poll_sources()
         changed |= act and time.monotonic() >= self.journal.next_due()
+        changed |= self.prober.doubted.keys() != self.observed.doubted
         self._observe()
         if not self.is_current():
             return False
@@ -86,7 +87,9 @@ class Agent:
                 if decision.volume and decision.action:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
-            self.fencer.keep(self.plan.fences, self.dispatcher.moves())
+            self.fencer.keep(self.plan.fences, moves := self.dispatcher.moves())
+            if moves:  # if one hangs, its new address must be watched, and may need a fence
+                self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
         self.floating.start(floating.inputs(self.sources, self._table), act)
         self.prober.ask(act)
         if act and changed:
@@ -226,7 +229,15 @@ class Agent:
             period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
             noted = partial(finish, self._changes, self._observe_due > 0 and period > IDLE_PROBE)
             self._observe_due = (now // period + 1) * period
+            self._poll_as_planned()
             self.jobs.start("observe", None, self.brand.observe, noted)
+
+    def _poll_as_planned(self) -> None:
+        """At each look as well as each plan, since a look that finds nothing leads to no plan."""
+        if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
+            self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
+        if any(decision.awaits_locks for decision in self.plan.decisions):
+            self._observe_due = min(self._observe_due, time.monotonic() + _LOCK_POLL)
 
     def _is_at_rest(self) -> bool:
         """Then a look that finds nothing new needs no plan, which is dear with many mounts."""
@@ -237,13 +248,14 @@ class Agent:
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
-        trouble = self.outages.trouble
-        served = {
-            decision.name
-            for decision in (self.plan.decisions if trouble else ())
-            if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint)
-        }
-        changed = self.sources.poll({name: trouble[name] for name in trouble.keys() - served})
+        trouble, doubted = self.outages.trouble, self.prober.doubted
+        needy, doubts = dict(trouble), {}
+        for decision in self.plan.decisions if trouble or doubted else ():
+            if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint):
+                needy.pop(decision.name, None)
+            elif decision.mount and decision.mount.address in doubted:
+                doubts[decision.name] = doubted[decision.mount.address]
+        changed = self.sources.poll(needy, doubts)
         before, is_asking = self._looked_up, trouble and self.sources.busy()
         self._looked_up = frozenset(trouble.keys() & before if is_asking else trouble)
         return changed or self._looked_up != before
@@ -273,14 +285,12 @@ class Agent:
             self.brand.relays(),
             dict(self.users.busy),
             self.claims.aliases,
+            frozenset(self.prober.doubted),
         )
         if (self.wanted, self.observed) != before:
             self.plan = plan(self.wanted, self.observed)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
-        if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
-            self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
-        if any(decision.awaits_locks for decision in self.plan.decisions):
-            self._observe_due = min(self._observe_due, time.monotonic() + _LOCK_POLL)
+        self._poll_as_planned()
         # A mount that a worker is changing is neither in trouble nor out of it.
         running = self.dispatcher.running
         steady = [
@@ -316,17 +326,22 @@ class Agent:
         self.identities.save()
 
     def _notice_stalls(self, now: float) -> bool:
-        assert self.brand.stalls
-        began = time.thread_time()
-        if stalled := self.brand.stalls.look():
-            self.prober.hurry_the_stalled(stalled)
-        # The counters of hundreds of mounts take long to read, and get a twentieth of a core.
-        cost = time.thread_time() - began
-        self._tick_due = now + max(min(20 * cost, 1), self.brand.stalls.interval())
-        return bool(stalled)
+        stalls, stalled = self.brand.stalls, set[str]()
+        assert stalls
+        if now >= self._counters_due:
+            began = time.thread_time()
+            if stalled := stalls.look():
+                self.prober.hurry_the_stalled(stalled)
+            # The counters of hundreds of mounts take long to read, and get a twentieth of a core.
+            self._counters_due = now + min(20 * (time.thread_time() - began), 1)
+        if unheard := stalls.unheard(self._table.nfs):
+            # A move that is held up, as by a lock, must not be set off by a few lost packets.
+            held = {d.mount.address for d in self.plan.decisions if d.mount and d.pending}
+            self.prober.doubt(unheard - held)
+        self._tick_due = now + stalls.interval()
+        return bool(stalled or unheard)
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
-        self.fencer.vouch_for(question.address)
         if question.mount and notes.root:
             name = question.name or where(question.mount)
             told = partial(self._reclaiming, name, question.address)

@@ -69,6 +69,7 @@ class Observed(NamedTuple):
     relaying: Relaying = "never"
     busy: Mapping[str, bool] = {}  # by mountpoint, for those that might need a relay
     aliases: Mapping[str, Alias] = {}  # by mountpoint
+    doubted: frozenset[str] = frozenset()  # addresses that have missed a call, and are being asked
 
 
 class Action(NamedTuple):

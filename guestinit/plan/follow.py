@@ -42,6 +42,9 @@ class Follower:
     def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
         here = self._facts.ask_about_mount(mount, mount.address)
         answering = here is None or here.verdict.is_acceptable
+        is_doubted = answering and mount.address in self._facts.observed.doubted
+        for candidate in self._alternatives(volume, mount, answering=False) if is_doubted else ():
+            self._passage(mount, candidate.address)  # so that the proof is ready if it is silent
         answers = {
             candidate: self._facts.ask_about_mount(mount, candidate.address)
             for candidate in self._alternatives(volume, mount, answering)
@@ -57,16 +60,17 @@ class Follower:
             if here and not answering:
                 why = f"{mount.address}: {here.detail}; {why}"
             if kind == "move":
+                # It was to leave anyway, and a planned move would wait for replies that never come.
+                is_planned = answering and not is_doubted
                 members = tuple(self._facts.sharing(mount))
-                action = Action("move", candidate.address, why, members, planned=answering)
+                action = Action("move", candidate.address, why, members, planned=is_planned)
             else:
                 spares_hooks = self._facts.may_relay(mount, candidate.address, answering)
                 action = Action("remount", candidate.address, why, (mount,))
                 action = action._replace(spares_hooks=spares_hooks and not self._is_busy(mount))
             reason = passages[candidate].obstacle or f"moving to {candidate.address}"
-            return standing._replace(
-                state="moving", reason=reason, next=None, action=action, has_lead=True
-            )
+            moving = standing._replace(state="moving", reason=reason, next=None, action=action)
+            return moving._replace(has_lead=True, trouble=is_doubted or standing.trouble)
 
         for candidate in proven:
             if passages[candidate] == _Passage():

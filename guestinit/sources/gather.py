@@ -82,12 +82,14 @@ class Sources:
             feed.ledger.is_commands = caller is Caller.COMMAND
         self._polled = self._is_closed = False
         self._trouble: Mapping[str, float] = {}
+        self._urgent: Mapping[str, float] = {}
         self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
         self._assigned: object = None
         self._followed: tuple[Volume, ...] = ()
 
-    def poll(self, trouble: Mapping[str, float]) -> bool:
+    def poll(self, trouble: Mapping[str, float], doubts: Mapping[str, float] = {}) -> bool:
         """`trouble` gives volumes that need an address the monotonic time when that began.
+        `doubts` does so for those that may need one, which is reason enough to ask DNS alone.
 
         True if `wanted`, `candidates` or an error may have changed.
         """
@@ -96,7 +98,7 @@ class Sources:
             return changed
         if not self._polled:
             self._begin()
-        self._trouble = dict(trouble)
+        self._trouble, self._urgent = dict(trouble), {**doubts, **trouble}
         self._assign()
         for feed in self._feeds():
             changed |= feed.poll()
@@ -249,7 +251,8 @@ class Sources:
 
     def _assign(self) -> None:
         """Tells each feed what it is needed for, when the lists or the trouble have changed."""
-        if self._assigned == (basis := (self._answer(), self._trouble, self._followed)):
+        basis = self._answer(), self._trouble, self._urgent, self._followed
+        if self._assigned == basis:
             return
         self._assigned, wanted = basis, self.wanted()
         volumes = (*wanted.volumes, *self._followed)
@@ -262,20 +265,18 @@ class Sources:
         for volume in (each.unpinned() for each in volumes if each.origin == PIN):
             for name in filter(None, (_own_name(volume), self._cns_name(volume))):
                 users.setdefault(name, [])
-        names = {name: self._latest_trouble(some) for name, some in users.items()}
+        names = {name: _latest(self._urgent, some) for name, some in users.items()}
         self._dns.want(names, wanted.complete, self._purpose)
         movable = [volume for volume in movable if not volume.is_followed]
         if self._metadata:
-            self._metadata.trouble = self._latest_trouble(v for v in movable if v.origin != LOCAL)
+            self._metadata.trouble = _latest(
+                self._trouble, (v for v in movable if v.origin != LOCAL)
+            )
         if feed := self._cloudapi:
             feed.names, was_idle = [each.name for each in wanted.volumes], feed.trouble is None
-            feed.trouble = self._latest_trouble(movable)
+            feed.trouble = _latest(self._trouble, movable)
             if feed.trouble and was_idle and self._caller is not Caller.DAEMON and not feed.fetches:
                 feed.schedule.ask(self._purpose, time.monotonic())  # it may take the last tokens
-
-    def _latest_trouble(self, volumes: Iterable[Volume]) -> Optional[float]:
-        starts = (self._trouble[each.name] for each in volumes if each.name in self._trouble)
-        return max(starts, default=None)
 
     def _answer(self) -> Optional[Answer]:
         feed = self._metadata
@@ -293,6 +294,10 @@ class Sources:
         answer = self._answer()
         domain = cns.domain(self._config.dns, answer.values if answer else {})
         return f"{uuid}.{domain}." if domain else None
+
+
+def _latest(starts: Mapping[str, float], volumes: Iterable[Volume]) -> Optional[float]:
+    return max((starts[each.name] for each in volumes if each.name in starts), default=None)
 
 
 def _own_name(volume: Volume) -> Optional[str]:

@@ -41,7 +41,7 @@ class Fencer:
         leaving = {mount.address for move in moves for mount in move.mounts} - arriving
         kept = {f for f in self._fences if f.is_closed and f.address in leaving}
         unwatched = arriving - {fence.address for fence in self._fences}
-        fences = frozenset(f for f in fences | kept if f.address not in unwatched)
+        fences = frozenset(f for f in fences | kept if f.is_closed or f.address not in unwatched)
         is_due = self._is_due or self._back or fences != self._fences or (fences and self._proven)
         if is_due and not self._jobs.running("fence"):
             opened = _closed(self._fences) - _closed(fences)

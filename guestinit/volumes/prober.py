@@ -14,7 +14,7 @@ from cachetools import TTLCache
 
 from guestinit.brands.base import Brand
 from guestinit.errors import HungError
-from guestinit.model import Finding, Identity, Mount, Question, Verdict, Witness
+from guestinit.model import OVERDUE, Finding, Identity, Mount, Question, Verdict, Witness
 from guestinit.nfs.server import Server
 from guestinit.runtime import child
 from guestinit.runtime.backoff import in_proportion
@@ -80,9 +80,12 @@ class Prober:
         identities: Identities,
         jobs: Jobs,
         reconnected: Callable[[Question, Identity], None],
+        vouch_for: Callable[[str], None],
     ) -> None:
-        """`reconnected` hears of a mount's server on each new connection: it may have restarted."""
+        """`reconnected` hears of a mount's server on each new connection: it may have restarted.
+        `vouch_for` hears of its address then, and when it has been proven after a doubt."""
         self.findings: dict[Question, Finding] = {}
+        self.doubted: dict[str, float] = {}  # addresses, and since when, until a probe has told
         self._brand = brand
         self._identities = identities
         self._jobs = jobs
@@ -91,7 +94,7 @@ class Prober:
         self._targets: dict[_Target, dict[Question, _Progress]] = {}
         self._servers: dict[_Target, Server] = {}
         self._silent: dict[str, float] = {}  # addresses in use, and since when
-        self._reconnected = reconnected
+        self._reconnected, self._vouch_for = reconnected, vouch_for
         # Each attempt would keep the mount busy while it waits.
         self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
         self._lock = threading.Lock()
@@ -105,6 +108,8 @@ class Prober:
         self._targets = defaultdict(dict)
         for question, progress in self._progress.items():
             self._targets[progress.target][question] = progress
+        watched = {target.address for target in self._targets if target.watching}
+        self.doubted = {address: at for address, at in self.doubted.items() if address in watched}
 
     def hurry(self, chosen: Callable[[Question], bool] = lambda _: True) -> None:
         for question, progress in self._progress.items():
@@ -120,10 +125,15 @@ class Prober:
 
     def hurry_the_stalled(self, mountpoints: Container[str]) -> None:
         """A server that is known to be silent is being asked often enough."""
-        for question, progress in self._progress.items():
-            is_well = question.is_current and progress.failing_since is None
-            if is_well and question.mount and question.mount.mountpoint in mountpoints:
+        for question, progress in self._well():
+            if question.mount and question.mount.mountpoint in mountpoints:
                 progress.due = min(progress.due, time.monotonic())
+
+    def doubt(self, addresses: Container[str]) -> None:
+        now = time.monotonic()
+        for question, progress in self._well():
+            if question.address in addresses:
+                progress.due = min(progress.due, self.doubted.setdefault(question.address, now))
 
     def forget(self, name: str) -> None:
         """After an action, even an answer that is on its way is out of date."""
@@ -153,7 +163,8 @@ class Prober:
         return all(progress.asked >= since for progress in self._progress.values())
 
     def silent_since(self, mount: Mount) -> Optional[float]:
-        return next((self._progress[q].failing_since for q in self._watching(mount)), None)
+        failing = next((self._progress[q].failing_since for q in self._watching(mount)), None)
+        return failing or self.doubted.get(mount.address)
 
     def is_proven(self, mount: Mount) -> bool:
         return any(self.findings[q].verdict is Verdict.SAME for q in self._watching(mount))
@@ -175,9 +186,24 @@ class Prober:
 
     def _suspect_the_others(self) -> None:
         """Servers often go together, and an idle mount would not tell us."""
-        for question, progress in self._progress.items():
-            if question.is_current and progress.failing_since is None and progress.due < math.inf:
+        for _, progress in self._well():
+            if progress.due < math.inf:
                 progress.due = min(progress.due, progress.asked + 1)
+
+    def _forget_proofs(self, mounts: Container[Optional[Mount]], before: float) -> None:
+        """Their addresses have failed, and a server that has others may have lost those too."""
+        if outdated := {
+            question
+            for question, progress in self._progress.items()
+            if question.mount in mounts and not question.is_current
+            if progress.failing_since is None and -math.inf < progress.asked < before
+        }:
+            self.pursue([question for question in self._progress if question not in outdated])
+
+    def _well(self) -> Iterator[tuple[Question, _Progress]]:
+        """The questions about mounts' own servers that no answer has yet found fault with."""
+        asked = self._progress.items()
+        return ((q, each) for q, each in asked if q.is_current and each.failing_since is None)
 
     def _watching(self, mount: Mount) -> Iterator[Question]:
         return (q for q in self.findings if q.mount == mount and q.is_current)
@@ -223,6 +249,8 @@ class Prober:
         timeout = in_proportion(failing, _SILENT_AFTER, 3, 1 / 2)
         if target.watching and target.address in self._silent:
             timeout = in_proportion(failing, _SOONEST, 3, _SHARE)
+        elif target.watching and target.address in self.doubted:
+            timeout -= OVERDUE  # for which the mount's own connection has waited
 
         def work() -> dict[Question, Finding]:
             with self._brand.reaching(target.address, act and is_way_back):
@@ -271,24 +299,30 @@ class Prober:
         """True if an answer has changed."""
         now, has_news = time.monotonic(), False
         server, asked = self._servers[probe.target], probe.asked
-        has_fallen_silent, period = False, IDLE_PROBE
+        failed: dict[Optional[Mount], Verdict] = {}  # just now, at their own address
+        period = IDLE_PROBE
         if self._brand.probes_often:  # one a second in all
             period = min(sum(question.is_current for question in self._progress) or 1, IDLE_PROBE)
+        routine = (now // period + 1) * period  # in step, so that the loop wakes once for all
         silences = (f for f in findings.values() if f.verdict is Verdict.SILENT)
         silence = None if server.has_answered else next(silences, None)
+        doubted_at = self.doubted.get(server.address, math.inf)
+        settles_doubt = probe.target.watching and started >= doubted_at
         for question, progress in asked.items():
             if self._progress.get(question) is not progress:
                 continue
             finding = findings.get(question) or silence
             if finding is None:  # it rested, and must be proven again on a new connection
                 is_proven = progress.connection == server.connections
-                progress.due = min(progress.due, (now // period + 1) * period * is_proven)
+                progress.due = min(progress.due, routine * is_proven)
                 progress.routine = progress.due or -1
                 continue
             if question.mount and question.name and finding.identity:
                 listed, has_news = question.listed_export or question.export, True
                 self._identities.learn(question.name, listed, finding.identity, question.mount)
             is_new = question.is_current and progress.connection != server.connections
+            if (is_new or settles_doubt) and finding.verdict is Verdict.SAME:
+                self._vouch_for(question.address)
             if is_new and finding.verdict is Verdict.SAME:
                 progress.connection = server.connections
                 if notes := finding.identity or self._identities.identity(question):
@@ -296,22 +330,15 @@ class Prober:
             finding = finding._replace(identity=None) if question.mount else finding
             has_news |= self.findings.get(question) != finding
             self.findings[question] = finding
-            well = finding.verdict.is_acceptable
-            if finding.verdict is Verdict.SILENT and question.is_current:
-                has_fallen_silent |= progress.failing_since is None
-            progress.failing_since = None if well else progress.failing_since or started
-            progress.asked = started
-            lasted = now - (progress.failing_since or now)
-            if well and question.is_current:  # in step, so that the loop wakes once for all
-                due = (now // period + 1) * period
-                progress.routine = due if now < started + _QUICK else -1
-            elif finding.verdict is Verdict.SILENT:
-                least = max(_SOONEST, len(self._servers) / _MOST_A_SECOND)
-                due = started + in_proportion(lasted, least, 5, _SHARE)
-            else:
-                due = now + (2 if well else in_proportion(lasted, 1, 15))
-            progress.due = min(progress.due, due)  # it may have been hurried meanwhile
-        if has_fallen_silent:
+            was_well = question.is_current and progress.failing_since is None
+            if was_well and not finding.verdict.is_acceptable:
+                failed[question.mount] = finding.verdict
+            self._schedule(question, finding.verdict, started, routine)
+        if settles_doubt or (silence and probe.target.watching):
+            self.doubted.pop(server.address, None)
+        if failed:
+            self._forget_proofs(failed, started)
+        if has_fallen_silent := Verdict.SILENT in failed.values():
             self._suspect_the_others()
         if not silence and any(question.is_current for question in asked):
             self._silent.pop(server.address, None)
@@ -321,3 +348,19 @@ class Prober:
             gather = partial(self._brand.evidence, [], since)
             self._jobs.start("evidence", None, gather, lambda _: False)
         return has_news
+
+    def _schedule(self, question: Question, verdict: Verdict, asked: float, routine: float) -> None:
+        """When to ask it again, after this answer."""
+        now, progress, well = time.monotonic(), self._progress[question], verdict.is_acceptable
+        progress.failing_since = None if well else progress.failing_since or asked
+        progress.asked = asked
+        lasted = now - (progress.failing_since or now)
+        if well and question.is_current:
+            due = routine
+            progress.routine = due if now < asked + _QUICK else -1
+        elif verdict is Verdict.SILENT:
+            least = max(_SOONEST, len(self._servers) / _MOST_A_SECOND)
+            due = asked + in_proportion(lasted, least, 5, _SHARE)
+        else:
+            due = now + (2 if well else in_proportion(lasted, 1, 15))
+        progress.due = min(progress.due, due)  # it may have been hurried meanwhile

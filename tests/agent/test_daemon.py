@@ -143,10 +143,12 @@ def test_at_exit_a_hook_may_finish_within_its_limit_and_nothing_else_may(tmp_pat
     assert [outcome.result(60).status for outcome in outcomes] == [-9, -9, 0]
 
 
-@pytest.mark.parametrize(("cost", "interval"), [(0, 0.25), (0.03, 0.6), (8, 1)])
+@pytest.mark.parametrize(("cost", "interval"), [(0, 0), (0.03, 0.6), (8, 1)])
 def test_counters_that_are_slow_to_read_are_read_less_often(guest, monkeypatch, cost, interval):
     guest.turn()
     monkeypatch.setattr(daemon.time, "thread_time", iter([0, cost]).__next__)
-    guest.agent.brand.stalls = SimpleNamespace(look=set, interval=lambda: 0.25)
+    guest.agent.brand.stalls = SimpleNamespace(
+        look=set, unheard=lambda _: (), interval=lambda: 0.25
+    )
     guest.agent._notice_stalls(0)
-    assert guest.agent._tick_due == pytest.approx(interval)
+    assert guest.agent._counters_due == pytest.approx(interval)

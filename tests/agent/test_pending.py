@@ -1,8 +1,11 @@
 """A move that is announced and not made: what the status, the events and `check` say."""
 
+import select
+
 import pytest
 
 from guestinit.model import LOCAL, PIN
+from tests.agent.world import Kernel
 from tests.cli.schemas import validate
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
@@ -145,6 +148,19 @@ def test_a_planned_move_waits_for_a_lock_unless_the_old_address_dies(guest):
     guest.locked.clear()
     assert (guest.run(3), guest.status()["health"]) == (["unlock"], "ok")
     assert kinds(guest)[-2:] == ["stranded", "unlocked"]
+
+
+@pytest.mark.parametrize("held_for", range(20, 50, 7))
+def test_stranded_locks_are_freed_soon_on_a_kernel_that_tells_of_other_changes(
+    guest, monkeypatch, held_for
+):
+    monkeypatch.setattr(Kernel, "wakeups", lambda _: {0: select.POLLPRI})
+    locked(guest)
+    guest.move_server(A, B)
+    guest.stranded.add(guest.mounts[0].device)
+    assert guest.run(held_for) == ["move"]
+    guest.locked.clear()
+    assert guest.run(3) == ["unlock"]
 
 
 def test_a_planned_move_is_made_soon_after_the_lock_is_released(guest):

@@ -138,3 +138,33 @@ def test_a_wrong_record_is_to_be_corrected_and_the_first_volume_is_taken_back(gu
 
     guest.names["data"] = B
     assert (guest.run(), guest.status("data")["state"]) == ([], "blocked")
+
+
+def test_a_proof_from_before_the_old_address_failed_is_not_relied_on(guest, disk):
+    guest.locked[guest.mounts[0].device] = "a lock is held by app (7)"
+    guest.agent.look_again()
+    guest.run(0)
+    guest.move_server(A, B, keeps_old=True)
+    guest.run(31)  # to between two proofs
+    server = guest.servers.pop(A)
+    del guest.servers[B]
+    guest.serve("stranger", B, number=9)
+    guest.agent.prober.hurry(lambda question: question.is_current)
+    assert guest.run() == []
+
+    guest.servers[B] = server
+    assert guest.run() == ["move"]
+
+
+def test_an_address_that_fails_before_the_move_to_it_is_confirmed_is_fenced(guest, disk):
+    fenced = set()
+
+    def lose_it_meanwhile(step):
+        if step == "after move" and guest.servers.pop(B, None):
+            guest.run(1.5)
+            fenced.update(guest.fenced)
+
+    guest.fault = lose_it_meanwhile
+    guest.move_server(A, B)
+    guest.run()
+    assert B in fenced

@@ -55,6 +55,7 @@ class World:
         self.boot = 1
         self.servers = {}  # address: {export: Disk}
         self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
+        self.stand_bys = {}  # a second address in DNS
         self.sources_fail = False
         self.mounts = []  # oldest first
         self.steps, self.harm = [], []
@@ -191,7 +192,7 @@ class Sources:
         self.world = world
         self._heard, self._wanted, self._names = None, Wanted(complete=False), {}
 
-    def poll(self, trouble):
+    def poll(self, trouble, doubts):
         said = tuple(self.world.volumes.values()), dict(self.world.names)
         if self.world.sources_fail or said == self._heard:
             return False
@@ -205,7 +206,8 @@ class Sources:
         if volume.origin == PIN:
             return Candidates((Candidate(volume.host, PIN),))
         address = self._names[volume.host if volume.is_followed else volume.name]
-        return Candidates((Candidate(address, "dns", not self.world.sources_fail),))
+        listed = filter(None, (address, self.world.stand_bys.get(volume.name)))
+        return Candidates(tuple(Candidate(a, "dns", not self.world.sources_fail) for a in listed))
 
     def follow(self, volumes):
         pass

@@ -27,7 +27,7 @@ class Watch:
         brand = SimpleNamespace(probes_often=False, reaching=lambda *_: nullcontext())
         brand.evidence = lambda *_: {}
         self.jobs = Jobs(self._answered.release)
-        self.prober = Prober(brand, memory, self.jobs, None)
+        self.prober = Prober(brand, memory, self.jobs, None, list)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 

@@ -1,9 +1,11 @@
 """Moves that could send a mount to the wrong server, or leave it hanging."""
 
+import re
 import time
 
 import pytest
 
+from guestinit.model import KERNEL_PORTS
 from tests.lab.servers import LEASE
 
 STRATEGIES = ["repoint", "redirect"]
@@ -237,10 +239,37 @@ def test_servers_that_offer_only_version_4_are_mounted_and_followed(lab, scenari
     scenario.verify()
 
 
-def test_a_slow_server_is_not_taken_for_a_moved_one(lab, scenario):
+def test_several_callers_do_not_wait_out_tcps_backoff_when_their_server_returns(lab, scenario):
     volume = scenario.add(options="vers=3")
     scenario.start()
-    asked = len(lab.metadata.requests)
+    others = [lab.writer(volume.mountpoint, name=name, lock=False) for name in ("one", "two")]
+    home = volume.server.address
+    mounts = f"dst {home}:2049 and sport ge :{KERNEL_PORTS[0]}"
+
+    def socket(state, showing=""):
+        return re.findall(rf"{showing}.* (sk:\w+)", lab.run(f"ss -Htneo {state} {mounts}").stdout)
+
+    volume.server.black_hole()
+    lab.wait_for("data", "unreachable")
+    lab.run(f"ss -Ktn {mounts}")
+    (backing_off,) = lab.wait_until(lambda: socket("state syn-sent", r"timer:\(on,1\dsec"))
+    volume.server.restore()
+
+    volume.writer.wait_for_progress()
+    assert socket("state established") not in ([], [backing_off])
+    for writer in others:
+        writer.verify(volume.export)
+    scenario.verify()
+
+
+def test_a_slow_server_is_not_taken_for_a_moved_one(lab, scenario):
+    volume = scenario.add(options="vers=3", named=True)
+    scenario.start()
+    first = volume.server.address
+    scenario.announce(volume, first, volume.server.add_address())
+    lab.daemon.refresh()
+    asked, connects = len(lab.metadata.requests), "awk '/xprt:/ {print $5}' /proc/self/mountstats"
+    connections = lab.run(connects).stdout
 
     # Its disk stops for three seconds at a time, while its host still acknowledges packets.
     volume.server.run(
@@ -250,6 +279,7 @@ def test_a_slow_server_is_not_taken_for_a_moved_one(lab, scenario):
     volume.writer.wait_for_progress()
     assert volume.writer.longest_gap() > 2.5
     assert (len(lab.metadata.requests), "unreachable" in lab.daemon.log()) == (asked, False)
+    assert (scenario.status(volume)["address"], lab.run(connects).stdout) == (first, connections)
     scenario.verify()
 
 

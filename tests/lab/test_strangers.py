@@ -4,6 +4,7 @@ import time
 
 import pytest
 
+from guestinit.model import KERNEL_PORTS
 from tests.lab.servers import LEASE
 from tests.lab.strangers import assert_unvisited, stranger_for
 
@@ -58,6 +59,25 @@ def test_a_stranger_that_takes_the_address_never_hears_from_a_writer(lab, scenar
     scenario.verify()
 
 
+def test_nor_does_one_that_takes_the_address_that_a_move_was_waiting_for(lab, scenario):
+    volume = scenario.add(options="vers=3", named=True)
+    stranger = stranger_for(lab, [volume])
+    scenario.start()
+    scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    assert "lock" in lab.wait_for("data", "blocked")["reason"]
+
+    vacated, address = volume.server.addresses, volume.server.move()
+    lab.wait_until(lambda: fenced(lab))
+    stranger.server.set_addresses(vacated)
+    time.sleep(8)  # for the kernel to try again
+
+    scenario.announce(volume, address)
+    scenario.arrived(volume)
+    assert_unvisited(stranger)
+    scenario.verify()
+
+
 def test_an_idle_version_4_file_can_be_written_once_its_server_is_back(lab, scenario):
     volume = scenario.add(options="vers=4.2")
     stranger, home = stranger_for(lab, [volume]), volume.server.address
@@ -80,6 +100,21 @@ def test_an_idle_version_4_file_can_be_written_once_its_server_is_back(lab, scen
     holder.wait()
     assert (holder.output(), volume.export.read("held")) == ("", "one\ntwo\n")
     assert_unvisited(stranger)
+
+
+@pytest.mark.parametrize("options", ["vers=3", "vers=4.2"])
+def test_a_reset_of_the_mounts_connection_alone_is_not_waited_out(lab, scenario, options):
+    volume = scenario.add(options=options)
+    scenario.start()
+    home, resets = volume.server.address, "inet guestinit_fence reset_ip"
+    lab.wait_until(lambda: lab.run(f"nft list set {resets}", check=False).returncode == 0)
+
+    # It would lapse by itself in 5 s, so only a longer one shows that guestinit has lifted it.
+    lab.run(f"nft add element {resets} '{{ {home} timeout 10m }}'")
+    assert home in volume.server.run(f"ss -KHtn dport ge :{KERNEL_PORTS[0]}").stdout
+    volume.writer.wait_for_progress(timeout=40)
+    assert home not in lab.run(f"nft list set {resets}").stdout
+    scenario.verify()
 
 
 def test_a_fence_spares_other_programs_comes_back_and_lapses_without_the_daemon(lab, scenario):

@@ -1,9 +1,12 @@
 """Whether any source would tell of a volume's move, and what to set if none would."""
 
+import time
+
 import pytest
 
 from guestinit.config import Entry
-from tests.sources.rig import listing
+from guestinit.sources import Caller
+from tests.sources.rig import addresses, listing, until
 
 VM = "a27c64e1-0d93-4c5f-b8a6-3e9f1720d4cb"
 HERE, PATH = "192.0.2.10", f"/zones/{VM}/data"
@@ -62,3 +65,15 @@ def test_on_stale_comes_from_the_volume_then_the_setting_and_never_from_metadata
     for setting in (None, "remount"):
         rig.configure(on_stale=setting)
         assert [volume.on_stale for volume in rig.look().wanted().volumes] == [setting, "report"]
+
+
+def test_a_doubt_has_its_name_looked_up_and_spares_the_metadata(rig):
+    rig.host.values = {"sdc:volumes": listing("nas.test:/data")}
+    (rig.folder / "hosts").write_text(f"{HERE} nas.test\n")
+    sources = rig.look(Caller.DAEMON)
+    (rig.folder / "hosts").write_text("192.0.2.11 nas.test\n")
+    doubts, lookups = {"data": time.monotonic()}, sources.report().sources["dns"].fetches
+    until(
+        lambda: sources.poll({}, doubts) and sources.report().sources["dns"].fetches > lookups + 4
+    )
+    assert (addresses(sources), rig.fetches) == (["192.0.2.11"], 1)
