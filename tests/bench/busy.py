@@ -1,5 +1,6 @@
 """A writer's stall in a guest that has many volumes, processes and open files."""
 
+import time
 from functools import partial
 
 from tests.bench.rig import LOOK_EVERY
@@ -14,11 +15,17 @@ sleep 2; echo ready; wait
 """
 
 
+def is_at_rest(lab):
+    """After a move, and after new files, the daemon takes its notes afresh."""
+    before = lab.daemon.cpu_seconds()
+    time.sleep(3)
+    return lab.daemon.cpu_seconds() - before < 0.6 and lab.daemon.footprint()["children"] == 0
+
+
 def busy_guest(rig, moves, volumes):
     """On one server, with ten processes for each volume, each writing to two files."""
-    lab, first = rig.lab, rig.add("busy0", named=True)
+    lab, first = rig.lab, rig.alone("busy0", "", named=True)
     lab.spoiled = True
-    rig.addresses[first.name] = first.server.address
     for number in range(1, volumes):
         rig.add(f"busy{number}", export=first.server.export(f"/exports/{number}")).host = first.host
     rig.publish()
@@ -27,12 +34,13 @@ def busy_guest(rig, moves, volumes):
     lab.wait_until(lambda: "ready" in holders.output(), holders.output, 300, LOOK_EVERY)
     found = {"stalls": [], "stages": []}
     for number in range(1, moves + 1):
+        lab.wait_until(partial(is_at_rest, lab), timeout=120)
         rig.refill_budget()
         (move,) = rig.move_after(SHORT_OUTAGE + rig.random.random(), [first])
         found["stalls"].append(rig.stall(move))
         lab.wait_until(partial(has_moved, rig, number), timeout=120, every=LOOK_EVERY)
         found["stages"].append(rig.stages(move))
-        rig.sleep_until(lab.now() + volumes / 10)  # the daemon takes its notes afresh
+    lab.wait_until(partial(is_at_rest, lab), timeout=120)
     memory = lab.daemon.footprint()["KiB"] / 1024
     return {**found, "memory": memory, "records": first.writer.verify(first.export)}
 

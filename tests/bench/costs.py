@@ -64,7 +64,7 @@ def watch(lab, server, seconds):
     """Memory at its most, and requests a minute, once start-up is over."""
     time.sleep(15)
     # The kernel renews its version 4 lease too, so the count is of guestinit's own ports.
-    server.run(["nft", "table ip probes { chain in { type filter hook input priority 0; "
+    server.run(["nft", "table ip probes { chain input { type filter hook input priority 0; "
                 "tcp sport 640-663 tcp flags & psh == psh counter; }; }"])  # fmt: skip
     fetches, queries = len(lab.metadata.requests), len(lab.dns.queries())
     sizes = []

@@ -86,7 +86,7 @@ def daemon(hosts, followed=0):
             {"name": f"v{number}", "nfsvolume": f"{host}:/data", "mountpoint": f"{name}/v{number}"}
             for number, host in enumerate(hosts)
         ]
-        mounts = [(at, at, volume["mountpoint"]) for at, volume in zip(SERVERS, volumes)]
+        mounts = [(at, at, volume["mountpoint"]) for at, volume in zip(cycle(SERVERS), volumes)]
         if followed:
             turns = zip(range(followed), cycle(zip(hosts, SERVERS)))
             volumes, mounts = [], [(*server, f"{name}/v{number}") for number, server in turns]
@@ -131,13 +131,14 @@ def inside(seconds, runs):
             stack.enter_context(nfs.serving(files, address, pause=1))
         stack.enter_context(running(*DNSMASQ.split(), *records))
         daemons = {
-            "volumes by address": daemon(SERVERS),
-            "volumes by name": daemon(names),
+            "10 volumes by address": daemon(SERVERS),
+            "10 volumes by name": daemon(names),
+            "100 volumes by name": daemon(names * 10),
             f"following {FOLLOWED} mounts": daemon(names[:FOLLOWED_SERVERS], FOLLOWED),
         }
         daemons = {by: stack.enter_context(each) for by, each in daemons.items()}
         commands = {
-            "status": daemons["volumes by name"][1],
+            "status": daemons["10 volumes by name"][1],
             "python": [sys.executable, "-c", "pass"],
         }
         time.sleep(SETTLE)

@@ -119,8 +119,9 @@ def show(results):
 
 def plot(results, path):
     from matplotlib.figure import Figure
+    from matplotlib.ticker import LogLocator
 
-    figure = Figure(figsize=(9, 4.5), layout="constrained")
+    figure = Figure(figsize=(9, 7.5), layout="constrained")
     axes = figure.subplots()
     for title, stalls in samples(results).items():
         colour = "#E69F00" if title.startswith("Baseline") else "#0050A0"
@@ -131,7 +132,9 @@ def plot(results, path):
         title = STOCK[name] + ("" if stall else " (still hung)")
         axes.plot(stall or baseline["watched"], title, "o" if stall else ">", color="#999999")
     axes.set(xscale="log", xlabel="seconds of stall: a dot for each move, a bar at the median")
+    axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
     axes.xaxis.set_major_formatter("{x:g}")
+    axes.minorticks_off()
     axes.invert_yaxis()
     axes.grid(axis="x", alpha=0.3)
     figure.savefig(path, dpi=85)

@@ -25,9 +25,13 @@ class Rig(Scenario):
 
     def pair(self, named):
         """A volume for each NFS version, on a server each."""
-        for name, options in [("v4", ""), ("v3", "vers=3")]:
-            volume = self.add(name, options, named=named)
-            self.addresses[name] = volume.server.address
+        self.alone("v4", "", named)
+        self.alone("v3", "vers=3", named)
+
+    def alone(self, name, options, named):
+        volume = self.add(name, options, named=named)
+        self.addresses[name] = volume.server.address
+        return volume
 
     def crowd(self, count, prefix, named):
         """One server stands for many. Version 4 would notice, and share one connection."""
@@ -73,6 +77,7 @@ class Rig(Scenario):
         self.publish()
         if any(volume.named for volume in volumes):
             self.lab.dns.reload()
+            return self.lab.dns.reloaded
         return began
 
     def move_after(self, outage, volumes):
@@ -103,8 +108,10 @@ class Rig(Scenario):
         rows = [line.split() for line in self.lab.read("/run/lab/stages").splitlines()]
         began = {}
         for at, name, stage in rows:
-            if name == move.volume.name and float(at) > move.silenced:
-                began.setdefault(stage, float(at))
+            # An address that a cache has kept may have been verified before the right one.
+            is_first = stage not in began or (stage == "verifying" and "moving" not in began)
+            if name == move.volume.name and float(at) > move.silenced and is_first:
+                began[stage] = float(at)
         began.setdefault("asking", began["verifying"])  # a routine lookup may come first
         return {
             "noticing": began["asking"] - move.silenced,

@@ -210,9 +210,10 @@ def one_server(rig, _):
 def after_outage(rig, moves, outage):
     """Each source has `moves` volumes, published one by one over one gap between looks."""
     by_source = {
-        "dns": rig.crowd(moves, "dns", named=True),
+        "dns": rig.crowd(moves - 1, "dns", named=True),
         "metadata": rig.crowd(moves, "metadata", named=False),
     }
+    by_source["dns"].append(rig.alone("v4", "vers=4.2", named=True))
     rig.start(writers=False)
     rig.write(pause=2)
     rig.refill_budget()
@@ -221,6 +222,8 @@ def after_outage(rig, moves, outage):
         source: [rig.stall(move) for move in made if move.volume in volumes]
         for source, volumes in by_source.items()
     }
+    for volume in rig.volumes:  # the status tells of stranded locks only once it shows the move
+        rig.lab.wait_for(volume.name, address=rig.addresses[volume.name])
     return {**stalls, "records": rig.verify()}
 
 
@@ -229,4 +232,4 @@ def after_a_minute(rig, moves):
 
 
 def after_ten_minutes(rig, moves):
-    return after_outage(rig, moves, 600)
+    return after_outage(rig, max(moves // 4, 2), 600)

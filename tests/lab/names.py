@@ -26,7 +26,7 @@ class Dns:
     def __init__(self, network):
         self.network = network
         self.guest = network.guest
-        self.process = None
+        self.process = self.reloaded = None
         self.records, self.ttl = {}, DEFAULT_TTL
         self._log_start = self._seen = 0
         self._cache = None
@@ -37,10 +37,11 @@ class Dns:
         self.reload()
 
     def reload(self):
-        """Serves `records` as they now stand."""
+        """Serves `records` as they now stand, from just after `reloaded` on the guest's clock."""
         if self.process:
             self._write_hosts()
             self._seen += len(self._log(self._seen))
+            self.reloaded = self.guest.now()
             self.process.signal(signal.SIGHUP)
             self._wait_for_hosts(self._seen)
 

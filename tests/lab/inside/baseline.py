@@ -13,7 +13,7 @@ RULES = """
 table ip baseline
 delete table ip baseline
 table ip baseline {{
-    chain out {{
+    chain leaving {{
         type nat hook output priority -100
         {}
     }}
