@@ -1,3 +1,3 @@
 """Mounts a guest's NFS volumes and follows them when their address changes."""
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"

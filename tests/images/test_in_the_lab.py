@@ -7,7 +7,8 @@ import subprocess
 
 import pytest
 
-from tests.images.built import BUNDLE, DEB, FORGET_THE_CHECKOUT, NAME, TREE
+from guestinit import __version__
+from tests.images.built import BUNDLE, DEB, FIRST_DEB, FORGET_THE_CHECKOUT, NAME, TREE
 from tests.lab import machine
 from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
@@ -43,6 +44,7 @@ def guest(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     (folder / "files/zone").mkdir(parents=True)
     shutil.copy(DEB, folder / "files")
+    shutil.copy(FIRST_DEB, folder / "files")
     subprocess.run(["tar", "-xf", BUNDLE, "-C", folder / "files"], check=True)
     subprocess.run(["tar", "--numeric-owner", "-xf", TREE, "-C", folder / "files/zone"], check=True)
     subprocess.run(["mke2fs", "-qt", "ext4", "-d", "files", "disk", "1G"], cwd=folder, check=True)
@@ -92,6 +94,38 @@ def test_it_follows_a_move_and_no_upgrade_or_removal_interrupts(guest, name, ins
     assert not export.rival_can_lock("records")
     writer.verify(export)
     guest.run(f"umount /mnt/{name}; rm -rf /var/lib/guestinit /run/guestinit")
+
+
+@pytest.mark.parametrize("strategy", ["repoint", "redirect"])
+def test_the_first_release_is_upgraded_under_a_mount_that_it_moved(guest, strategy):
+    export, mountpoint = guest.server().export(), f"/mnt/{strategy}"
+
+    def move():
+        address = export.server.move()
+        guest.publish(volume(export, strategy))
+        guest.wait_for(strategy, address=address, timeout=120)
+        writer.wait_for_progress()
+
+    guest.publish(volume(export, strategy))
+    guest.configure(f'strategy = "{strategy}"', name="conf.d/strategy.toml")
+    guest.run(f"dpkg --install /built/{FIRST_DEB.name}", timeout=240)
+    guest.wait_for(strategy)
+    writer = guest.writer(mountpoint, pause=0.5)
+    move()
+    assert __version__ not in guest.run("guestinit --version").stdout
+    first, events = guest.daemon.pid(), guest.events()
+
+    guest.run(f"dpkg --install /built/{DEB.name}", timeout=240)
+    assert __version__ in guest.run("guestinit --version").stdout
+    assert guest.daemon.pid() not in (None, first)
+    guest.daemon.refresh()
+    guest.wait_for(strategy, address=export.server.address)
+    assert guest.events()[: len(events)] == events
+    move()
+
+    assert not export.rival_can_lock("records")
+    writer.verify(export)
+    guest.run(f"dpkg --purge guestinit; umount {mountpoint}; rm -rf /etc/guestinit", timeout=240)
 
 
 def test_the_lx_tree_boots_in_a_container_and_follows_a_move(guest):
