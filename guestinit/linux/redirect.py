@@ -10,7 +10,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import nft, sockets, subscriptions
+from guestinit.linux import conntrack, nft, sockets, subscriptions
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS, Move
 from guestinit.runtime import child
 
@@ -132,23 +132,19 @@ class Redirects:
             for original, move in moves.items()
         }
         servers = {(original, port) for original, rule in new.items() for port in rule.ports}
-        old = sockets.nfs_connections(servers)
-        ends = servers | {(each.destination, each.port) for each in old}
+        old = sockets.established(servers)
         with self._lock:
             before = self._read()
             # Before version 4.1 the kernel reconnects from the same port, and would be held back.
-            for original, port in (end for end in ends if end[0] not in before):
+            for original in new.keys() - before.keys():
                 if not all(mount.minor_version for mount in moves[original].mounts):
-                    _forget(original, port, original)
+                    conntrack.forget(original, new[original].target, servers)
             self._write({**before, **new})
         hurry(servers)
-        sockets.drop(each for each in old if not each.is_connecting)
+        sockets.drop(old)
         # They were still in use a moment ago, so they may have been tracked again.
-        for original, port in ends:
-            earlier, target = before.get(original), new[original].target
-            former = earlier.target if earlier and earlier.target != target else original
-            if former != target:
-                _forget(original, port, former)
+        for original, rule in new.items():
+            conntrack.forget(original, rule.target, servers)
         hurry(servers)
 
     def confirm(self, originals: Collection[str]) -> None:
@@ -186,16 +182,6 @@ class Redirects:
         if self.subscription:
             self.subscription.has_news()
         self._rules = dict(rules)
-
-
-def _forget(original: str, port: int, former: str) -> None:
-    """Deletes the conntrack entries that lead from `original` to `former`."""
-    flows = [f"--orig-dst {original} --dport {port} --reply-src {former}"]
-    # Tracking that begins under a connection takes whoever speaks first for its client.
-    flows += [f"--orig-src {original} --sport {port}"] * (former == original)
-    family = "ipv6" if ":" in original else "ipv4"
-    for flow in flows:
-        child.run(["conntrack", "-D", "-f", family, "-p", "tcp", *flow.split()], _TIMEOUT)
 
 
 def _list(what: str) -> str:

@@ -109,20 +109,21 @@ def _exchange(
                 data = data[length + -length % 4 :]
 
 
+def is_kernels(source_port: int, peer: Server, nfs: Container[Server]) -> bool:
+    """Whether a connection to a server's host is to its NFS, portmapper or lock manager."""
+    is_rpc = peer in nfs or peer[1] == PORTMAPPER_PORT or source_port in KERNEL_PORTS
+    return is_rpc and source_port not in PROBE_PORTS
+
+
 def nfs_connections(servers: Iterable[Server]) -> list[Connection]:
-    """The kernel's RPC connections to these servers: NFS, portmapper and lock manager."""
+    """The kernel's RPC connections to these servers."""
     nfs = set(servers)
     addresses = {address for address, _ in nfs}
     return [
         each
         for each in (connections() if nfs else ())
         if each.destination in addresses
-        and each.source_port not in PROBE_PORTS
-        and (
-            (each.destination, each.port) in nfs
-            or each.port == PORTMAPPER_PORT
-            or each.source_port in KERNEL_PORTS
-        )
+        and is_kernels(each.source_port, (each.destination, each.port), nfs)
     ]
 
 

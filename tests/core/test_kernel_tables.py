@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import nfsfs, redirect, stalls
+from guestinit.linux import conntrack, nfsfs, redirect, stalls
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer
 from guestinit.model import Mount
@@ -174,6 +174,39 @@ def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
     detached = mount(A, A)._replace(mountpoint="")
     assert ownership.group([detached], {"nfs": B}, {})[0].address == ownership.ELSEWHERE
     assert ownership.group([detached], {"nfs": A}, {})[0].address == A
+
+
+def entry(source, destination, ports, reached=None, extra=""):
+    sport, dport = ports
+    there = f"src={source} dst={destination} sport={sport} dport={dport}"
+    back = f"src={reached or destination} dst={source} sport={dport} dport={sport}"
+    return f"tcp      6 299 ESTABLISHED {there} {extra}{back} mark=0 use=1"
+
+
+def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeypatch):
+    guest, deleted = "192.0.2.2", []
+    tables = {
+        "--orig-dst": [
+            entry(guest, A, (700, 2049), reached=C),  # redirected already
+            entry(guest, A, (701, 2049), reached=B, extra="packets=9 bytes=900 "),
+            entry(guest, A, (52556, 111), extra="[UNREPLIED] "),
+            entry(guest, A, (650, 2049)),  # a probe
+            entry(guest, A, (40000, 22)),
+        ],
+        "--orig-src": [entry(A, guest, (39947, 743)), entry(A, guest, (40000, 22))],
+    }
+
+    def run(_, command):
+        verb, flow = command.split(" ", 1)
+        return "\n".join(tables[flow.split()[0]]) if verb == "-L" else deleted.append(flow)
+
+    monkeypatch.setattr(conntrack, "_run", run)
+    conntrack.forget(A, C, {(A, 2049)})
+    assert deleted == [
+        f"--orig-dst {A} --dport 111 --reply-src {A}",
+        f"--orig-dst {A} --dport 2049 --reply-src {B}",
+        f"--orig-src {A} --sport 39947",
+    ]
 
 
 def test_redirect_rules_can_be_read_back_from_their_own_text():

@@ -82,6 +82,32 @@ def test_a_connection_that_is_tracked_backwards_leaves_the_old_address(lab, scen
     scenario.verify()
 
 
+def outlive_the_lock_managers_connection(lab, address, backwards):
+    """Leaves conntrack with an entry for it, as if it had missed the connection's end."""
+    chosen = f"state established dst [{address}] and sport ge :665 and dport ne :2049"
+    (connection,) = lab.run(f"ss -KHtn {chosen}").stdout.splitlines()
+    ends = [end.rpartition(":") for end in connection.split()[2:4]]
+    (source, _, sport), (destination, _, dport) = reversed(ends) if backwards else ends
+    flow = f"-s {source.strip('[]')} -d {destination.strip('[]')} --sport {sport} --dport {dport}"
+    lab.run(f"conntrack -I -p tcp {flow} --state ESTABLISHED -u SEEN_REPLY -t 300")
+
+
+def test_an_entry_that_has_outlived_its_connection_does_not_hang_the_next_lock(lab, scenario):
+    """The kernel connects to the lock manager again from the same port."""
+    lab.configure('strategy = "redirect"')
+    volumes = {
+        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
+        for subnet in ("main", "ipv6")
+    }
+    scenario.start()
+    for subnet, volume in volumes.items():
+        outlive_the_lock_managers_connection(lab, volume.server.address, subnet == "ipv6")
+        scenario.move(volume, subnet=subnet)
+    for volume in volumes.values():
+        scenario.arrived(volume)
+    scenario.verify()
+
+
 def lose_goodbyes(lab, address):
     """The server hears calls, but no bare acknowledgement and no reset, so it keeps its end of a
     connection that has ended, and goes on sending the last reply."""
