@@ -259,6 +259,10 @@ class Ganesha(Program):
         if grace:
             self.run("sm-notify -f -m 1", lasting=True)
 
+    def is_in_grace(self):
+        log = self.process.output()
+        return "Now IN GRACE" in log and "Now NOT IN GRACE" not in log
+
     def launch(self, grace):
         exports = "".join(
             f"""EXPORT {{

@@ -126,6 +126,9 @@ class Soak:
         self.lab.run("rm -rf /var/lib/guestinit /run/guestinit", check=False)
 
     def clock_step(self, _):
+        """The lab's servers share the guest's clock. Set back a day, Ganesha would stay in its
+        grace period for that day, even for a stock mount."""
+        self.lab.wait_until(lambda: not self.triton.server.is_in_grace(), "Ganesha's grace to end")
         self.lab.call("set_clock", time.time() + self.random.choice([-86400, 86400]))
 
     def heal(self):
