@@ -111,8 +111,9 @@ def test_a_working_transport_is_repointed_between_calls(tmp_path, monkeypatch, t
     assert (seen, address.read_text()) == (["192.0.2.1"] * waits, "192.0.2.2")
 
 
+@pytest.mark.parametrize("is_working", [False, True])
 def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_dropped(
-    tmp_path, monkeypatch
+    tmp_path, monkeypatch, is_working
 ):
     files = [tmp_path / str(number) / "dstaddr" for number in range(20)]
     for file in files:
@@ -120,7 +121,7 @@ def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_droppe
         file.touch()
     for file in files[1::2]:
         file.unlink()
-        os.mkfifo(file)  # writing to it waits, as for a transport that is connecting
+        os.mkfifo(file)  # writing to it waits, as for a transport that is connecting or sending
     readers = []
 
     def drop(_):
@@ -129,7 +130,8 @@ def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_droppe
             readers.extend(os.open(file, os.O_RDONLY | os.O_NONBLOCK) for file in files[1::2])
 
     monkeypatch.setattr(sunrpc.sockets, "drop_nfs", drop)
-    sunrpc.repoint(tmp_path, {file.parent.name: B for file in files}, [(A, 2049)])
+    targets = {file.parent.name: B for file in files}
+    sunrpc.repoint(tmp_path, targets, [(A, 2049)], working=targets if is_working else ())
     for reader in readers:
         with open(reader) as written:
             assert written.read() == B

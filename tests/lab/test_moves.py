@@ -8,6 +8,17 @@ import pytest
 
 from tests.lab.scenario import PROTOCOLS
 
+TO_AND_FRO = """
+import pathlib, sys, time
+from guestinit.linux.repoint import sunrpc
+switches, (here, there) = pathlib.Path("/", sunrpc.SWITCHES), sys.argv[1:]
+for _ in range(15):
+    targets = {name: there for name, at in sunrpc.transports(switches).items() if at == here}
+    sunrpc.repoint(switches, targets, [(here, 2049)], working=targets)
+    here, there = there, here
+    time.sleep(0.5)
+"""
+
 
 def transports(lab):
     """Where the guest's own RPC transports point: NFS and lock manager alike."""
@@ -125,6 +136,35 @@ def test_a_planned_move_lets_a_slow_server_finish_its_calls_first(lab, scenario,
     scenario.arrived(volume)
     assert "guestinit_hold" not in lab.run("nft list tables").stdout
     scenario.verify()
+
+
+@pytest.fixture
+def no_nftables(lab):
+    lab.run("mount --bind /dev/null /usr/sbin/nft")
+    yield
+    lab.run("umount /usr/sbin/nft")
+
+
+def test_a_mount_that_never_rests_is_repointed_without_nftables(lab, scenario, no_nftables):
+    """Nothing holds back its calls, so some writes meet a transport that is sending. The daemon's
+    deadline and retry would hide one that is never woken, so most moves are made without it."""
+    volume = scenario.add(options="vers=3,nconnect=4,timeo=50")
+    scenario.start(writers=False)
+    volume.writer = lab.writer(volume.mountpoint, lock=False)
+    flood = "dd if=/dev/zero of=/mnt/data/flood bs=16M count=1 oflag=direct conv=notrunc"
+    for _ in range(4):
+        lab.spawn(f"while {flood} status=none; do :; done")
+    old, new = volume.server.address, volume.server.add_address()
+    scenario.announce(volume, new)
+    lab.daemon.refresh()
+    scenario.arrived(volume)
+
+    lab.daemon.kill()
+    lab.run(["python3", "-c", TO_AND_FRO, new, old], timeout=120)
+    assert set(transports(lab)) == {old}
+    volume.server.remove_address(new)
+    volume.writer.wait_for_progress()
+    volume.writer.verify(volume.export)
 
 
 @pytest.mark.slow

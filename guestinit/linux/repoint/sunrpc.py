@@ -49,23 +49,21 @@ def repoint(
     is cut off costs its caller many seconds.
     """
     deadline = time.monotonic() + _LULL_WITHIN
-    for name in (name for name in targets if name in working):
-        while (
-            _TASKS.search(read_text(switches / name / "xprt_info")) and time.monotonic() < deadline
-        ):
+
+    def rewrite(name: str) -> None:
+        while name in working and _has_calls(switches / name) and time.monotonic() < deadline:
             time.sleep(0.001)
         _rewrite(switches / name, targets[name])
-    # A write waits while its transport is connecting, which a dead address makes last.
-    writes = [
-        jobs.submit(partial(_rewrite, switches / name, address))
-        for name, address in targets.items()
-        if name not in working
-    ]
-    while futures.wait(writes, 0.03).not_done:
+
+    writes = {name: jobs.submit(partial(rewrite, name)) for name in targets}
+    futures.wait([writes[name] for name in targets if name in working], _LULL_WITHIN)
+    # A write that finds its transport locked, by connecting or just by sending, sleeps until a
+    # connection is made or ends. It may then find it locked again.
+    while futures.wait(writes.values(), 0.03).not_done:
         sockets.drop_nfs(vacated)
     # An old socket would sit in CLOSING, and hold up the new one.
     sockets.drop_nfs(vacated)
-    for write in writes:
+    for write in writes.values():
         write.result()
 
 
@@ -83,6 +81,10 @@ def restart_connecting(switches: Path, addresses: Container[str]) -> set[str]:
         elif "CONNECTING" in state:
             _rewrite(switches / name, address)
     return locked
+
+
+def _has_calls(transport: Path) -> bool:
+    return bool(_TASKS.search(read_text(transport / "xprt_info")))
 
 
 def _rewrite(transport: Path, address: str) -> None:
