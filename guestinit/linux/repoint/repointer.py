@@ -55,7 +55,7 @@ class Repointer:
                 vacated |= {(old, mount.port) for old in former for mount in members}
                 working.update(owned if planned and await_lull else ())
         self.save()
-        task = f"repointing {moves[0].mounts[0].group}"
+        task = f"repointing to {moves[0].address}"
         child.call(task, _TIMEOUT, sunrpc.repoint, self._switches, targets, vacated, working)
 
     def confirm(self, moves: Sequence[Move]) -> None:
