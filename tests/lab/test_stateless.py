@@ -69,10 +69,13 @@ def test_half_a_move_is_finished_even_with_every_file_lost(lab, scenario):
     lab.daemon.kill()
     lab.run("rm -r /var/lib/guestinit /run/guestinit")
     old, new = volume.server.address, volume.server.add_address()
+    # A write that meets a transport while it is sending is never woken, so it is made again.
     lab.run(f"""
         for switch in /sys/kernel/sunrpc/xprt-switches/*; do
             grep -q num_xprts=2 $switch/xprt_switch_info || continue
-            for transport in $switch/xprt-*-tcp; do echo {new} >$transport/dstaddr; done
+            for transport in $switch/xprt-*-tcp; do
+                until timeout 2 sh -c "echo {new} >$transport/dstaddr"; do :; done
+            done
         done
     """)
     assert lab.mounts()["/mnt/data"]["addr"] == new
