@@ -43,6 +43,15 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
     scenario.verify()
 
 
+def redirected_version_3_volumes(lab, scenario):
+    """One on IPv4 and one on IPv6, by subnet."""
+    lab.configure('strategy = "redirect"')
+    return {
+        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
+        for subnet in ("main", "ipv6")
+    }
+
+
 def kernels_connections(server, address):
     """As the server sees them."""
     return server.run(f"ss -Htn state established src [{address}]:2049 and dport ge :665").stdout
@@ -62,12 +71,8 @@ def track_backwards(lab, address):
 @pytest.mark.core
 def test_a_connection_that_is_tracked_backwards_leaves_the_old_address(lab, scenario):
     """Version 3 connects again from the same port, and so meets that record."""
-    lab.configure('strategy = "redirect"')
     lab.run(["nft", STATEFUL])
-    volumes = {
-        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
-        for subnet in ("main", "ipv6")
-    }
+    volumes = redirected_version_3_volumes(lab, scenario)
     scenario.start(writers=False)
     scenario.write(pause=0)
     for subnet, volume in volumes.items():
@@ -94,11 +99,7 @@ def outlive_the_lock_managers_connection(lab, address, backwards):
 
 def test_an_entry_that_has_outlived_its_connection_does_not_hang_the_next_lock(lab, scenario):
     """The kernel connects to the lock manager again from the same port."""
-    lab.configure('strategy = "redirect"')
-    volumes = {
-        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
-        for subnet in ("main", "ipv6")
-    }
+    volumes = redirected_version_3_volumes(lab, scenario)
     scenario.start()
     for subnet, volume in volumes.items():
         outlive_the_lock_managers_connection(lab, volume.server.address, subnet == "ipv6")
@@ -125,12 +126,8 @@ def lose_goodbyes(lab, address):
 @pytest.mark.core
 def test_a_mount_goes_back_to_a_server_that_missed_the_end_of_its_connection(lab, scenario):
     """Version 3 comes back from the same port, where conntrack may have heard the server first."""
-    lab.configure('strategy = "redirect"')
     lab.run(["nft", STATEFUL])
-    volumes = {
-        subnet: scenario.add(subnet, "vers=3", lab.server(subnet=subnet).export())
-        for subnet in ("main", "ipv6")
-    }
+    volumes = redirected_version_3_volumes(lab, scenario)
     scenario.start(writers=False)
     for subnet, volume in volumes.items():
         volume.writer = lab.writer(volume.mountpoint, pause=0, lock=False)
