@@ -1,10 +1,7 @@
 """What a release offers to programs. `released.json` is this module's output at commit 2f17725."""
 
-import enum
-import inspect
 import json
 import re
-from importlib import import_module
 from pathlib import Path
 
 import click
@@ -14,17 +11,6 @@ from guestinit.cli import output, root
 from guestinit.inputs import settings, volumes
 from guestinit.status import metrics
 
-BY_ALL = ["plan", "sources", "addresses"]
-WHOLE = [
-    "front",
-    "status",
-    "config",
-    "model",
-    "errors",
-    "brands",
-    "inputs.settings",
-    "mdata.client",
-]
 STATUS = {
     "brand": "kvm",
     "health": "ok",
@@ -33,32 +19,6 @@ STATUS = {
     "metadata": {"age": 1, "budget": 1},
     "sources": {"dns": {}},
 }
-
-
-def parameters(thing):
-    """In order. A `=` marks one that may be left out."""
-    if isinstance(thing, enum.EnumMeta):  # the others are Python's own, and vary with its version
-        return ["value"]
-    try:
-        found = inspect.signature(thing).parameters.values()
-    except ValueError:  # an exception that takes what Exception does
-        return []
-    return [each.name + "=" * (each.default is not each.empty) for each in found]
-
-
-def python_names():
-    things = {"cli.main": import_module("guestinit.cli").main}
-    for name in BY_ALL + WHOLE:
-        module = import_module(f"guestinit.{name}")
-        for key, thing in vars(module).items():
-            is_own = callable(thing) and getattr(thing, "__module__", None) == module.__name__
-            if key in module.__all__ if name in BY_ALL else is_own and key[0] != "_":
-                things[f"{name}.{key}"] = thing
-    for name, thing in list(things.items()):
-        for key, member in vars(thing).items() if inspect.isclass(thing) else ():
-            if key[0] != "_" and (inspect.isfunction(member) or isinstance(member, property)):
-                things[f"{name}.{key}"] = getattr(member, "fget", member)
-    return things
 
 
 def commands(command=root, path="guestinit"):
@@ -93,5 +53,4 @@ def names():
 
 
 if __name__ == "__main__":
-    calls = {name: " ".join(parameters(thing)) for name, thing in python_names().items()}
-    print(json.dumps({**names(), "Python": calls}, indent=1))
+    print(json.dumps(names(), indent=1))
