@@ -267,6 +267,7 @@ class Offer(NamedTuple):
 
 class Verdict(Enum):
     SAME = "same"
+    BEHIND = "behind"  # a copy of the volume that lacks a change which we were told is stable
     UNPROVEN = "unproven"  # nothing speaks against it, and too little for it
     DIFFERENT = "different"
     REFUSED = "refused"  # it answers, but will not talk about this export
@@ -305,12 +306,14 @@ class Finding(NamedTuple):
     is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
     lacks_version: bool = False
     needs_credentials: bool = False
+    is_same_server: bool = False  # still running, and so with the mount's opens and locks
 
 
 class Move(NamedTuple):
     mounts: tuple[Mount, ...]  # one group
     address: str
     planned: bool = False  # the old address still answers
+    is_same_server: bool = False  # and not a restart, another node or a replica
 
 
 class Fence(NamedTuple):

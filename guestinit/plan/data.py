@@ -84,6 +84,7 @@ class Action(NamedTuple):
     renews: bool = False  # the volume is taken to be the same, although its handles are new
     replaces: str = ""  # why the volume that was asked for may not be the one that we had
     spares_hooks: bool = False  # its services could not drain, and a relay can be had instead
+    is_same_server: bool = False  # a move to another address of the running server
 
 
 class Pending(NamedTuple):

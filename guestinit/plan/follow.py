@@ -64,6 +64,8 @@ class Follower:
                 is_planned = answering and not is_doubted
                 members = tuple(self._facts.sharing(mount))
                 action = Action("move", candidate.address, why, members, planned=is_planned)
+                proof = answers[candidate]
+                action = action._replace(is_same_server=bool(proof and proof.is_same_server))
             else:
                 spares_hooks = self._facts.may_relay(mount, candidate.address, answering)
                 action = Action("remount", candidate.address, why, (mount,))

@@ -56,7 +56,8 @@ class Performer:
         """Several moves, or one action of any kind."""
         action = actions[0]
         if action.kind == "move":
-            self._brand.move([Move(each.mounts, each.address, each.planned) for each in actions])
+            moves = [Move(a.mounts, a.address, a.planned, a.is_same_server) for a in actions]
+            self._brand.move(moves)
             return Done()
         if action.kind == "unlock":
             self._brand.free_locks(action.mounts[0])

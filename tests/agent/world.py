@@ -175,7 +175,7 @@ class Kernel(Brand):
 
     def move(self, moves):
         world = self.world
-        for mounts, address, _ in moves:
+        for mounts, address, *_ in moves:
             world.step("before move")
             client = next(m.client for m in world.mounts if m.device == mounts[0].device)
             for mounted in (mounted for mounted in world.mounts if mounted.client is client):
