@@ -36,7 +36,7 @@ def measure(chosen, moves, seed):
                 print(*lab.evidence().values(), sep="\n")
                 raise
     if "host" in chosen:
-        with host_lock():  # another's lab would spoil the times
+        with host_lock(alone=True):  # another's lab would spoil the times
             yield "host", host.measure()
 
 

@@ -1,4 +1,4 @@
-"""One QEMU process, and the lock that keeps other labs off this host meanwhile."""
+"""One QEMU process, and the locks that keep this host to two of them."""
 
 import contextlib
 import fcntl
@@ -24,23 +24,37 @@ KERNEL_OPTIONS = (
     # Under emulation the kernel sometimes locks up. A panic ends QEMU, so nobody waits for it.
     "softlockup_panic=1"
 )
-KEPT_CONSOLES = 20
-# `make test-lab` runs two guests. The second has a lock and console logs of its own.
-SLOT = "-2" if os.environ.get("PYTEST_XDIST_WORKER") == "gw1" else ""
+KEPT_CONSOLES = 40
+SLOTS = ("/tmp/guestinit-lab.lock", "/tmp/guestinit-lab-2.lock")  # one for each guest
+QUEUE = "/tmp/guestinit-lab-queue.lock"
+
+
+def lock_file(path):
+    # Read-only and never created twice, so that every user of the host can take it.
+    with contextlib.suppress(FileExistsError):
+        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
+    return open(path)
+
+
+def try_lock(file):
+    with contextlib.suppress(BlockingIOError):
+        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        return True
+    return False
 
 
 @contextlib.contextmanager
-def host_lock():
-    # Read-only and never created twice, so that every user of the host can take it.
-    path = f"/tmp/guestinit-lab{SLOT}.lock"
-    with contextlib.suppress(FileExistsError):
-        os.close(os.open(path, os.O_CREAT | os.O_EXCL, 0o644))
-    with open(path) as lock:
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            say(f"another lab is running on this host; waiting for {path}")
-            fcntl.flock(lock, fcntl.LOCK_EX)
+def host_lock(alone=False):
+    """Takes a free slot or, for timing, all of them."""
+    with contextlib.ExitStack() as stack:
+        slots = [stack.enter_context(lock_file(path)) for path in SLOTS]
+        has_room = all if alone else any
+        with lock_file(QUEUE) as queue:
+            fcntl.flock(queue, fcntl.LOCK_EX)
+            if not has_room(map(try_lock, slots)):
+                say("other labs are running on this host; waiting for them")
+            while not has_room(map(try_lock, slots)):
+                time.sleep(0.5)
         yield
 
 
@@ -75,15 +89,15 @@ def choose_accelerator(image):
 
 
 def new_console_log():
-    folder = cache_folder() / f"consoles{SLOT}"
+    folder = cache_folder() / "consoles"
     folder.mkdir(exist_ok=True)
     for old in sorted(folder.iterdir())[:-KEPT_CONSOLES]:
-        old.unlink()
+        old.unlink(missing_ok=True)
     return folder / f"{time.strftime('%Y%m%d-%H%M%S')}-{os.getpid()}.log"
 
 
 def newest_console():
-    return max((cache_folder() / f"consoles{SLOT}").glob("*"), default=None)
+    return max((cache_folder() / "consoles").glob(f"*-{os.getpid()}.log"), default=None)
 
 
 class Machine:
