@@ -223,6 +223,7 @@ class MountTable(NamedTuple):
     others: Mapping[str, str] = {}  # mountpoint to file system type
     stranded: frozenset[str] = frozenset()  # devices with locks filed under an earlier address
     locked: Mapping[str, str] = {}  # by device: who has held a version 3 lock since the last look
+    lost_locks: Mapping[str, str] = {}  # by device: whose locks the server has dropped, and why
 
 
 class Holder(NamedTuple):

@@ -75,8 +75,7 @@ class Kvm(Brand):
         mounts, others, _ = self._tables()
         self._evidence.keep_only(mounts)
         mounts = self._mover.place(mounts, self.config.strategy)
-        locking = self._mover.locking
-        return MountTable(mounts, others, locking.stranded(mounts), locking.lasting(mounts))
+        return self._mover.locking.describe(MountTable(mounts, others))
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:

@@ -17,7 +17,7 @@ from typing import NamedTuple
 from guestinit.errors import GuestinitError, LockedError
 from guestinit.linux import evidence, hold, holders, nfsfs
 from guestinit.linux.nfsfs import Lock
-from guestinit.model import Identity, Mount, Move, listed
+from guestinit.model import Identity, Mount, MountTable, Move, listed
 from guestinit.nfs import locks
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.locks import Service
@@ -66,6 +66,10 @@ class Locking:
             device: self._whose([lock for lock in lasting if lock.device == device])
             for device in {lock.device for lock in lasting}
         }
+
+    def describe(self, table: MountTable) -> MountTable:
+        """Adds what is known of its mounts' locks."""
+        return table._replace(stranded=self.stranded(table.nfs), locked=self.lasting(table.nfs))
 
     def stranded(self, mounts: Sequence[Mount]) -> frozenset[str]:
         """An unlock that a move cut off leaves no trace here, so any use of locks counts."""

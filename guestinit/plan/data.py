@@ -110,6 +110,7 @@ class Decision(NamedTuple):
     trouble: Optional[bool] = False
     has_lead: bool = False  # a new address is being checked or moved to
     stranded: bool = False  # its server may keep locks that nobody here can release
+    lost_locks: Optional[str] = None  # whose locks the server has dropped, and why
     awaits_locks: bool = False  # the kernel does not tell us when they are released
     pending: Optional[Pending] = None
     alias: Optional[Alias] = None
