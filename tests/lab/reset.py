@@ -4,6 +4,7 @@ import shlex
 import time
 
 from tests.lab.daemon import CURSOR, UNITS
+from tests.lab.exports import DISKS
 from tests.lab.waiting import wait_until
 
 # Mounts that the system makes on demand.
@@ -28,7 +29,7 @@ def reset(lab):
     lab.dns.reset()
     lab.call("set_clock", time.time())
     lab.run(f"""
-        remove() {{ rm -rf --one-file-system {SCRATCH} {STATE} /var/lib/nfs/sm/*; }}
+        remove() {{ rm -rf --one-file-system {SCRATCH} {STATE} {DISKS} /var/lib/nfs/sm/*; }}
         remove 2>/dev/null || {{ chattr -Rf -i {SCRATCH} {STATE} || true; remove; }}
         mkdir {SCRATCH}
         chmod 1777 /tmp

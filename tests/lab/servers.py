@@ -1,7 +1,9 @@
-"""The lab's NFS servers, each in a namespace of its own: Linux's, NFS-Ganesha, and a stand-in
-for sdc-nfs."""
+"""The lab's NFS servers, each in a namespace of its own: Linux's, NFS-Ganesha, and stand-ins
+for sdc-nfs and rclone."""
 
 import shlex
+import signal
+from dataclasses import replace
 
 from tests.lab.exports import Export, serial_numbers
 from tests.lab.network import TUNING, Namespace, ip, placed
@@ -30,7 +32,8 @@ class Server:
         self.former_addresses = []
         self.exports = []
         self.running = True
-        self._is_hidden = False
+        self._set_up = (LEASE, None)
+        self._is_hidden = self._is_slowed = False
 
     @property
     def address(self):
@@ -39,8 +42,13 @@ class Server:
     def run(self, command, **options):
         return self.namespace.run(command, **options)
 
-    def export(self, path="/exports/data", fsid=None, options=""):
-        return self.add(Export(self, path, fsid or next(serial_numbers), options))
+    def export(self, path="/exports/data", fsid=None, options="", has_journal=False):
+        fsid = fsid or next(serial_numbers)
+        return self.add(Export(self, path, fsid, options, has_journal=has_journal))
+
+    def serve(self, export):
+        """Serves a snapshot, or as a second node another server's export, with the same handles."""
+        return self.add(replace(export, server=self))
 
     def add(self, export):
         export.attach()
@@ -88,10 +96,45 @@ class Server:
         self.run(["nft", f"table inet hole {{ {chains} }}"])
         self._is_hidden = True
 
+    def stall(self, delay=20):
+        """Requests wait, until `wake`, and are still carried out: here each `delay` s late."""
+        self._shape(f"netem limit 100000 delay {delay}s")
+
+    def wake(self):
+        self._shape("netem limit 100000 delay 0s")
+
+    def throttle(self, megabits):
+        """Limits what it receives in a second, until `restore`."""
+        self._shape(f"tbf rate {megabits}mbit burst 128k latency 30ms")
+
+    def _shape(self, discipline):
+        self.network.switch.run(f"tc qdisc replace dev {self._port} root {discipline}")
+        self._is_slowed = True
+
+    @property
+    def _port(self):
+        return f"eth0-{self.namespace.pid}"
+
     def restore(self):
+        """Mends its network. Packets that a stall still holds are lost."""
+        if self._is_slowed:
+            self.network.switch.run(f"tc qdisc delete dev {self._port} root")
         if self._is_hidden:
             self.run("nft delete table inet hole")
-        self._is_hidden = False
+        self._is_hidden = self._is_slowed = False
+
+    def cut_power(self):
+        """Falls silent, and loses its connections and all that it had not synced."""
+        self.black_hole()
+        disks = [export.lose_unsynced() for export in self.exports]
+        self.run("ss -K -t")
+        self.stop()
+        for export, disk in zip(self.exports, disks):
+            export.swap_disk(disk)
+
+    def restore_power(self):
+        self.start()
+        self.restore()
 
     def restart(self, move=False, new_fsid=False, subnet="main"):
         """A reboot: opens and locks are forgotten, and a grace period follows."""
@@ -110,6 +153,18 @@ class Server:
             self.run(self.export_script(export))
         self.start()
 
+    def set_up(self, lease=LEASE, host_name=None):
+        """Before it has clients. Real servers have a lease of 90 s, and twins one host name."""
+        if (lease, host_name) != self._set_up:
+            self._set_up, self.lease = (lease, host_name), lease
+            self.stop()
+            self.run(self._naming_script())
+            self.start(grace=False)
+
+    def _naming_script(self):
+        name = self._set_up[1] or f"server{self.namespace.pid}"
+        return f"echo {name} >/proc/sys/kernel/hostname\n"
+
     def renumber(self):
         raise NotImplementedError(f"a {self.flavour} server's fsid is part of its handles")
 
@@ -126,8 +181,8 @@ class Server:
         self.network.plug(self.namespace.pid, "eth0", "eth1")
         self.run(
             ip("link set lo up", "link set eth0 up", "link set eth1 up")
-            + f"echo server{self.namespace.pid} >/proc/sys/kernel/hostname\n"
-            "mount -t tmpfs -o mode=755 run /run\n"
+            + self._naming_script()
+            + "mount -t tmpfs -o mode=755 run /run\n"
             "mount -t tmpfs -o mode=755 state /var/lib/nfs\n"
             "cd /var/lib/nfs\n"
             "mkdir sm sm.bak /run/rpcbind\n"
@@ -140,7 +195,7 @@ class Server:
             self.start(grace=False)
         addresses, self.addresses = self.addresses, []
         self.set_addresses(addresses)
-        self._is_hidden = False
+        self._is_hidden = self._is_slowed = False
 
     def clear(self):
         """Makes it fit for the next test."""
@@ -149,6 +204,7 @@ class Server:
         self.lease, self.grace = LEASE, GRACE
         exports, self.exports = self.exports, []
         self.run(self.clear_script() + "".join(e.discard_script() for e in reversed(exports)))
+        self.set_up()
 
 
 class Linux(Server):
@@ -183,10 +239,16 @@ class Linux(Server):
 
     def export_script(self, export):
         options = f"rw,insecure,no_root_squash,no_subtree_check,fsid={export.fsid},{export.options}"
-        return f"exportfs -i -o {options.rstrip(',')} '*':{shlex.quote(export.path)}"
+        return "; ".join(
+            shlex.join(["exportfs", "-io", f"{options.rstrip(',')},{more}".rstrip(","), client])
+            for client, more in self._clients(export).items()
+        )
 
     def withdraw(self, export):
-        self.run(["exportfs", "-u", f"*:{export.path}"])
+        self.run(["exportfs", "-u", *self._clients(export)])
+
+    def _clients(self, export):
+        return {f"{who}:{export.path}": more for who, more in [("*", ""), *export.restrictions]}
 
     def clear_script(self):
         return f"exportfs -ua\n{self.END_GRACE}\n"
@@ -202,8 +264,9 @@ class Linux(Server):
         self.run("\n".join([keep, *unlock, "echo 0 >/proc/fs/nfsd/threads", put_back]))
         self.running = False
 
-    def start(self, grace=True, lease=LEASE):
+    def start(self, grace=True, lease=None):
         """With `grace`, as after a crash: tells version 3 clients, and waits for reclaims."""
+        lease = lease or self._set_up[0]
         script = f"rpc.nfsd {self.VERSIONS[self.flavour]} -G {self.grace} -L {lease} 4\n"
         if self.flavour == "triton1":
             script += "for version in 1 3 4; do rpcinfo -d 100021 $version; done\n"
@@ -227,6 +290,18 @@ class Program(Server):
         if self.running:
             self.stop()
             self.start(grace=False)
+
+    def stall(self, delay=None):
+        """Its host goes on acknowledging packets."""
+        self.process.signal(signal.SIGSTOP)
+
+    def wake(self):
+        self.process.signal(signal.SIGCONT)
+
+    def restore(self):
+        super().restore()
+        if self.process:
+            self.wake()
 
     def stop(self):
         if self.process:
@@ -299,4 +374,17 @@ class SdcNfs(Program):
         return ["exec", "python3", "-SI", "/opt/lab/tests/standins/nfs.py", database], "serving"
 
 
-FLAVOURS = {**dict.fromkeys(Linux.VERSIONS, Linux), "ganesha": Ganesha, "sdc-nfs": SdcNfs}
+class Rclone(Program):
+    """Its handles are hashes of paths, so any two of them agree."""
+
+    def launch(self, _):
+        folder = shlex.quote(self.exports[0].path)
+        return f"cd /opt/lab; exec python3 -Sm tests.standins.rclone {folder}", "serving"
+
+
+FLAVOURS = {
+    **dict.fromkeys(Linux.VERSIONS, Linux),
+    "ganesha": Ganesha,
+    "sdc-nfs": SdcNfs,
+    "rclone": Rclone,
+}

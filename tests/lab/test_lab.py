@@ -1,8 +1,11 @@
 """The lab itself, proven with stock mounts: what the other lab tests take for granted."""
 
+import time
+
 import pytest
 
 from tests.lab.waiting import LabError
+from tests.lab.writer import expected
 
 
 def test_a_stock_mount_hangs_while_its_server_is_away(lab):
@@ -56,6 +59,83 @@ def test_two_servers_can_look_alike(lab):
         assert lab.read(f"/mnt/{number}/which") == str(number)
     assert lab.run("stat -c %i /mnt/0 /mnt/1").stdout.split() == ["2", "2"]
     assert lab.read("/proc/fs/nfsfs/volumes").count(" 7:0 ") == 2
+
+
+@pytest.mark.parametrize("flavour", ["default", "ganesha", "sdc-nfs"])
+def test_a_stock_mount_takes_a_snapshot_for_its_volume_and_loses_records(lab, flavour):
+    export = lab.server(flavour).export()
+    lab.mount(export.source, "/mnt/data", "vers=3,nolock")
+    writer = lab.writer("/mnt/data")
+    copy = lab.server(flavour).serve(export.snapshot())
+    before, home = copy.fingerprint(), export.server.address
+    enough = len(writer.syncs()) + 33  # for a whole page, as the kernel sends its last one again
+    lab.wait_until(lambda: len(writer.syncs()) > enough)
+
+    export.server.remove_address()
+    copy.server.move(home)
+    writer.wait_for_progress()
+    assert copy.fingerprint() != before
+    with pytest.raises(AssertionError, match="records differs on the server"):
+        writer.verify(copy)
+
+
+def test_a_power_cut_loses_what_was_not_synced_and_a_stock_mount_sends_it_again(lab):
+    export = lab.server("default").export(has_journal=True)
+    lab.mount(export.source, "/mnt/data", "vers=3")
+    kinds = ("append", "overwrite", "sqlite", "stream")
+    writers = [lab.writer("/mnt/data", name=kind, kind=kind, lock=False) for kind in kinds]
+    export.server.throttle(16)
+    lab.wait_until(lambda: 1 << 20 < export.size("stream") % (4 << 20) < 2 << 20)
+    export.server.black_hole()
+    shown = export.size("stream")
+
+    export.server.cut_power()
+    assert export.size("stream") < shown
+    for writer in writers[0], writers[3]:
+        assert writer.records_on(export).startswith(expected(writer.kind, len(writer.syncs())))
+    export.server.restore_power()
+    for writer in writers:
+        writer.ask_to_stop()
+    for writer in writers:
+        writer.verify(export)
+
+
+@pytest.mark.parametrize("flavour", ["default", "ganesha"])
+def test_a_stalled_node_undoes_what_was_written_through_a_second_one(lab, flavour):
+    export = lab.server(flavour).export()
+    second = lab.server(flavour).serve(export)
+    lab.mount(export.source, "/mnt/first", "vers=3")
+    lab.mount(second.source, "/mnt/second", "vers=3")
+    writer = lab.writer("/mnt/first", kind="overwrite", lock=False)
+
+    export.server.stall(5)
+    time.sleep(0.5)
+    writer.ask_to_stop()
+    lab.run("echo later >/mnt/second/records")
+    assert export.read("records") == "later\n"
+    export.server.wake()
+    writer.verify(export)
+
+
+def test_an_export_can_give_one_network_fewer_rights(lab):
+    export = lab.server("default").export()
+    export.restrict("other", "ro")
+    lab.mount(export.source, "/mnt/main", "vers=3")
+    lab.mount(export.at(export.server.add_address(subnet="other")), "/mnt/other", "vers=3")
+    lab.run("touch /mnt/main/file")
+    assert lab.listdir("/mnt/other") == ["file", "lost+found"]
+    assert "cannot touch" in lab.run("touch /mnt/other/file", check=False).stderr
+
+
+def test_two_rclones_honour_each_others_handles(lab):
+    ours, theirs = lab.server("rclone").export(), lab.server("rclone").export()
+    theirs.write("records", "")
+    lab.mount(ours.source, "/mnt/data", "vers=3,nolock")
+    writer, home = lab.writer("/mnt/data"), ours.server.address
+    ours.server.remove_address()
+    theirs.server.move(home)
+    writer.wait_for_progress()
+    assert theirs.size("records")
 
 
 def test_a_command_has_a_deadline(lab):

@@ -1,21 +1,44 @@
 """Starts inside/writer.py on a mount, and checks its work on the server's disk."""
 
 import signal
+import sqlite3
+import tempfile
+from contextlib import closing
 
-from tests.lab.inside.writer import UNSYNCED, record
+from tests.lab.inside.writer import BURST, UNSYNCED, record
 from tests.lab.waiting import LabError, wait_until
 
 PROGRAM = "/opt/lab/tests/lab/inside/writer.py"
 EVENTS = ("synced", "lock", "closed")
 
 
-class Writer:
-    """Times are on the guest's monotonic clock: see `lab.now()`."""
+def expected(kind, count):
+    numbers = range(count)[-1:] if kind == "overwrite" else range(count)
+    return b"".join(record(number) * (BURST if kind == "stream" else 1) for number in numbers)
 
-    def __init__(self, guest, mountpoint, name="records", pause=0.05, lock=True, under=""):
+
+def records_in(database):
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(database)
+        with closing(sqlite3.connect(file.name)) as connection:
+            assert connection.execute("pragma integrity_check").fetchall() == [("ok",)]
+            rows = connection.execute("select body from records order by number")
+            return b"".join(body for (body,) in rows)
+
+
+class Writer:
+    """Its `kind` is append, overwrite, stream or sqlite.
+
+    Times are on the guest's monotonic clock: see `lab.now()`.
+    """
+
+    def __init__(
+        self, guest, mountpoint, name="records", pause=0.05, lock=True, under="", kind="append"
+    ):
         self.guest = guest
         self.name = name
-        arguments = [f"{mountpoint}/{name}", pause, "lock" if lock else "nolock"]
+        self.kind = kind
+        arguments = [f"{mountpoint}/{name}", pause, "lock" if lock else "nolock", kind]
         self.process = guest.spawn(["exec", *under.split(), "python3", "-SI", PROGRAM, *arguments])
         self.pid = self.process.pid
         self._log = b""
@@ -74,13 +97,21 @@ class Writer:
         assert not self.errors(), f"the writer saw errors: {self.errors()[:5]}"
         assert self._lines()[-1].startswith("closed "), "the writer did not close its files"
         count = len(self.syncs())
-        records = b"".join(map(record, range(count)))
-        for name, written in [(self.name, records), (f"{self.name}.unsynced", UNSYNCED)]:
-            found = export.read_bytes(name) or b""
+        unsynced = f"{self.name}.unsynced"
+        for name, written, found in [
+            (self.name, expected(self.kind, count), self.records_on(export)),
+            (unsynced, UNSYNCED, export.read_bytes(unsynced) or b""),
+        ]:
             if found != written:
                 sizes = f"{len(written)} bytes written, {len(found)} found"
-                raise AssertionError(f"{name} differs on the server: {sizes}")
+                starts = f"they start with {written[:10]} and {found[:10]}"
+                raise AssertionError(f"{name} differs on the server: {sizes}; {starts}")
         return count
+
+    def records_on(self, export):
+        if self.kind == "sqlite":
+            return records_in(export.read_bytes(f"{self.name}.db"))
+        return export.read_bytes(self.name) or b""
 
     def _lines(self):
         self._log += self.guest.read_bytes(self.process.log, len(self._log))

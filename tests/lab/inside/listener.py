@@ -14,6 +14,7 @@ import threading
 import time
 
 ENVIRONMENT = {"PATH": os.environ["PATH"], "HOME": "/root", "LANG": "C.UTF-8"}
+EXT4_IOC_SHUTDOWN, NO_LOG_FLUSH = 0x8004587D, (2).to_bytes(4, "little")
 groups = set()  # the process groups that the current test started
 
 
@@ -107,6 +108,13 @@ def locks(path):
         return [line.strip() for line in table if key in line and held.match(line)]
 
 
+def shut_down_file_system(path):
+    """Nothing more reaches its disk, not even the journal's last transaction."""
+    folder = os.open(path, os.O_RDONLY)
+    fcntl.ioctl(folder, EXT4_IOC_SHUTDOWN, NO_LOG_FLUSH)
+    os.close(folder)
+
+
 def ask_daemon(request):
     with socket.socket(socket.AF_UNIX) as daemon:
         daemon.connect("/run/guestinit/control.sock")
@@ -122,7 +130,8 @@ CALLS = {
     call.__name__: call
     for call in [
         *(run, spawn, send_signal, kill_started, read, write, try_lock, locks, set_clock),
-        *(ask_daemon, time.monotonic, os.listdir, os.path.lexists),
+        *(ask_daemon, time.monotonic, os.listdir, os.path.lexists, os.path.getsize),
+        shut_down_file_system,
     ]
 }
 

@@ -1,12 +1,14 @@
-"""A process that minds its data: `writer.py FILE PAUSE LOCK`, until SIGTERM.
+"""A process that minds its data: `writer.py FILE PAUSE LOCK KIND`, until SIGTERM.
 
-It holds FILE open and locked, appends numbered records with fsync, and keeps unsynced bytes in
-FILE.unsynced. It prints a line for each event, with the time on the monotonic clock. SIGUSR1 makes
-it release its lock, or take it again. Last of all it tries to change the lock.
+It holds FILE open and locked, writes numbered records with fsync in one of the `KINDS` of way, and
+keeps unsynced bytes in FILE.unsynced. It prints a line for each event, with the time on the
+monotonic clock. SIGUSR1 makes it release its lock, or take it again. Last of all it tries to change
+the lock.
 """
 
 import errno
 import fcntl
+import functools
 import os
 import signal
 import sys
@@ -14,6 +16,7 @@ import time
 import zlib
 
 UNSYNCED = bytes(range(250)) * 400
+BURST = 16384  # records, or 4 MiB
 
 
 def record(number):
@@ -34,11 +37,45 @@ def attempt(call, *arguments):
     return True
 
 
-def append(file, number):
-    data = record(number)
-    if os.pwrite(file, data, number * len(data)) != len(data):
+def put(file, data, place):
+    if os.pwrite(file, data, place * len(data)) != len(data):
         raise OSError("short write")
     os.fsync(file)
+
+
+def append(file, number):
+    put(file, record(number), number)
+
+
+def overwrite(file, number):
+    put(file, record(number), 0)
+
+
+def stream(file, number):
+    """So much at a time that the server holds some of it uncommitted."""
+    put(file, record(number) * BURST, number)
+
+
+@functools.lru_cache
+def database(file):
+    import sqlite3
+
+    path = os.readlink(f"/proc/self/fd/{file}") + ".db"
+    connection = sqlite3.connect(path, timeout=600, isolation_level=None)
+    connection.execute("create table records (number integer primary key, body)")
+    return connection
+
+
+def sqlite(file, number):
+    """A transaction in FILE.db, with SQLite's own locks and rollback journal."""
+    connection = database(file)
+    try:
+        connection.execute("insert into records values (?, ?)", (number, record(number)))
+    except connection.Error as error:
+        raise OSError(error) from None
+
+
+KINDS = {kind.__name__: kind for kind in (append, overwrite, stream, sqlite)}
 
 
 def change(file):
@@ -50,7 +87,7 @@ def change(file):
     return "changed"
 
 
-def main(path, pause, lock):
+def main(path, pause, lock, kind="append"):
     stopping, turns = [], []
     signal.signal(signal.SIGUSR1, lambda *_: turns.append(True))
     signal.signal(signal.SIGTERM, lambda *_: stopping.append(True))
@@ -66,7 +103,7 @@ def main(path, pause, lock):
             is_locked = turns.pop() and not is_locked
             attempt(fcntl.lockf, synced, fcntl.LOCK_EX if is_locked else fcntl.LOCK_UN)
             report("lock", "taken" if is_locked else "released")
-        if attempt(append, synced, number):
+        if attempt(KINDS[kind], synced, number):
             report("synced")
             number += 1
         time.sleep(float(pause))
