@@ -9,6 +9,10 @@ class ConfigError(GuestinitError):
     """The configuration, or an argument, is wrong."""
 
 
+class UnconfirmedError(GuestinitError):
+    """What would be mounted may be another volume or an older copy, and nobody has accepted it."""
+
+
 class BusyError(GuestinitError):
     """A mount is in use, so a plain unmount was refused."""
 

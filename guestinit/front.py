@@ -13,6 +13,7 @@ from guestinit.agent.loop import Agent
 from guestinit.agent.publish import Publisher
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
+from guestinit.plan.data import Remount, Replacement
 from guestinit.runtime import child, jobs
 from guestinit.sources import Caller
 from guestinit.status import documents
@@ -36,8 +37,8 @@ def refresh(config: Config, progress: Progress) -> Status:
     return _carry_out(config, {"command": "refresh"}, _REFRESH_TIMEOUT, progress)
 
 
-def remount(config: Config, name: str, force: bool) -> Status:
-    request = {"command": "remount", "volume": name, "force": force}
+def remount(config: Config, name: str, asked: Remount) -> Status:
+    request = {"command": "remount", "volume": name, **asked._asdict()}
     return _carry_out(config, request, _REMOUNT_TIMEOUT, lambda _: None)
 
 
@@ -86,15 +87,12 @@ def holders(config: Config, name: str) -> list[str]:
     return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
 
-def replacement(config: Config, name: str) -> Optional[str]:
-    """What `remount` would accept, if that is not known to be the volume that we had."""
+def replacement(config: Config, name: str) -> Optional[Replacement]:
+    """What `remount` would mount, if that is not known to be the volume that we had."""
     with closing(Agent(config, brands.load(config), Caller.COMMAND)) as agent:
-        agent.ask_for_remount(name, force=False)
+        agent.ask_for_remount(name, Remount())
         _inform(agent, agent.refresh())
-        action = requests.decision_on(agent, name).action
-        if not (action and action.replaces):
-            return None
-        return f"{action.address} has not proved that it has the same volume: {action.replaces}"
+        return requests.decision_on(agent, name).unconfirmed
 
 
 def shutdown(config: Config, timeout: float) -> Shutdown:

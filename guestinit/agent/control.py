@@ -7,12 +7,13 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any, Optional
 
-from guestinit.errors import ConfigError, GuestinitError
+from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.runtime.locks import Lock
 
 _LOCK, _SOCKET = "lock", "control/sock"
 _LINK = "control.sock"  # commands connect here, where an older daemon has the socket itself
 _MOST_BYTES = 4096
+_ERRORS = {"usage": ConfigError, "unconfirmed": UnconfirmedError}
 
 
 def lock(run_dir: Path) -> Lock:
@@ -78,7 +79,7 @@ class Listener:
 def reply(client: socket.socket, answer: object) -> None:
     """`answer` is a document, or the GuestinitError for the caller to raise."""
     if isinstance(answer, GuestinitError):
-        answer = {"error": str(answer), "usage": isinstance(answer, ConfigError)}
+        answer = {"error": str(answer), **{k: isinstance(answer, v) for k, v in _ERRORS.items()}}
     with client, suppress(OSError):
         client.sendall(json.dumps(answer).encode())
 
@@ -97,5 +98,6 @@ def ask(run_dir: Path, request: dict[str, Any], timeout: float) -> Optional[dict
         except (OSError, ValueError):
             return None
     if "error" in answer:
-        raise (ConfigError if answer["usage"] else GuestinitError)(answer["error"])
+        kind = next((kind for key, kind in _ERRORS.items() if answer.get(key)), GuestinitError)
+        raise kind(answer["error"])
     return answer

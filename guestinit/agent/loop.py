@@ -18,6 +18,7 @@ from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import PIN, Candidates, Check, Identity, MountTable, Question, Volume, Wanted
 from guestinit.plan import Action, Decision, Observed, Plan, plan
+from guestinit.plan.data import Remount
 from guestinit.plan.facts import where
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
@@ -58,7 +59,7 @@ class Agent:
         self.users = Users(brand, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
-        self.remounts: dict[str, bool] = {}  # asked for and not yet done; True if by force
+        self.remounts: dict[str, Remount] = {}  # asked for and not yet done
         self._network = brand.subscribe_to_network()
         self._table = MountTable()
         self._also_asked: Sequence[Question] = ()
@@ -145,8 +146,8 @@ class Agent:
     def is_current(self) -> bool:
         return self._changes_seen == self._changes
 
-    def ask_for_remount(self, name: str, force: bool) -> None:
-        self.remounts[name] = force
+    def ask_for_remount(self, name: str, request: Remount) -> None:
+        self.remounts[name] = request
         self.dispatcher.retry_now()
         self.look_again()
 

@@ -5,8 +5,9 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from guestinit.agent.loop import Agent
-from guestinit.errors import ConfigError, GuestinitError
+from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
+from guestinit.plan.data import Remount, Replacement
 
 
 class Request(NamedTuple):
@@ -25,7 +26,8 @@ def begin(agent: Agent, request: Mapping[str, Any]) -> Request:
         return Request(deadline, lambda: _has_booted(agent))
     since = agent.refresh()
     if request["command"] == "remount":
-        remount = _remount(agent, str(request["volume"]), request["force"] is True, since, deadline)
+        asked = Remount(request["force"] is True, str(request.get("accepts", "")))
+        remount = _remount(agent, str(request["volume"]), asked, since, deadline)
         return Request(deadline, remount.__next__)
     return Request(deadline, lambda: agent.is_settled(since))
 
@@ -34,6 +36,13 @@ def decision_on(agent: Agent, name: str) -> Decision:
     if found := [decision for decision in agent.plan.decisions if decision.name == name]:
         return found[0]
     raise ConfigError(f"there is no volume {name}; `guestinit status` lists them")
+
+
+def refusal(name: str, found: Replacement) -> UnconfirmedError:
+    return UnconfirmedError(
+        f"{name} was left alone: {found.description}. "
+        "If that address is a mistake, correct its source; otherwise --yes accepts what is there"
+    )
 
 
 def _has_booted(agent: Agent) -> bool:
@@ -48,7 +57,9 @@ def _has_booted(agent: Agent) -> bool:
     return not (awaited or unread or agent.is_working() or agent.floating.is_behind(0))
 
 
-def _remount(agent: Agent, name: str, force: bool, since: float, deadline: float) -> Iterator[bool]:
+def _remount(
+    agent: Agent, name: str, asked: Remount, since: float, deadline: float
+) -> Iterator[bool]:
     """Yields False until it is done. It first asks the sources where the volume is now."""
     while agent.sources.busy() or not agent.is_current():
         yield False
@@ -56,7 +67,7 @@ def _remount(agent: Agent, name: str, force: bool, since: float, deadline: float
         raise ConfigError(f"{name} cannot be remounted: {decision.reason}")
     if decision.is_followed:
         raise ConfigError(f"{name} is only followed; whoever mounted it must remount it")
-    agent.ask_for_remount(name, force)
+    agent.ask_for_remount(name, asked)
     while name in agent.remounts:
         now = (each for each in agent.plan.decisions if each.name == name)
         decision = next(now, decision._replace(action=None))
@@ -64,6 +75,8 @@ def _remount(agent: Agent, name: str, force: bool, since: float, deadline: float
         if (agent.is_settled(since) and not decision.action) or time.monotonic() >= deadline:
             del agent.remounts[name]
             agent.look_again()
+            if decision.unconfirmed:
+                raise refusal(name, decision.unconfirmed)
             raise GuestinitError(f"cannot remount {name}: {decision.reason}")
         yield False
     if failure := agent.dispatcher.failure_of(decision.mountpoint):

@@ -13,7 +13,7 @@ import click
 
 from guestinit import __version__
 from guestinit.cli import output
-from guestinit.errors import ConfigError, GuestinitError
+from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.inputs import settings, text, values
 from guestinit.runtime import logs
 
@@ -100,6 +100,8 @@ def _exit_code(args: Optional[Sequence[str]]) -> int:
         return output.INTERRUPTED
     except GuestinitError as error:
         log.error("%s", error)
+        if isinstance(error, UnconfirmedError):
+            return output.ATTENTION
         return output.USAGE if isinstance(error, ConfigError) else output.FAILED
     except OSError as error:
         log.error("%s%s", f"{error.filename}: " if error.filename else "", error.strerror or error)

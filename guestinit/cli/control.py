@@ -7,6 +7,7 @@ from contextlib import suppress
 import click
 
 from guestinit import brands, front, status
+from guestinit.agent import requests
 from guestinit.cli import checking, output, progress, report
 from guestinit.cli.common import (
     Load,
@@ -20,6 +21,7 @@ from guestinit.cli.common import (
 from guestinit.config import EVERY_VOLUME, Config
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import overrides, values
+from guestinit.plan.data import ANYTHING, Remount
 from guestinit.status.events import Events
 
 
@@ -111,12 +113,15 @@ def unpin(load: Load, volume: str) -> None:
 @click.command()
 @volume_argument
 @click.option("--force", is_flag=True, help="Detach it even if it is busy or its server is dead.")
-@click.option("--yes", "-y", is_flag=True, help="Do not ask.")
+@click.option(
+    "--yes", "-y", is_flag=True, help="Do not ask; accept another volume or an older copy."
+)
 @click.pass_obj
 def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """Unmount a volume and mount it again.
 
-    This accepts a volume that was replaced by another. On a terminal it says so, and asks first.
+    If it finds another volume or an older copy, it says so and asks. With no terminal it leaves
+    the mount alone and exits 3. --yes accepts what it finds.
 
     Without --force, a mount that is in use is left alone. With it, unwritten data may be lost, so
     it lists the processes that hold the mount and asks first.
@@ -128,13 +133,19 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """
     config = load()
     require_root("remount a volume")
-    # With no terminal nobody could answer, and scripts rely on not being asked.
-    if not yes and sys.stdin and sys.stdin.isatty():
+    accepts = ANYTHING if yes else ""
+    can_ask = sys.stdin and sys.stdin.isatty()
+    # This look only informs the questions. Whoever acts looks again, and holds to the answer.
+    if not yes and (can_ask or force):
         with progress.shown(f"looking for {volume}"):
             found = front.replacement(config, volume)
+        if found and not can_ask:
+            raise requests.refusal(volume, found)
         if found:
-            output.note(f"{found}. If that address is a mistake, correct its source instead.")
+            advice = "If that address is a mistake, correct its source instead."
+            output.note(f"{found.description}. {advice}")
             _confirm(f"Mount it as {volume}?", f"{volume} was left alone")
+            accepts = found.key
     if force:
         holders = ", ".join(front.holders(config, volume))
         held = f"is held by {holders}" if holders else "has no holder that can be seen"
@@ -142,7 +153,7 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
         if not yes:
             _confirm("Force it?", f"{volume} was left alone; --yes forces it without asking")
     with progress.shown(f"remounting {volume}"):
-        result = front.remount(config, volume, force)
+        result = front.remount(config, volume, Remount(force, accepts))
     report.show(result)
     output.exit_if_unwell(
         not any(v["name"] == volume and v["state"] == "mounted" for v in result["volumes"])

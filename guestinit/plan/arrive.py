@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
-from guestinit.plan.data import Action, Decision
+from guestinit.plan.data import ANYTHING, Action, Decision, Replacement
 from guestinit.plan.facts import Facts, where
 
 CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
@@ -27,7 +27,7 @@ def arrive(facts: Facts, waiting: Decision, volume: Volume) -> Decision:
 def choose(
     facts: Facts, waiting: Decision, volume: Volume, replacing: Optional[Mount] = None
 ) -> Decision:
-    force = facts.observed.remounts.get(volume.name)
+    request = facts.observed.remounts.get(volume.name)
     candidates = facts.candidates(volume)
     answers: dict[Candidate, Optional[Finding]] = {}
     taken = []
@@ -36,7 +36,7 @@ def choose(
         if rivals := [m for m in filed_under if not replacing or m.device != replacing.device]:
             taken.append((candidate, rivals[0]))
         else:
-            answers[candidate] = facts.ask_about_export(volume, candidate.address)
+            answers[candidate] = _examine(facts, volume, candidate.address, replacing)
 
     def is_renewed(candidate: Candidate, finding: Finding) -> bool:
         is_refused = finding.verdict is Verdict.DIFFERENT
@@ -49,9 +49,13 @@ def choose(
         action = Action("mount", candidate.address, why, finding=finding, renews=renews)
         if replacing:
             action = Action("remount", candidate.address, "asked for", (replacing,))
-        if force is not None:
+        if request is not None:
             doubt = "" if finding.verdict is Verdict.SAME or renews else finding.detail
-            action = action._replace(asked=True, force=force, replaces=doubt)
+            found = _replacement(candidate.address, finding)
+            if doubt and request.accepts not in (ANYTHING, found.key):
+                blocked = misled(waiting, candidate, found.description)
+                return blocked._replace(unconfirmed=found)
+            action = action._replace(asked=True, force=request.force, replaces=doubt)
         return waiting._replace(action=action)
 
     # The volume that we remember beats any other, and a live source beats a frozen one.
@@ -63,7 +67,8 @@ def choose(
     awaited = candidates.pending or None in answers.values()
     for candidate, finding in sorted(offers.items(), key=lambda each: _is_unchecked(each[1])):
         is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail
-        is_believed = candidate.live or force is not None or is_renewed(candidate, finding)
+        is_named = candidate.live and finding.verdict is not Verdict.BEHIND
+        is_believed = is_named or request is not None or is_renewed(candidate, finding)
         if (candidate.live and is_new) or (
             not awaited and (is_believed or finding.verdict is Verdict.UNPROVEN)
         ):
@@ -73,6 +78,8 @@ def choose(
 
     stuck = waiting._replace(trouble=True)
     for candidate in (c for c, finding in offers.items() if not _is_unchecked(finding)):
+        if (finding := offers[candidate]).verdict is Verdict.BEHIND:
+            return misled(stuck, candidate, _replacement(candidate.address, finding).description)
         return misled(stuck, candidate, f"{candidate.address} now serves another volume")
     if taken:
         candidate, rival = taken[0]
@@ -90,6 +97,31 @@ def choose(
         step = f"unless the pin is right: guestinit unpin {volume.name}"
         return stuck._replace(reason=f"it is pinned to {volume.host}; {reason}", next=step)
     return stuck._replace(reason=reason, next=CHECK_SERVER)
+
+
+def _examine(
+    facts: Facts, volume: Volume, address: str, replacing: Optional[Mount]
+) -> Optional[Finding]:
+    """A mount knows what the notes may not: its latest writes, and everything if they are lost."""
+    noted = facts.ask_about_export(volume, address)
+    if not (noted and noted.offer and noted.offer.is_checked):
+        return noted
+    if not (replacing and facts.volume_of(replacing)):
+        return noted
+    if (known := facts.ask_about_mount(replacing, address)) is None:
+        return None
+    if known.verdict is Verdict.BEHIND or (noted.verdict is Verdict.UNPROVEN and not noted.detail):
+        return noted._replace(verdict=known.verdict, detail=known.detail)
+    return noted
+
+
+def _replacement(address: str, finding: Finding) -> Replacement:
+    root = finding.identity and finding.identity.root
+    key = f"{address} {finding.verdict.value} {root.handle.hex() if root else ''}"
+    if finding.verdict is Verdict.BEHIND:
+        return Replacement(key, f"{address} has an older copy of the volume: {finding.detail}")
+    doubt = f"{address} has not proved that it has the same volume"
+    return Replacement(key, f"{doubt}: {finding.detail}")
 
 
 def _is_unchecked(finding: Finding) -> bool:

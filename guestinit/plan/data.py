@@ -51,6 +51,23 @@ class Alias(NamedTuple):
     trunked_from: str = ""
 
 
+ANYTHING = "*"
+
+
+class Remount(NamedTuple):
+    """An operator's request."""
+
+    force: bool = False
+    accepts: str = ""  # the key of the Replacement that a person was shown, or ANYTHING
+
+
+class Replacement(NamedTuple):
+    """What a remount has found in the volume's place."""
+
+    key: str  # differs for another address, volume or verdict
+    description: str
+
+
 class Observed(NamedTuple):
     table: MountTable
     candidates: Mapping[str, Candidates] = {}  # by volume name
@@ -60,7 +77,7 @@ class Observed(NamedTuple):
     paused: frozenset[str] = frozenset()
     leaving: frozenset[str] = frozenset()  # servers reached only from an address that is going
     stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
-    remounts: Mapping[str, bool] = {}  # asked for; True if by force
+    remounts: Mapping[str, Remount] = {}  # asked for
     looked_up: frozenset[str] = frozenset()  # in trouble, and the sources have been asked since
     noted: frozenset[str] = frozenset()  # the names under which a volume's identity is known
     can_fence: bool = False
@@ -114,6 +131,7 @@ class Decision(NamedTuple):
     awaits_locks: bool = False  # the kernel does not tell us when they are released
     pending: Optional[Pending] = None
     alias: Optional[Alias] = None
+    unconfirmed: Optional[Replacement] = None
     unprotected: Optional[str] = None  # why it would not be followed if it moved
 
     @property

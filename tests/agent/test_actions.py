@@ -1,11 +1,13 @@
 """The half that acts, one scenario each."""
 
 import os
+from contextlib import nullcontext
 
 import pytest
 
-from guestinit.errors import GuestinitError
+from guestinit.errors import GuestinitError, UnconfirmedError
 from guestinit.model import Hooks
+from guestinit.plan.data import ANYTHING, Remount
 from tests.agent.world import Killed
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
@@ -127,12 +129,51 @@ def test_a_migrated_volume_waits_until_it_is_idle(guest):
     assert (guest.run(), guest.status()["health"]) == (["unmount", "mount"], "ok")
 
 
-def test_remount_accepts_a_volume_that_was_replaced(guest):
-    mounted(guest)
+@pytest.mark.parametrize("force", [False, True])
+def test_remount_accepts_a_volume_that_was_replaced_only_when_told_to(guest, force):
+    disk = mounted(guest)
     replacement = guest.serve("replacement", A, number=9)
     assert (guest.run(), guest.status("data")["state"]) == ([], "stale")
-    guest.command("remount", volume="data", force=False)
+    with pytest.raises(UnconfirmedError, match=f"{A} has not proved.*--yes"):
+        guest.command("remount", volume="data", force=force)
+    assert (guest.run(), guest.top(guest.path("data")).disk) == ([], disk)
+    guest.command("remount", volume="data", force=force, accepts=ANYTHING)
     assert guest.top(guest.path("data")).disk is replacement
+
+
+def test_remount_needs_no_consent_for_the_same_volume(guest):
+    disk = mounted(guest)
+    guest.command("remount", volume="data", force=False)
+    assert guest.top(guest.path("data")).disk is disk and ("data", "remounted") in guest.events()
+
+
+def test_remount_knows_another_volume_without_its_notes(guest):
+    disk = mounted(guest)
+    guest.kill()
+    (guest.config.state_dir / "volumes.json").unlink()
+    guest.move_server(A, B)
+    guest.serve("other", B, number=9)
+    guest.run()
+    with pytest.raises(UnconfirmedError):
+        guest.command("remount", volume="data", force=True)
+    assert guest.top(guest.path("data")).disk is disk
+
+
+@pytest.mark.parametrize("third_at", [None, B, C])
+def test_an_answer_accepts_only_what_the_person_was_shown(guest, third_at):
+    disk, other = mounted(guest), guest.serve("other", B, number=8)
+    guest.names["data"] = B
+    guest.agent.ask_for_remount("data", Remount())
+    assert guest.run() == []
+    shown = guest.agent.plan.decisions[0].unconfirmed
+    guest.kill()
+    if third_at:
+        guest.serve("third", third_at, number=9)
+        guest.names["data"] = third_at
+    guest.run()
+    with pytest.raises(UnconfirmedError) if third_at else nullcontext():
+        guest.command("remount", volume="data", force=False, accepts=shown.key)
+    assert guest.top(guest.path("data")).disk is (disk if third_at else other)
 
 
 @pytest.mark.parametrize("name", ["data", "blocked", "b"])

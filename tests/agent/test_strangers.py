@@ -117,7 +117,7 @@ def test_a_remount_that_is_refused_as_busy_never_opens_the_fence(guest, disk):
     seen = []
     guest.fault = lambda step: seen.append(set(guest.fenced))
     with pytest.raises(GuestinitError, match="in use"):
-        guest.command("remount", volume="data", force=False)
+        guest.command("remount", volume="data", force=False, accepts="*")
     assert seen and all(fenced == {A} for fenced in seen)
 
 
@@ -127,7 +127,7 @@ def test_a_wrong_record_is_to_be_corrected_and_the_first_volume_is_taken_back(gu
     guest.run()
     assert guest.status("data")["next"] == f"correct dns, which gives {B} for data"
 
-    guest.command("remount", volume="data", force=False)
+    guest.command("remount", volume="data", force=False, accepts="*")
     assert guest.top(guest.path("data")).disk is other
     assert ("data", "replaced") in guest.events()
 

@@ -297,8 +297,8 @@ def test_a_recreated_export_is_stale_until_it_is_remounted(lab, scenario):
         assert f"`guestinit remount {volume.name}`" in lab.wait_for(volume.name, "stale")["next"]
     assert events(lab, "remounted") == 0
 
-    lab.guestinit("remount", "idle")
-    refused = lab.guestinit("remount", "busy")
+    lab.guestinit("remount", "idle", "--yes")
+    refused = lab.guestinit("remount", "busy", "--yes")
     assert (refused.returncode, f"sleep ({holder.pid})" in refused.stderr) == (1, True)
     forced = lab.guestinit("remount", "busy", "--force", "--yes", check=True)
     assert f"sleep ({holder.pid})" in forced.stderr

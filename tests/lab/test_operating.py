@@ -111,3 +111,21 @@ def test_an_image_of_a_running_guest_uses_nothing_of_it(lab, scenario):
     lab.metadata.silent = False
     lab.wait_for("copy", timeout=120)
     assert list(lab.mounts()) == ["/mnt/copy"]
+
+
+def test_a_script_gets_another_volume_only_with_yes(lab, scenario):
+    volume, other = scenario.add(options="vers=3", named=True), lab.server().export()
+    volume.export.write("whose", "mine"), other.write("whose", "another's")
+    scenario.start(writers=False)
+    scenario.announce(volume, other.server.address)
+
+    def refuses(*flags):
+        done = lab.guestinit("remount", "data", *flags)
+        assert done.returncode == 3 and f"{other.server.address} has not proved" in done.stderr
+        assert lab.run("cat /mnt/data/whose").stdout == "mine"
+
+    refuses(), refuses("--force")
+    lab.daemon.stop()
+    refuses()
+    lab.guestinit("remount", "data", "--yes", check=True)
+    assert lab.run("cat /mnt/data/whose").stdout == "another's"

@@ -1,0 +1,47 @@
+"""An older copy is mounted only with a person's consent."""
+
+import pytest
+
+from guestinit.model import (
+    Candidate,
+    Candidates,
+    Finding,
+    Mount,
+    MountTable,
+    Offer,
+    Verdict,
+    Volume,
+    Wanted,
+)
+from guestinit.plan import Observed, plan
+from guestinit.plan.data import ANYTHING, Remount
+
+A, B = "192.0.2.1", "192.0.2.2"
+DATA = Volume("data", "nas.test", "/data", "/mnt/data")
+AT_A = Mount("/mnt/data", "/data", A, "1")
+SAME, BEHIND = Finding(Verdict.SAME, offer=Offer(3)), Finding(Verdict.BEHIND, "15 s", Offer(3))
+
+
+def decide(request, mounts=(AT_A,), by_notes=BEHIND):
+    candidates = {"data": Candidates((Candidate(B, "dns"),))}
+    seen = Observed(MountTable(mounts), candidates, remounts={"data": request} if request else {})
+    for _ in range(3):
+        made = plan(Wanted((DATA,)), seen)
+        seen = seen._replace(findings={q: BEHIND if q.mount else by_notes for q in made.questions})
+    return made.decisions[0]
+
+
+@pytest.mark.parametrize("by_notes", [BEHIND, SAME])
+def test_a_remount_says_how_far_behind_it_is_and_force_alone_does_not_accept_it(by_notes):
+    refused = decide(Remount(force=True), by_notes=by_notes)
+    assert refused.action is None
+    assert refused.unconfirmed.description == f"{B} has an older copy of the volume: 15 s"
+    for answer in (ANYTHING, refused.unconfirmed.key):
+        action = decide(Remount(True, answer), by_notes=by_notes).action
+        assert (action.address, action.force, action.replaces) == (B, True, "15 s")
+
+
+def test_a_live_name_does_not_lead_a_first_mount_to_it():
+    refused = decide(None, mounts=())
+    assert (refused.state, refused.action) == ("blocked", None) and "15 s" in refused.reason
+    assert decide(Remount(accepts=ANYTHING), mounts=()).action.kind == "mount"
