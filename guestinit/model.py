@@ -13,6 +13,7 @@ PORTMAPPER_PORT = 111
 PROBE_PORTS = range(640, 664)
 KERNEL_PORTS = range(665, 1024)
 
+LEASE = 90  # seconds, on Linux and illumos
 OVERDUE = 0.22  # seconds: TCP sends a packet again after 0.2, and no host delays an ACK for longer
 
 # Origins of a volume's address, weakest first.
@@ -26,6 +27,9 @@ ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
 
 # When a busy volume gets a relay: never, once its address has gone, or for any move.
 Relaying = Literal["never", "in need", "always"]
+
+# Who is at an address.
+Answer = Literal["same-server", "same-data", "older-copy", "another-volume", "unknown"]
 
 User = tuple[int, int]  # a uid and a gid
 ROOT_USER = (0, 0)
@@ -240,11 +244,43 @@ class Witness(NamedTuple):
     handle: bytes  # empty where the kernel gives none
     fileid: int
     writing: bool = False  # open or mapped for writing, so it may have unwritten data
-    # The rest is the kernel's knowledge, and is not in our notes.
+    # Our notes have none of the rest, but for the ctime where a handle is no proof.
     path: str = ""  # on the server, beginning with the export's
     owner: User = ROOT_USER
     changed: int = 0  # its ctime and atime, in nanoseconds
     accessed: int = 0
+
+
+class Receipt(NamedTuple):
+    """A file or folder that changed lately, as its server showed it."""
+
+    path: str  # beneath the mount's root, which is ""
+    handle: bytes
+    fileid: int
+    is_folder: bool
+    owner: User
+    terms: bytes  # its mode and ownership, as the server spells them
+    rights: tuple[int, ...]  # what ACCESS gives to root and to its owner, if they were asked
+    changed: int  # its ctime, in nanoseconds
+    stable: int  # the ctime that the server has promised to keep, or 0
+
+
+class ClientId(NamedTuple):
+    """One that our probe set up on a version 4 server, which forgets it when it stops."""
+
+    minor_version: int
+    owner: bytes
+    number: bytes
+    confirmation: bytes
+    made: float = 0  # by time.monotonic()
+    lease: int = LEASE
+
+
+class Instance(NamedTuple):
+    """One run of one server, by the signs that it gives at any of its addresses."""
+
+    client: Optional[ClientId] = None
+    verifier: bytes = b""  # of its writes
 
 
 class Identity(NamedTuple):
@@ -253,6 +289,8 @@ class Identity(NamedTuple):
     root: Optional[Witness]
     changed: Optional[int] = None  # the root directory's ctime, in nanoseconds
     witnesses: tuple[Witness, ...] = ()
+    receipts: tuple[Receipt, ...] = ()  # the latest change first
+    instance: Instance = Instance()  # the one that the mount is using
 
 
 class Offer(NamedTuple):
@@ -269,6 +307,7 @@ class Offer(NamedTuple):
 class Verdict(Enum):
     SAME = "same"
     BEHIND = "behind"  # a copy of the volume that lacks a change which we were told is stable
+    RESTRICTED = "restricted"  # the volume, with fewer rights than the mount has now
     UNPROVEN = "unproven"  # nothing speaks against it, and too little for it
     DIFFERENT = "different"
     REFUSED = "refused"  # it answers, but will not talk about this export
@@ -277,6 +316,14 @@ class Verdict(Enum):
     @property
     def is_acceptable(self) -> bool:
         return self in (Verdict.SAME, Verdict.UNPROVEN)
+
+
+class Threat(Enum):
+    """What a mount's silent server could still do, if the mount went to another instance."""
+
+    NONE = "none"  # it has reset the connection, or been silent for a lease
+    ASLEEP = "asleep"  # it may wake, and has no change of ours to carry out
+    MAY_WRITE = "may write"
 
 
 class Question(NamedTuple):
@@ -308,6 +355,16 @@ class Finding(NamedTuple):
     lacks_version: bool = False
     needs_credentials: bool = False
     is_same_server: bool = False  # still running, and so with the mount's opens and locks
+    instance: Optional[Instance] = None  # that has just proved itself
+    threat: Threat = Threat.NONE
+
+    @property
+    def answer(self) -> Answer:
+        if self.verdict in (Verdict.SAME, Verdict.RESTRICTED):
+            return "same-server" if self.is_same_server else "same-data"
+        if self.verdict is Verdict.BEHIND:
+            return "older-copy"
+        return "another-volume" if self.verdict is Verdict.DIFFERENT else "unknown"
 
 
 class Move(NamedTuple):
@@ -315,6 +372,8 @@ class Move(NamedTuple):
     address: str
     planned: bool = False  # the old address still answers
     is_same_server: bool = False  # and not a restart, another node or a replica
+    # For the last moment, when no more calls can reach the old server. It raises to stop the move.
+    last_look: Optional[Callable[[], None]] = None
 
 
 class Fence(NamedTuple):

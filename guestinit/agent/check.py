@@ -21,6 +21,8 @@ _STEPS: dict[Cause, str] = {
     "refused-export": "export {export} to this guest at {address}",
     "missing-version": "turn on the mount's NFS version at {address}",
     "another-volume": "do not announce {address}; find the address of this volume's own server",
+    "older-copy": "do not announce {address} until it has caught up; it would lose stable data",
+    "fewer-rights": "export {export} to this guest at {address} with the options that it has now",
     "unproven": "see that {address} is the right server; if the volume is empty, put a file in it",
     "address-taken": "remount the mount that is named, or choose another address",
     "unprotected": "keep the old address until the volume has been remounted",
@@ -54,6 +56,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
         "address": address,
         "ok": not failed,
         "cause": failed.cause if failed else None,
+        "server": trials[0].server,
         "reason": reason,
         "next": step.format(address=address, export=failed.export) if step and failed else None,
         "strategy": agent.brand.strategy(mount) if mount and strategy == "move" else strategy,
@@ -63,6 +66,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
                 "mountpoint": trial.mountpoint or None,
                 "export": trial.export or None,
                 "cause": trial.cause,
+                "server": trial.server,
                 "detail": trial.detail or None,
             }
             for trial in trials

@@ -33,6 +33,7 @@ from guestinit.volumes.fencer import Fencer
 from guestinit.volumes.identities import Identities
 from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
+from guestinit.volumes.scribe import Scribe
 from guestinit.volumes.upkeep import Upkeep
 from guestinit.volumes.users import Users
 from guestinit.volumes.wanted import complete
@@ -54,7 +55,9 @@ class Agent:
         self.outages = Outages(events.add, brand.has_locks, self.journal.waited)
         self.fencer = Fencer(brand, jobs)
         self.prober = Prober(brand, self.identities, jobs, self._reconnected, self.fencer.vouch_for)
-        self.dispatcher = Dispatcher(Performer(brand, self.claims), jobs, self._action_ended)
+        self.scribe = Scribe(brand, self.identities, jobs)
+        performer = Performer(brand, self.claims, self.prober.ask_now)
+        self.dispatcher = Dispatcher(performer, jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
         self.users = Users(brand, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
@@ -93,6 +96,8 @@ class Agent:
                 self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
         self.floating.start(floating.inputs(self.sources, self._table), act)
         self.prober.ask(act)
+        if act:
+            self.scribe.start()
         if act and changed:
             self._keep_house()
         return changed
@@ -100,7 +105,7 @@ class Agent:
     def next_due(self) -> float:
         """When `step` will have something to start, if nothing arrives before."""
         due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
-        due += [self.journal.next_due()] if self.upkeep.is_allowed else []
+        due += [self.journal.next_due(), self.scribe.next_due()] if self.upkeep.is_allowed else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
@@ -206,6 +211,7 @@ class Agent:
     def close(self) -> None:
         self.sources.close()
         self.prober.close()
+        self.scribe.close()
 
     def _open_sources(self) -> Sources:
         guest = (self.config, self.machine, self.brand.transport())
@@ -324,11 +330,14 @@ class Agent:
         self.claims.keep_only({mount.mountpoint for mount in self._table.nfs} | running.keys())
         if self.wanted.complete:
             self.identities.keep_only({decision.name for decision in self.plan.decisions})
+        self.identities.keep_mounted(self._table.nfs)
         self.identities.save()
+        self.scribe.follow(self.prober.findings, self._table.nfs)
 
     def _notice_stalls(self, now: float) -> bool:
         stalls, stalled = self.brand.stalls, set[str]()
         assert stalls
+        changes = stalls.changes
         if now >= self._counters_due:
             began = time.thread_time()
             if stalled := stalls.look():
@@ -340,7 +349,7 @@ class Agent:
             held = {d.mount.address for d in self.plan.decisions if d.mount and d.pending}
             self.prober.doubt(unheard - held)
         self._tick_due = now + stalls.interval()
-        return bool(stalled or unheard)
+        return bool(stalled or unheard) or stalls.changes != changes
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
         if question.mount and notes.root:
@@ -363,6 +372,10 @@ class Agent:
                 self.users.refused(decision.mountpoint)
             return self.prober.hurry(lambda question: question.name == decision.name)
         self.prober.forget(decision.name)
+        if done.identity:
+            self.scribe.forget(decision.name)
+        if action.replaces or action.renews:
+            self.identities.forget_receipts(decision.name)
         if decision.volume and done.identity:
             self.identities.learn(decision.name, decision.volume.export, done.identity, None)
         if done.made_directory:

@@ -79,6 +79,14 @@ class Brand(ABC):
     def has_locks(self, mount: Mount) -> bool:
         return False
 
+    def changes(self, mount: Mount) -> Optional[int]:
+        """How many changes its server has answered, if the kernel counts them."""
+        return (
+            self.stalls.changes.get(mount.mountpoint, 0)
+            if self.stalls and not mount.namespace
+            else None
+        )
+
     def can_fence(self) -> bool:
         return False
 
@@ -124,6 +132,10 @@ class Brand(ABC):
     ) -> Mapping[Mount, Identity]:
         """What the kernel itself knows of these mounts, without asking a server."""
         return {}
+
+    def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
+        """Whether the server of these mounts may hold a change that it has not carried out."""
+        return any(mount.mode == "rw" for mount in mounts)
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         """The mount's root, or a name in it. For a child, since it may wait for the server."""

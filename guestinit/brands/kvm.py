@@ -12,6 +12,7 @@ from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.linux import (
+    changes,
     evidence,
     fence,
     holders,
@@ -54,6 +55,7 @@ class Kvm(Brand):
         libc.use_one_heap()
         self._evidence = evidence.Evidence(root / "proc")
         self.stalls: Stalls = Stalls(root / "proc")
+        self._changes = changes.Changes(root, self.stalls.counters)
         self._namespaces = namespaces.Namespaces(root / "proc")
         store = Store(config.run_dir, self.machine().boot)
         self._mover = mover.Mover(root, store, self.stalls, self._tables)
@@ -113,6 +115,9 @@ class Kvm(Brand):
         self, mounts: Sequence[Mount], silent_since: Optional[float] = None
     ) -> Mapping[Mount, Identity]:
         return self._evidence.gather(mounts, self._tables(), silent_since)
+
+    def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
+        return self._changes.is_any_unanswered(mounts)
 
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         return evidence.describe(mount, name)
@@ -182,5 +187,4 @@ class Kvm(Brand):
         return [*self.requirements(), moves, fences, *wiring.checks(self.root)]
 
     def _tables(self) -> nfsfs.Tables:
-        tables = nfsfs.read_tables(self.root)
-        return self._namespaces.reveal(tables) if self.config.follow.enabled else tables
+        return self._namespaces.reveal(nfsfs.read_tables(self.root))

@@ -77,6 +77,8 @@ class Zone(Brand):
 
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:
+            if move.last_look:
+                move.last_look()
             self._relays.move(move, self._table().nfs)
 
     def reaching(

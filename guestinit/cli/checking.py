@@ -9,6 +9,11 @@ from guestinit.config import Config
 from guestinit.inputs import values
 from guestinit.status.documents import Verification
 
+_SERVERS = {
+    "same-server": "the server that the mount is using, still running",
+    "same-data": "not known to be the server in use, and has the same data, lacking nothing",
+}
+
 
 @click.command()
 @volume_argument
@@ -50,6 +55,8 @@ def show(result: Verification) -> None:
     else:
         files = "Files stay open" if result["files_stay_open"] else "No file may be open then"
         output.say(f"{name} can move to {address}, by {strategy}. {files}.")
+    if result["server"] in _SERVERS:
+        output.say(f"{address} is {_SERVERS[result['server']]}.")
     if result["mounts"][1:]:
         output.say("", "These mounts move together:")
         output.table(

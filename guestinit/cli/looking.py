@@ -116,11 +116,12 @@ def _show_explanation(result: Explanation) -> None:
     output.say("", "Sources, weakest first:" if sources else "No source lists it.")
     output.table(sources)
     candidates = [
-        (f"  {c['address']}", c["source"], c["verdict"], _outcome(c)) for c in result["candidates"]
+        (f"  {c['address']}", c["source"], c["verdict"], c.get("server"), _outcome(c))
+        for c in result["candidates"]
     ]
     output.say("", "Candidates:" if candidates else "No address is known for it.")
     if candidates:
-        output.table([("  ADDRESS", "SOURCE", "VERDICT", "OUTCOME"), *candidates])
+        output.table([("  ADDRESS", "SOURCE", "VERDICT", "SERVER", "OUTCOME"), *candidates])
     output.say(*(f"  {note}" for note in result["notes"]))
     for warning in result["warnings"]:
         output.say("", f"Warning: a move would not be followed, since {warning['detail']}")

@@ -18,7 +18,7 @@ from guestinit.linux.nfsfs import Tables
 from guestinit.model import Identity, Mount, Witness, ancestors, is_beneath
 from guestinit.runtime import child
 
-_MOST_READERS, _MOST_WRITERS = 8, 256
+_MOST_READERS = 8
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
 _TIMEOUT, _LONGEST_TIMEOUT, _DISTANT_TIMEOUT = 10, 3600, 2
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
@@ -157,7 +157,7 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
     for (device, _), file in found.items():
         files[device].append(file)
     return {
-        device: [file for file in some if file.writing][:_MOST_WRITERS]
+        device: [file for file in some if file.writing]
         + [file for file in some if not file.writing][:_MOST_READERS]
         for device, some in files.items()
     }

@@ -18,6 +18,7 @@ from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
 _REDIRECTED = "redirected from "
+_LAST_LOOK = 8  # seconds for which calls are kept from a server that may wake
 _SLEEP_AFTER_ABORT = 3  # seconds, a constant in the kernel
 
 
@@ -67,11 +68,17 @@ class Mover:
         """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
         redirected, repointed = self._divide(moves)
         working = [mount for move in moves if move.planned for mount in move.mounts]
+        asleep = [m for move in moves if move.last_look and not move.planned for m in move.mounts]
         holding = hold.held(working, partial(self._traffic, working))
         with (
             self.locking.moving(moves, mounts),
             holding if working and self.has_nft else nullcontext(False) as is_held,
+            hold.calls("failover", asleep, _LAST_LOOK)
+            if asleep and self.has_nft
+            else nullcontext(),
         ):
+            for last_look in filter(None, (move.last_look for move in moves)):
+                last_look()
             if repointed:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
             if redirected:

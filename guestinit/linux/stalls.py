@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, NamedTuple, Optional
 
-from guestinit.linux import mountinfo, sockets
+from guestinit.linux import changes, mountinfo, sockets
 from guestinit.model import OVERDUE, PROBE_PORTS, Mount
 from guestinit.runtime import routes
 
@@ -30,15 +30,16 @@ class _Wait(NamedTuple):
     left: float = 0  # seconds until it is overdue
 
 
-def parse_counters(mountstats: BinaryIO) -> Counters:
-    """Requests sent and replies received on each transport, by mountpoint as the kernel spells
-    it in `/proc/self/mountstats`."""
-    counters = {}
+def parse_counters(mountstats: BinaryIO) -> tuple[Counters, dict[bytes, int]]:
+    """Requests sent and replies received on each transport, and changes answered, by mountpoint
+    as the kernel spells it in `/proc/self/mountstats`."""
+    counters, answered = {}, {}
     for section in _sections(mountstats):
         if transports := _TRANSPORT.findall(section):
             mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
             counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
-    return counters
+            answered[mountpoint] = changes.answered(section)
+    return counters, answered
 
 
 def _sections(mountstats: BinaryIO) -> Iterator[bytes]:
@@ -75,6 +76,7 @@ def _overdue(waits: Mapping[sockets.Connection, _Wait]) -> set[str]:
 
 class Stalls:
     def __init__(self, proc: Path) -> None:
+        self.changes: Mapping[str, int] = {}  # answered, by mountpoint, as of the last look
         self._mountstats = proc / "self/mountstats"
         self._totals = f"{proc}/net/rpc/nfs"
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
@@ -99,7 +101,8 @@ class Stalls:
             self._quiet_looks += 1
             return set()
         was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
-        counters = self._read()
+        counters, answered = self._read()
+        self.changes = {_path(mountpoint): count for mountpoint, count in answered.items()}
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
@@ -137,9 +140,9 @@ class Stalls:
 
     def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
         """Those of these mounts' transports, which they may share. Any thread may ask."""
-        found = self._read()
+        found, _ = self._read()
         return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
 
-    def _read(self) -> Counters:
+    def _read(self) -> tuple[Counters, dict[bytes, int]]:
         with self._mountstats.open("rb") as mountstats:
             return parse_counters(mountstats)

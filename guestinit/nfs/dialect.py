@@ -2,13 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
-from typing import ClassVar, NamedTuple
+from typing import ClassVar, NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import ROOT_USER, Offer, User
+from guestinit.model import ROOT_USER, ClientId, Offer, User
 from guestinit.nfs.rpc import Connection, KerberosError, RefusedError
 
 NFS_PROGRAM, NULL = 100003, 0
+FILE, FOLDER, SYMLINK = 1, 2, 5
+EVERY_RIGHT, WRITING_RIGHTS = 0x3F, 0x1C  # of ACCESS; the latter are MODIFY, EXTEND and DELETE
+FIRST_PAGE = bytes(16)  # a cookie and its verifier
 
 # Both versions, and the MOUNT protocol, number their errors alike.
 _GONE = (2, 70, 10001, 10014)  # NOENT, STALE, BADHANDLE, FHEXPIRED
@@ -23,6 +26,15 @@ class Attributes(NamedTuple):
     # In nanoseconds, and only if they were asked for.
     changed: int = 0
     accessed: int = 0
+    kind: int = FILE
+    terms: bytes = b""  # its mode and ownership, as the server spells them
+
+
+class Listing(NamedTuple):
+    """One page of a directory."""
+
+    entries: Mapping[bytes, Attributes]  # with their times
+    more: bytes = b""  # where the next page begins, if there is one
 
 
 class GoneError(RefusedError):
@@ -73,9 +85,29 @@ class Dialect(ABC):
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         """Asking a file's `times` recalls a write delegation, from a guest that may be cut off."""
 
-    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+    def attributes_of(
+        self, handles: Sequence[bytes], times: bool = False
+    ) -> Mapping[bytes, Attributes]:
         """Those that it gives root in one round trip. A handle that is left out proves nothing."""
         return {}
+
+    @abstractmethod
+    def rights(self, handle: bytes, user: User) -> int: ...
+
+    @abstractmethod
+    def write_verifier(self, file: bytes, user: User) -> bytes:
+        """It is another after each restart. Asking makes the file's ctime stable, and needs no
+        more of its data flushed than the first byte."""
+
+    def register(self) -> Optional[ClientId]:
+        """A new client id, which holds no state and is never confirmed at this address."""
+        return None
+
+    def knows(self, client: ClientId) -> bool:
+        return False
+
+    def lease(self) -> Optional[int]:
+        return None
 
     @abstractmethod
     def owner(self, handle: bytes) -> User: ...
@@ -87,6 +119,9 @@ class Dialect(ABC):
     @abstractmethod
     def names(self, directory: bytes, user: User = ROOT_USER) -> list[bytes]:
         """The first few names in a directory."""
+
+    @abstractmethod
+    def listing(self, directory: bytes, page: bytes, user: User = ROOT_USER) -> Listing: ...
 
     @abstractmethod
     def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes: ...

@@ -1,158 +1,33 @@
 """Decides whether a server holds the volume that we know. docs/proof.md gives the reasons.
 
 Two volumes can share an export path, an fsid, a root handle, file names and inode numbers. Short
-of being clones, they share no handle with a random part, and no time to the nanosecond.
+of being copies, they share no handle with a random part, and no time to the nanosecond. A copy
+shares those too, and is known by a change time that has gone back.
 """
 
 import os
-import re
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from functools import cache
-from typing import Optional, TypeVar
+from typing import Optional
 
-from guestinit.model import ROOT_USER, Finding, Identity, User, Verdict, Witness, is_beneath
-from guestinit.nfs.dialect import Attributes, DeniedError, Dialect, GoneError, NotReadyError
+from guestinit.model import Finding, Identity, Receipt, Verdict, Witness
+from guestinit.nfs.dialect import Attributes, Dialect, GoneError, NotReadyError
+from guestinit.nfs.export import Export
+from guestinit.nfs.handles import has_random_id
 from guestinit.nfs.rpc import RefusedError
+from guestinit.runtime.logs import span
 
-T = TypeVar("T")
 Cached = Callable[[str], Optional[Witness]]  # what the kernel remembers of a name in the root
 
-_WITNESSES, _AT_ONCE = 4, 64
-# Every ext4 file system has a lost+found with the same handle.
-_NO_PROOF = (b".", b"..", b"lost+found", b".zfs")
-_RANDOM_HANDLES = re.compile(
-    rb"\x01\x00[\x05-\x07].{9,}"  # Linux's, where the export is known by its UUID
-    rb"|[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}"  # sdc-nfs's
-    # illumos's, whose first word is random on ZFS and a device number elsewhere.
-    rb"|.{4}.(?!\0\0\0).{3}\x0a\0.{10}\x0a\0.{10}(.{4})?",
-    re.DOTALL,
-)
+_LACKS_A_WRITER = "it does not know a file that is open for writing"
 
 
 class _Sighting(Enum):
     KNOWN = auto()
     MISSING = auto()
+    ALIKE = auto()  # there, with a handle that proves nothing and none of its times
     UNCLEAR = auto()  # replaced, or out of our reach
-
-
-def has_random_id(handle: bytes) -> bool:
-    return bool(_RANDOM_HANDLES.fullmatch(handle))
-
-
-class Export:
-    """One export at one server, as root sees it or, where root is squashed, as an owner does."""
-
-    def __init__(self, dialect: Dialect, path: str, root: Optional[Witness] = None) -> None:
-        self._dialect = dialect
-        self._path = path
-        # Not cached_property: before Python 3.12 its one lock makes all wait for a silent server.
-        self.root = handle = cache(lambda: root.handle if root else dialect.open_export(path)[0])
-        self.top = cache(lambda: dialect.attributes(handle(), times=True))
-        self._owner = cache(lambda: _owner_of(dialect, handle))
-
-    def survey(self) -> Identity:
-        """Notes the root and a few of the files in it."""
-        witnesses = []
-        for name in self.names():
-            with suppress(RefusedError, NotReadyError):
-                handle = self._lookup(self.root(), name, ROOT_USER)
-                found = self._attributes(handle, ROOT_USER)
-                if found.fsid == self.top().fsid:
-                    witnesses.append(Witness(handle, found.fileid))
-        root = Witness(self.root(), self.top().fileid)
-        version = self._dialect.version
-        return Identity(version, self.top().fsid, root, self.top().changed, tuple(witnesses))
-
-    def names(self) -> list[bytes]:
-        with suppress(RefusedError):
-            names = self._as(ROOT_USER, lambda user: self._dialect.names(self.root(), user))
-            return [name for name in names if name not in _NO_PROOF][:_WITNESSES]
-        return []
-
-    def honoured(self, witnesses: Sequence[Witness]) -> set[Witness]:
-        """The quick way for many files. Those that it leaves out must be looked for."""
-        asked = [each for each in witnesses if self._goes_by_handle(each)]
-        fileids: dict[bytes, int] = {}
-        with suppress(RefusedError):
-            for start in range(0, len(asked), _AT_ONCE):
-                fileids.update(self._dialect.fileids([w.handle for w in asked[start:][:_AT_ONCE]]))
-        return {each for each in asked if fileids.get(each.handle) == each.fileid}
-
-    def look_for(self, witness: Witness, to_prove: bool = True) -> _Sighting:
-        try:
-            if self._goes_by_handle(witness):
-                found = self._attributes(witness.handle, witness.owner)
-                # sdc-nfs's handle stands for a path, and so for whatever was renamed over it.
-                return _Sighting.KNOWN if found.fileid == witness.fileid else _Sighting.UNCLEAR
-            if (parts := self._parts(witness)) is None:
-                return _Sighting.UNCLEAR
-            *_, handle = self._walk(parts, witness.owner)
-            found = self._attributes(handle, witness.owner)
-            if found.fileid != witness.fileid:
-                return _Sighting.MISSING
-            # Volumes that were filled alike have the same inode numbers.
-            if to_prove and _share_a_time(witness, self._attributes(handle, witness.owner, True)):
-                return _Sighting.KNOWN
-        except GoneError:
-            return _Sighting.MISSING
-        except (RefusedError, NotReadyError):
-            pass
-        return _Sighting.UNCLEAR
-
-    def predates(self, witness: Witness) -> bool:
-        """Whether a missing file has never been here. Removing it would have changed its folder."""
-        if (parts := self._parts(witness)) is None:
-            return True
-        way: list[bytes] = []
-        try:
-            with suppress(GoneError):
-                way.extend(self._walk(parts, witness.owner))
-            folder = way[: len(parts) or 1][-1] if way else self.root()
-            changed = self._attributes(folder, witness.owner, times=True).changed
-        except RefusedError:
-            return False
-        return changed <= min(witness.changed, witness.accessed)
-
-    def _goes_by_handle(self, witness: Witness) -> bool:
-        """The root's handle may be common to many volumes, so it goes by its times."""
-        is_root = witness.path and self._path and witness.path.rstrip("/") == self._path.rstrip("/")
-        return bool(witness.handle) and not is_root
-
-    def _parts(self, witness: Witness) -> Optional[list[bytes]]:
-        if not self._path or not (
-            witness.path == self._path or is_beneath(witness.path, self._path)
-        ):
-            return None
-        return list(filter(None, os.fsencode(witness.path[len(self._path) :]).split(b"/")))
-
-    def _walk(self, parts: list[bytes], owner: User) -> Iterator[bytes]:
-        yield (handle := self.root())
-        for part in parts:
-            yield (handle := self._lookup(handle, part, owner))
-
-    def _lookup(self, folder: bytes, name: bytes, owner: User) -> bytes:
-        return self._as(owner, lambda user: self._dialect.lookup(folder, name, user))
-
-    def _attributes(self, handle: bytes, owner: User, times: bool = False) -> Attributes:
-        return self._as(owner, lambda user: self._dialect.attributes(handle, user, times))
-
-    def _as(self, owner: User, call: Callable[[User], T]) -> T:
-        """Where the server checks subtrees, a file that a user may not reach is stale to them."""
-        try:
-            return call(ROOT_USER)
-        except (GoneError, DeniedError):
-            user = self._owner() if owner == ROOT_USER else owner
-            if user == ROOT_USER:
-                raise
-        return call(user)
-
-
-def _owner_of(dialect: Dialect, root: Callable[[], bytes]) -> User:
-    with suppress(RefusedError):
-        return dialect.owner(root())
-    return ROOT_USER
 
 
 def judge(
@@ -162,57 +37,35 @@ def judge(
     notes: Optional[Identity],
     moving: bool = True,
     cached: Optional[Cached] = None,
+    is_same_server: bool = False,
 ) -> Finding:
-    """Weighs a server's answers against what the kernel holds and what we noted earlier."""
+    """Weighs a server's answers against what the kernel holds and what we noted earlier.
+
+    The server that we were talking to has lost nothing, so its times are not held against it.
+    """
     if kernel and notes and is_of_another_mount(notes, kernel, moving):
         notes = None
     known = [identity for identity in (kernel, notes) if identity]
     root = next((identity.root for identity in known if identity.root), None)
     export = Export(dialect, path, root)
-    proven = bool(root and has_random_id(root.handle))
     try:
-        if root and export.top().fileid != root.fileid and not proven:
+        if root and export.top().fileid != root.fileid and not has_random_id(root.handle):
             return Finding(Verdict.DIFFERENT, "its root directory is another")
     except GoneError:
         return Finding(Verdict.DIFFERENT, "it does not know the volume's root directory")
 
-    # Handles first: they cost one call each, and need no times.
-    missing = []
-    witnesses = [witness for identity in known for witness in identity.witnesses]
-    honoured = export.honoured([witness for witness in witnesses if moving and witness.writing])
-    proven |= bool(honoured)
-    for witness in sorted(witnesses, key=lambda witness: not witness.handle):
-        if not proven or (moving and witness.writing and witness not in honoured):
-            sighting = export.look_for(witness, to_prove=not proven)
-            proven |= sighting is _Sighting.KNOWN
-            missing += [witness] if sighting is _Sighting.MISSING else []
-
-    # A copy that lags would lose the file's unwritten data. Where the mount already is, that no
-    # longer matters.
-    for writer in (witness for witness in missing if witness.writing):
-        if (writer.handle and not proven) or ((moving or not proven) and export.predates(writer)):
-            return Finding(Verdict.DIFFERENT, "it does not know a file that is open for writing")
-    if proven:
-        return Finding(Verdict.SAME)
-    lacks_all_noted = notes and notes.witnesses and {*notes.witnesses} <= {*missing}
-    if notes and lacks_all_noted and export.top().changed <= (notes.changed or 0):
-        return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
-    # If we emptied the volume ourselves, the kernel knows better than the notes.
-    lacks_some = known and not {*known[0].witnesses}.isdisjoint(missing)
-    if path and not lacks_some and any(export.top().changed == each.changed for each in known):
-        return Finding(Verdict.SAME)
-    if cached and _knows_a_cached_file(export, cached):
-        # The kernel will forget it, perhaps before the volume is free to be remounted.
-        return Finding(Verdict.SAME, identity=export.survey())
-    return Finding(Verdict.UNPROVEN, _lack(known, root))
-
-
-def _knows_a_cached_file(export: Export, cached: Cached) -> bool:
-    """The kernel cannot list what it has cached, but can be asked about the server's names."""
-    names = (os.fsdecode(name) for name in [b"", *export.names()] if b"/" not in name)
-    return any(
-        export.look_for(file) is _Sighting.KNOWN for file in filter(None, map(cached, names))
-    )
+    finding, sightings = _lineage(export, kernel, notes, moving, cached)
+    if is_same_server or not finding.verdict.is_acceptable:
+        return finding._replace(is_same_server=is_same_server)
+    lag = _lag(export, kernel, notes)
+    if finding.verdict is Verdict.SAME:
+        return Finding(Verdict.BEHIND, lag) if lag else finding
+    if lag:
+        return Finding(Verdict.DIFFERENT, "it lacks the volume's latest changes, and is no copy")
+    # Elsewhere a doubt is enough to keep a mount away. At its own address it is not.
+    if not moving and _Sighting.ALIKE in sightings.values():
+        return Finding(Verdict.DIFFERENT, "its files have the names of ours, and other times")
+    return finding
 
 
 def is_of_another_mount(notes: Identity, kernel: Identity, moving: bool) -> bool:
@@ -224,14 +77,167 @@ def is_of_another_mount(notes: Identity, kernel: Identity, moving: bool) -> bool
     return not moving and kernel.version == 4 and kernel.fsid != notes.fsid
 
 
-def _share_a_time(witness: Witness, found: Attributes) -> bool:
-    """Writing leaves the access time alone, and reading the change time."""
-    is_exact = witness.accessed % 10**9 != 0
-    return witness.changed == found.changed or (is_exact and witness.accessed == found.accessed)
+def _lineage(
+    export: Export,
+    kernel: Optional[Identity],
+    notes: Optional[Identity],
+    moving: bool,
+    cached: Optional[Cached],
+) -> tuple[Finding, dict[Witness, _Sighting]]:
+    """Whether it is our volume or a copy of it, and how it showed each file that was sought."""
+    known = [identity for identity in (kernel, notes) if identity]
+    root = next((identity.root for identity in known if identity.root), None)
+    witnesses = [witness for identity in known for witness in identity.witnesses]
+    witnesses += _as_witnesses(notes.receipts if notes else ())
+    writers = [witness for witness in witnesses if moving and witness.writing]
+    proven = bool(root and has_random_id(root.handle))
+
+    sightings = _sight_together(export, writers)
+    proven |= _Sighting.KNOWN in sightings.values()
+    # Handles first: they cost one call each, and need no times.
+    for witness in sorted(witnesses, key=lambda witness: not has_random_id(witness.handle)):
+        if not proven or (moving and witness.writing and witness not in sightings):
+            sightings[witness] = _look_for(export, witness, to_prove=not proven)
+            proven |= sightings[witness] is _Sighting.KNOWN
+    missing = {witness for witness, seen in sightings.items() if seen is _Sighting.MISSING}
+
+    # A copy that lags would lose the file's unwritten data. Where the mount already is, that no
+    # longer matters.
+    for writer in (witness for witness in missing if witness.writing):
+        if (writer.handle and not proven) or ((moving or not proven) and _predates(export, writer)):
+            verdict = Verdict.BEHIND if proven else Verdict.DIFFERENT
+            return Finding(verdict, _LACKS_A_WRITER), sightings
+    if proven:
+        return Finding(Verdict.SAME), sightings
+    return _by_its_root(export, known, notes, missing, cached), sightings
 
 
-def _lack(known: list[Identity], root: Optional[Witness]) -> str:
+def _by_its_root(
+    export: Export,
+    known: Sequence[Identity],
+    notes: Optional[Identity],
+    missing: set[Witness],
+    cached: Optional[Cached],
+) -> Finding:
+    """For a volume that no file has proved."""
+    changed = export.top().changed
+    if (
+        notes
+        and notes.witnesses
+        and {*notes.witnesses} <= missing
+        and changed <= (notes.changed or 0)
+    ):
+        return Finding(Verdict.DIFFERENT, "it knows none of the volume's files")
+    # If we emptied the volume ourselves, the kernel knows better than the notes.
+    lacks_some = known and not missing.isdisjoint(known[0].witnesses)
+    if export.path and not lacks_some and any(_agree(changed, each.changed) for each in known):
+        return Finding(Verdict.SAME)
+    if cached and _knows_a_cached_file(export, cached):
+        # The kernel will forget it, perhaps before the volume is free to be remounted.
+        return Finding(Verdict.SAME, identity=export.survey())
     has_files = any(identity.witnesses for identity in known)
     files = "it shows none of the files that we know" if has_files else "we know none of its files"
-    handle = "its root handle has no random id" if root else "its root handle was never noted"
-    return f"nothing shows that it is the same volume: {files}, and {handle}"
+    has_root = any(identity.root for identity in known)
+    handle = "its root handle has no random id" if has_root else "its root handle was never noted"
+    return Finding(
+        Verdict.UNPROVEN, f"nothing shows that it is the same volume: {files}, and {handle}"
+    )
+
+
+def _lag(export: Export, kernel: Optional[Identity], notes: Optional[Identity]) -> str:
+    """How far it is behind what this guest was told is stable, or "" if it is not."""
+    receipts = [each for each in notes.receipts if each.stable] if notes else []
+    found = export.present({each.handle: each.owner for each in receipts})
+    # The kernel sees a clock go back before we do. On version 4 a delegation keeps it from seeing.
+    seen = {w.fileid: w.changed for w in kernel.witnesses} if kernel and kernel.version == 3 else {}
+    times = [
+        (min(each.stable, seen.get(each.fileid, each.stable)), found[each.handle].changed)
+        for each in receipts
+        if each.handle in found and found[each.handle].fileid == each.fileid
+    ]
+    if kernel and kernel.changed and (kernel.root or export.path):
+        times.append((kernel.changed, export.top().changed))
+    if all(told <= there for told, there in times):
+        return ""
+    told, there = map(max, zip(*times))
+    if there >= told:
+        return "it lacks a change that this guest was told is stable, and has others of its own"
+    return f"its last change is {span((told - there) / 1e9)} older than the volume's"
+
+
+def _as_witnesses(receipts: Sequence[Receipt]) -> Iterator[Witness]:
+    for each in (each for each in receipts if each.path):
+        yield Witness(each.handle, each.fileid, owner=each.owner, changed=each.changed)
+
+
+def _sight_together(export: Export, witnesses: Sequence[Witness]) -> dict[Witness, _Sighting]:
+    """Those that it leaves out must be looked for."""
+    asked = [each for each in witnesses if _goes_by_handle(export, each)]
+    found = export.attributes_of([each.handle for each in asked], times=False)
+    return {
+        each: _Sighting.KNOWN if has_random_id(each.handle) else _Sighting.UNCLEAR
+        for each in asked
+        if each.handle in found and found[each.handle].fileid == each.fileid
+    }
+
+
+def _look_for(export: Export, witness: Witness, to_prove: bool = True) -> _Sighting:
+    try:
+        if by_handle := _goes_by_handle(export, witness):
+            handle = witness.handle
+        elif (path := export.within(witness.path)) is not None:
+            *_, handle = export.walk(path, witness.owner)
+        else:
+            return _Sighting.UNCLEAR
+        is_ours = export.attributes(handle, witness.owner).fileid == witness.fileid
+        if by_handle and has_random_id(handle):
+            # sdc-nfs's handle stands for a path, and so for whatever was renamed over it.
+            return _Sighting.KNOWN if is_ours else _Sighting.UNCLEAR
+        if not (is_ours or by_handle):
+            return _Sighting.MISSING
+        # Volumes that were filled alike have the same inode numbers.
+        if to_prove and witness.changed:
+            found = export.attributes(handle, witness.owner, times=True)
+            return _Sighting.KNOWN if is_ours and _share_a_time(witness, found) else _Sighting.ALIKE
+    except GoneError:
+        return _Sighting.MISSING
+    except (RefusedError, NotReadyError):
+        pass
+    return _Sighting.UNCLEAR
+
+
+def _goes_by_handle(export: Export, witness: Witness) -> bool:
+    """The root's handle may be common to many volumes, so it goes by its times."""
+    return bool(witness.handle) and not (witness.path and export.within(witness.path) == "")
+
+
+def _predates(export: Export, witness: Witness) -> bool:
+    """Whether a missing file has never been here. Removing it would have changed its folder."""
+    if (path := export.within(witness.path)) is None:
+        return True
+    way: list[bytes] = []
+    try:
+        with suppress(GoneError):
+            way.extend(export.walk(path, witness.owner))
+        folder = way[: path.count("/") + 1][-1]
+        changed = export.attributes(folder, witness.owner, times=True).changed
+    except RefusedError:
+        return False
+    return way[-1] != witness.handle and changed <= min(witness.changed, witness.accessed)
+
+
+def _knows_a_cached_file(export: Export, cached: Cached) -> bool:
+    """The kernel cannot list what it has cached, but can be asked about the server's names."""
+    names = (os.fsdecode(name) for name in [b"", *export.names()] if b"/" not in name)
+    files = filter(None, map(cached, names))
+    return any(_look_for(export, file) is _Sighting.KNOWN for file in files)
+
+
+def _share_a_time(witness: Witness, found: Attributes) -> bool:
+    """Writing leaves the access time alone, and reading the change time."""
+    return _agree(found.changed, witness.changed) or _agree(found.accessed, witness.accessed)
+
+
+def _agree(time: int, other: Optional[int]) -> bool:
+    """Whole seconds agree too easily."""
+    return time == other and time % 10**9 != 0

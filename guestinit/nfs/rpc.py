@@ -28,7 +28,11 @@ class SilentError(GuestinitError):
     """No answer came."""
 
 
-class ClosedError(SilentError):
+class ResetError(SilentError):
+    """The host has dropped the connection, and with it any call that was waiting there."""
+
+
+class ClosedError(ResetError):
     """The host is there, and nothing listens on this port."""
 
 
@@ -161,7 +165,7 @@ class Connection:
             self._socket.settimeout(left)
             chunk = self._socket.recv(1 << 14)
             if not chunk:
-                raise SilentError("it closed the connection")
+                raise ResetError("it closed the connection")
             self._received += chunk
         taken = self._received[:size]
         del self._received[:size]
@@ -206,4 +210,5 @@ def _silence(error: OSError) -> SilentError:
         return SilentError("no route: this guest lacks the network that this address is on")
     if error.errno == errno.ECONNREFUSED:
         return ClosedError("nothing serves NFS there")
-    return SilentError("it does not answer")
+    is_reset = error.errno in (errno.ECONNRESET, errno.EPIPE)
+    return (ResetError if is_reset else SilentError)("it does not answer")

@@ -1,19 +1,37 @@
 """Puts questions to one server, over a connection that stays open while it is watched."""
 
+import math
 import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
-from typing import Callable, Optional
+from functools import partial
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import NFS_PORT, Finding, Identity, Mount, Offer, Question, Verdict, Witness
+from guestinit.model import (
+    NFS_PORT,
+    ClientId,
+    Finding,
+    Identity,
+    Instance,
+    Mount,
+    Offer,
+    Question,
+    Threat,
+    Verdict,
+    Witness,
+)
+from guestinit.nfs import instance, receipts
 from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
-from guestinit.nfs.proof import Cached, Export, is_of_another_mount, judge
+from guestinit.nfs.export import Export
+from guestinit.nfs.proof import Cached, is_of_another_mount, judge
+from guestinit.nfs.receipts import Effort
 from guestinit.nfs.rpc import (
     ClosedError,
     Connection,
     KerberosError,
     RefusedError,
+    ResetError,
     SilentError,
     UnavailableError,
 )
@@ -27,11 +45,28 @@ _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
 
 
+class Knowledge(NamedTuple):
+    """What a server's answers are weighed against. All but the notes are dear to get."""
+
+    notes: Optional[Identity] = None
+    evidence: Evidence = lambda: None  # the kernel's
+    cached: Optional[Cached] = None
+    consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
+
+
 def _is_unchanged(dialect: Dialect, remembered: Identity) -> bool:
     with suppress(GoneError):
         root = Export(dialect, "", remembered.root).top()
         return (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
     return False
+
+
+def _amended(notes: Optional[Identity], finding: Finding) -> Optional[Identity]:
+    latest = finding.identity or notes
+    if finding.verdict is not Verdict.SAME or latest is None:
+        return None
+    before = notes or latest
+    return latest._replace(receipts=before.receipts, instance=finding.instance or before.instance)
 
 
 class Server:
@@ -42,29 +77,25 @@ class Server:
         self.port = port
         self.has_answered = False  # whether silence on the last question was about its export alone
         self.connections = 0  # made so far
+        self.registers_at = 0.0  # when a new client id is due
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
         self._offers: set[tuple[int, Optional[int]]] = set()  # versions, as seen on it
+        self._client: Optional[ClientId] = None  # the latest that was set up here
+        self._clients: dict[ClientId, bool] = {}  # whether it knows each, as asked on it
+        self._threat = Threat.ASLEEP
 
-    def answer(
-        self,
-        question: Question,
-        remembered: Optional[Identity],
-        evidence: Evidence,
-        timeout: float,
-        cached: Optional[Cached] = None,
-    ) -> Finding:
+    def answer(self, question: Question, known: Knowledge, timeout: float) -> Finding:
         reused = self._connection is not None
         started, self.has_answered = time.monotonic(), False
         try:
             if question.mount is None:
-                return self._examine_export(question, remembered, timeout)
+                return self._examine_export(question, known.notes, timeout)
             with self._speaking(question.mount.version, timeout) as dialect:
                 if question.is_current:
-                    return self._watch(dialect, question, remembered, evidence)
-                self._require_version(dialect, question.mount)
-                return judge(dialect, question.export, evidence(), remembered, cached=cached)
+                    return self._watch(dialect, question, known)
+                return self._vet(dialect, question.mount, known)
         except NotReadyError as error:
             # A server in its grace period is alive, and no reason to look for another.
             self.has_answered = True
@@ -76,12 +107,38 @@ class Server:
             lacks_version = isinstance(error, UnavailableError)
             return Finding(Verdict.REFUSED, str(error), lacks_version=lacks_version)
         except (SilentError, MalformedError) as error:
+            if isinstance(error, ResetError):
+                self._threat = Threat.NONE
             # A reset comes at once, and says only that the server dropped an old connection.
             if reused and time.monotonic() - started < timeout / 2:
-                return self.answer(question, remembered, evidence, timeout, cached)
-            return Finding(Verdict.SILENT, str(error))
+                return self.answer(question, known, timeout)
+            return Finding(Verdict.SILENT, str(error), threat=self._threat)
         except GuestinitError as error:
             return Finding(Verdict.REFUSED, f"it cannot be checked: {error}", is_checked=False)
+
+    def take_receipts(
+        self, question: Question, known: Knowledge, effort: Optional[Effort], timeout: float
+    ) -> Optional[Identity]:
+        """The notes on a mount at its own address, with new receipts or, with no `effort`, only a
+        current client id. None from a server that has not proved itself on this connection."""
+        mount, notes = question.mount, known.notes
+        assert mount
+        with self._speaking(mount.version, timeout) as dialect:
+            is_trusted = self._trusted_from.get(question, math.inf) <= time.monotonic()
+            if not is_trusted or (effort and effort.is_afresh):
+                notes = _amended(notes, self._watch(dialect, question, known))
+            if notes is None:
+                return None
+            files, verifier = notes.receipts, notes.instance.verifier
+            if effort:
+                export = Export(dialect, question.export, notes.root)
+                kernel = known.evidence() if effort.in_open_files else None
+                files = receipts.renew(export, files, effort, kernel.witnesses if kernel else ())
+                has_new_file = any(not (f.is_folder or f in notes.receipts) for f in files)
+                if mount.mode == "rw" and (has_new_file or not verifier):
+                    files, verifier = receipts.commit(export, files)
+            running = Instance(self._register(dialect), verifier)
+            return notes._replace(receipts=files, instance=running)
 
     def keep_only(self, questions: Container[Question]) -> None:
         self._trusted_from = {q: at for q, at in self._trusted_from.items() if q in questions}
@@ -95,11 +152,14 @@ class Server:
         self._connection = None
         self._trusted_from.clear()
         self._offers.clear()
+        self._clients.clear()
+        self.registers_at = 0
 
     def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
             self._connection = Connection(self.address, self.port, timeout)
             self.connections += 1
+            self._threat = Threat.ASLEEP
         self._connection.timeout = timeout
         return self._connection
 
@@ -125,42 +185,105 @@ class Server:
                 dialect.require_minor_version(minor)
             self._offers.add((mount.version, minor))
 
-    def _watch(
-        self,
-        dialect: Dialect,
-        question: Question,
-        remembered: Optional[Identity],
-        evidence: Evidence,
-    ) -> Finding:
+    def _vet(self, dialect: Dialect, mount: Mount, known: Knowledge) -> Finding:
+        """Checks an address that a mount might move to. While its own answers, compares the two."""
+        self._require_version(dialect, mount)
+        finding = self._weigh(dialect, mount, known)
+        is_clear = finding.verdict is Verdict.SAME and finding.is_same_server
+        if is_clear or finding.verdict is Verdict.DIFFERENT or not (fresh := known.consult()):
+            return finding
+        finding = self._weigh(dialect, mount, known._replace(notes=fresh))
+        if finding.verdict is Verdict.SAME and not finding.is_same_server:
+            odd = receipts.differing(Export(dialect, mount.export, fresh.root), fresh.receipts)
+            # What has not changed there in the meantime must be just so here.
+            if (
+                odd
+                and (later := known.consult())
+                and not odd.isdisjoint(receipts.times(later.receipts))
+            ):
+                return Finding(Verdict.BEHIND, f"its files differ from those at {mount.address}")
+        return finding
+
+    def _weigh(self, dialect: Dialect, mount: Mount, known: Knowledge) -> Finding:
+        """First: is it the server that we were talking to? Then no open file need be sought."""
+        notes, path = known.notes, mount.export
+        is_same = self._is_same_server(dialect, path, notes)
+        finding = judge(dialect, path, None, notes, is_same_server=True) if is_same else None
+        if not (finding and finding.verdict is Verdict.SAME):
+            finding = judge(dialect, path, known.evidence(), notes, True, known.cached, is_same)
+        if notes is None:
+            return finding
+        if is_same and finding.verdict is Verdict.UNPROVEN and not notes.witnesses:
+            finding = Finding(Verdict.SAME, is_same_server=True)
+        if finding.verdict is not Verdict.SAME:
+            return finding
+        export = Export(dialect, path, notes.root)
+        if lost := receipts.lost_right(export, notes.receipts, mount.mode):
+            return finding._replace(verdict=Verdict.RESTRICTED, detail=lost)
+        return finding._replace(
+            instance=notes.instance if is_same else self._identify(export, notes)
+        )
+
+    def _watch(self, dialect: Dialect, question: Question, known: Knowledge) -> Finding:
         """Checks the address that a mount is using, and keeps its identity up to date."""
-        now = time.monotonic()
+        now, path, notes = time.monotonic(), question.export, known.notes
         trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
-        if trusted and remembered and remembered.root:
-            if _is_unchanged(dialect, remembered):
-                return Finding(Verdict.SAME)
-            if judge(dialect, question.export, None, remembered).verdict is Verdict.SAME:
-                notes = Export(dialect, question.export, remembered.root).survey()
-                return Finding(Verdict.SAME, identity=notes)
+        is_same = trusted or self._is_same_server(dialect, path, notes)
+        if is_same and notes and notes.root:
+            is_unchanged = _is_unchanged(dialect, notes)
+            if (
+                is_unchanged
+                or judge(dialect, path, None, notes, is_same_server=True).verdict is Verdict.SAME
+            ):
+                self._trusted_from[question] = now
+                fresh = None if is_unchanged else Export(dialect, path, notes.root).survey()
+                return Finding(Verdict.SAME, identity=fresh, is_same_server=True)
 
         dialect.ping()
-        kernel = evidence()
-        if kernel and remembered and is_of_another_mount(remembered, kernel, moving=False):
-            remembered = None
-        finding = judge(dialect, question.export, kernel, remembered, moving=False)
-        if finding.verdict is Verdict.DIFFERENT:
+        kernel = known.evidence()
+        if kernel and notes and is_of_another_mount(notes, kernel, moving=False):
+            notes = None
+        finding = judge(dialect, path, kernel, notes, moving=False, is_same_server=is_same)
+        if not finding.verdict.is_acceptable:
             self._trusted_from[question] = now + _TRUST_AFTER
             return finding
         # A volume that was empty can never prove itself, and new notes cost it nothing.
-        if (
-            finding.verdict is Verdict.UNPROVEN
-            and remembered
-            and remembered.witnesses
-            and not trusted
-        ):
+        if finding.verdict is Verdict.UNPROVEN and notes and notes.witnesses and not trusted:
             return finding
+        root = next((each.root for each in (kernel, notes) if each and each.root), None)
+        export = Export(dialect, path, root)
+        fresh, running = export.survey(), self._identify(export, notes)
         self._trusted_from[question] = now
-        root = next((known.root for known in (kernel, remembered) if known and known.root), None)
-        return Finding(Verdict.SAME, identity=Export(dialect, question.export, root).survey())
+        return Finding(Verdict.SAME, identity=fresh, is_same_server=True, instance=running)
+
+    def _is_same_server(self, dialect: Dialect, path: str, notes: Optional[Identity]) -> bool:
+        if not (notes and notes.root):
+            return False
+        knows, export = partial(self._knows, dialect), Export(dialect, path, notes.root)
+        return instance.is_running(notes.instance, knows, export, notes.receipts)
+
+    def _identify(self, export: Export, notes: Optional[Identity]) -> Instance:
+        """Before the mount writes here. After that, a clock that was set back looks like a copy."""
+        client = self._register(export.dialect)
+        return Instance(
+            client, receipts.commit(export, notes.receipts)[1] if notes and not client else b""
+        )
+
+    def _register(self, dialect: Dialect) -> Optional[ClientId]:
+        now, client = time.monotonic(), self._client
+        if now >= self.registers_at:
+            if not (client and now < instance.renewal(client) and self._knows(dialect, client)):
+                with self._speaking(4, dialect.connection.timeout) as version4:
+                    self._client = client = instance.register(version4)
+                self._clients = {client: True} if client else {}
+            self.registers_at = instance.renewal(client) if client else now + _TRUST_AFTER
+        return client
+
+    def _knows(self, dialect: Dialect, client: ClientId) -> bool:
+        if client not in self._clients:
+            with self._speaking(4, dialect.connection.timeout) as version4:
+                self._clients[client] = version4.knows(client)
+        return self._clients[client]
 
     def _examine_export(
         self, question: Question, remembered: Optional[Identity], timeout: float

@@ -8,15 +8,24 @@ from typing import Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.model import PORTMAPPER_PORT, ROOT_USER, Offer, User
-from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_success
-from guestinit.nfs.rpc import Connection, SilentError
+from guestinit.nfs.dialect import (
+    EVERY_RIGHT,
+    NFS_PROGRAM,
+    Attributes,
+    DeniedError,
+    Dialect,
+    GoneError,
+    Listing,
+    require_success,
+)
+from guestinit.nfs.rpc import Connection, RefusedError, SilentError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
 _GETPORT, _GETADDR, _MNT = 3, 3, 1
-_GETATTR, _LOOKUP, _READDIR, _COMMIT = 1, 3, 16, 21
+_GETATTR, _LOOKUP, _ACCESS, _READDIR, _READDIRPLUS, _COMMIT = 1, 3, 4, 16, 17, 21
 _TCP, _UDP = 6, 17
-_FSID_AT, _FILEID_AT, _ATTRIBUTES_SIZE, _TIMES_AND_SIZE = 44, 52, 84, 24
+_ATTRIBUTES_SIZE, _TIMES_AND_SIZE, _PAGE_SIZE = 84, 24, 1 << 15
 _TRITON_V1_MOUNTD = 1892
 
 
@@ -42,24 +51,34 @@ def is_elsewhere(address: str, port: int, timeout: float) -> bool:
     return False
 
 
+def _attributes(reply: Reader) -> Attributes:
+    kind, mode, _links, owner = reply.u32(), reply.take(4), reply.u32(), reply.take(8)
+    reply.take(24)  # its size, space and device
+    fsid, fileid = reply.u64(), reply.u64()
+    accessed, _, changed = (reply.u32() * 10**9 + reply.u32() for _ in range(3))
+    return Attributes((fsid, 0), fileid, changed, accessed, kind, mode + owner)
+
+
+def _optional_attributes(reply: Reader) -> Optional[Attributes]:
+    return _attributes(reply) if reply.u32() else None
+
+
 class Version3(Dialect):
     version = 3
 
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
-        reply = self._call(_GETATTR, opaque(handle), user)
-        reply.take(_FSID_AT)
-        fsid, fileid = reply.u64(), reply.u64()
-        accessed, _, changed = (reply.u32() * 10**9 + reply.u32() for _ in range(3))
-        return Attributes((fsid, 0), fileid, changed, accessed)
+        return _attributes(self._call(_GETATTR, opaque(handle), user))
 
-    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+    def attributes_of(
+        self, handles: Sequence[bytes], times: bool = False
+    ) -> Mapping[bytes, Attributes]:
         replies = self.connection.calls(NFS_PROGRAM, 3, _GETATTR, [*map(opaque, handles)])
-        found = {}
-        for handle, reply in zip(handles, replies):
-            if not reply.u32():
-                reply.take(_FILEID_AT)
-                found[handle] = reply.u64()
-        return found
+        return {h: _attributes(reply) for h, reply in zip(handles, replies) if not reply.u32()}
+
+    def rights(self, handle: bytes, user: User) -> int:
+        reply = self._call(_ACCESS, opaque(handle) + u32(EVERY_RIGHT), user)
+        _optional_attributes(reply)
+        return reply.u32()
 
     def owner(self, handle: bytes) -> User:
         reply = self._call(_GETATTR, opaque(handle))
@@ -90,15 +109,39 @@ class Version3(Dialect):
             reply.u64()
         return names
 
+    def listing(self, directory: bytes, page: bytes, user: User = ROOT_USER) -> Listing:
+        arguments = opaque(directory) + page + u32(_PAGE_SIZE, _PAGE_SIZE)
+        try:
+            reply = self._call(_READDIRPLUS, arguments, user)
+        except (GoneError, DeniedError):
+            raise
+        except RefusedError:  # a server may leave it out
+            return self._plain_listing(directory, user)
+        _optional_attributes(reply)
+        verifier, cookie, entries = reply.take(8), b"", {}
+        while reply.u32():
+            _, name, cookie = reply.u64(), reply.opaque(), reply.take(8)
+            if found := _optional_attributes(reply):
+                entries[name] = found
+            if reply.u32():
+                reply.opaque()  # its handle
+        return Listing(entries, b"" if reply.u32() or not cookie else cookie + verifier)
+
     def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes:
         return self._call(_LOOKUP, opaque(directory) + opaque(name), user).opaque()
 
     def write_verifier(self, file: bytes, user: User) -> bytes:
-        """It is another after each restart. Asking only flushes the file's first byte."""
         reply = self._call(_COMMIT, opaque(file) + u64(0) + u32(1), user)
         for size in (_TIMES_AND_SIZE, _ATTRIBUTES_SIZE):  # the file before, and after
             reply.take(size if reply.u32() else 0)
         return reply.take(8)
+
+    def _plain_listing(self, directory: bytes, user: User) -> Listing:
+        entries = {}
+        for name in self.names(directory, user):
+            with suppress(RefusedError):
+                entries[name] = self.attributes(self.lookup(directory, name, user), user)
+        return Listing(entries)
 
     def _call(self, procedure: int, arguments: bytes, user: User = ROOT_USER) -> Reader:
         reply = self.connection.call(NFS_PROGRAM, 3, procedure, arguments, user)

@@ -10,19 +10,42 @@ from contextlib import suppress
 from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import ROOT_USER, Offer, User
-from guestinit.nfs.dialect import NFS_PROGRAM, Attributes, Dialect, require_success
+from guestinit.model import ROOT_USER, ClientId, Offer, User
+from guestinit.nfs.dialect import (
+    EVERY_RIGHT,
+    NFS_PROGRAM,
+    SYMLINK,
+    Attributes,
+    Dialect,
+    Listing,
+    NotReadyError,
+    require_success,
+)
 from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
-from guestinit.nfs.xdr import Reader, opaque, u32, u64
+from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32, u64
 
 _COMPOUND = 1
-_GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 9, 10, 15, 22, 24
-_READDIR, _READLINK = 26, 27
+_ACCESS, _COMMIT, _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 3, 5, 9, 10, 15, 22, 24
+_READDIR, _READLINK, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 30, 35, 36
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
-_MINOR_VERS_MISMATCH = 10021
-_FSID, _FILEID, _OWNER, _GROUP, _TIME_ACCESS, _TIME_METADATA = 8, 20, 36, 37, 47, 52
-_TYPE, _SYMLINK, _MOST_LINKS = 1, 5, 40
-_CHANNEL = u32(0, 8192, 8192, 1024, 8, 1, 0)
+_MINOR_VERS_MISMATCH, _CONFIRMED = 10021, 1 << 31
+_MOST_LINKS, _PAGE_SIZE = 40, 1 << 15
+_CHANNEL = u32(0, 8192, 2 * _PAGE_SIZE, 1024, 8, 1, 0)
+_NO_CALLBACKS = u32(0) + opaque(b"tcp") + opaque(b"0.0.0.0.0.0") + u32(0)
+
+_TYPE, _FSID, _LEASE, _ERROR, _FILEID, _MODE, _OWNER, _GROUP = 1, 8, 10, 11, 20, 33, 36, 37
+_TIMES = _TIME_ACCESS, _TIME_METADATA = 47, 52
+_PLAIN = _TYPE, _FSID, _FILEID, _MODE, _OWNER, _GROUP
+# In bytes, or 0 for a string.
+_SIZES = {_TYPE: 4, _FSID: 16, _LEASE: 4, _ERROR: 4, _FILEID: 8, _MODE: 4, _OWNER: 0, _GROUP: 0}
+_SIZES |= dict.fromkeys(_TIMES, 12)
+
+
+class _Values(dict[int, bytes]):
+    """Attributes by number."""
+
+    def __missing__(self, _: int) -> bytes:
+        raise RefusedError("it does not report a file's id, owner or times")
 
 
 def _id_of(principal: bytes, look_up: Callable[[str], int]) -> int:
@@ -51,15 +74,34 @@ def _last_result(reply: Reader, operations: int) -> Reader:
     return reply
 
 
-def _asking_for(wanted: int) -> bytes:
-    return u32(_GETATTR, 2, wanted & 0xFFFFFFFF, wanted >> 32)
+def _bitmap(*attributes: int) -> bytes:
+    wanted = sum(1 << attribute for attribute in attributes)
+    return u32(2, wanted & 0xFFFFFFFF, wanted >> 32)
 
 
-def _values(reply: Reader, wanted: int) -> Reader:
+def _values(reply: Reader) -> _Values:
     words = Reader(reply.take(4 * (count := reply.u32())))
-    if sum(words.u32() << 32 * index for index in range(count)) != wanted:
-        raise RefusedError("it does not report a file's id, owner or times")
-    return Reader(reply.opaque())
+    given = sum(words.u32() << 32 * index for index in range(count))
+    if given & ~sum(1 << attribute for attribute in _SIZES):
+        raise MalformedError("its reply has attributes that were not asked for")
+    data, sizes = Reader(reply.opaque()), sorted(_SIZES.items())
+    return _Values(
+        {n: data.take(size) if size else data.opaque() for n, size in sizes if given >> n & 1}
+    )
+
+
+def _attributes(values: _Values, times: bool) -> Attributes:
+    fixed = Reader(values[_TYPE] + values[_FSID] + values[_FILEID])
+    kind, fsid, fileid = fixed.u32(), (fixed.u64(), fixed.u64()), fixed.u64()
+    stamps = [Reader(values[each] if times else bytes(12)) for each in _TIMES]
+    accessed, changed = (stamp.u64() * 10**9 + stamp.u32() for stamp in stamps)
+    terms = b" ".join(values.get(each, b"") for each in (_MODE, _OWNER, _GROUP))
+    return Attributes(fsid, fileid, changed, accessed, kind, terms)
+
+
+def _new_owner() -> bytes:
+    """One of our own, or the server would take us for the kernel's client rebooting."""
+    return os.urandom(8) + opaque(b"guestinit " + os.urandom(12).hex().encode())
 
 
 class Version4(Dialect):
@@ -79,27 +121,56 @@ class Version4(Dialect):
             raise UnavailableError(f"it does not offer NFS version 4.{minor}") from None
 
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
-        stamps = (_TIME_ACCESS, _TIME_METADATA) if times else ()
-        values = self._getattr(handle, user, _FSID, _FILEID, *stamps)
-        fsid, fileid = (values.u64(), values.u64()), values.u64()
-        accessed, changed = [values.u64() * 10**9 + values.u32() for _ in stamps] or (0, 0)
-        return Attributes(fsid, fileid, changed, accessed)
+        return _attributes(self._getattr(handle, user, *_PLAIN, *_TIMES * times), times)
 
-    def fileids(self, handles: Sequence[bytes]) -> Mapping[bytes, int]:
+    def attributes_of(
+        self, handles: Sequence[bytes], times: bool = False
+    ) -> Mapping[bytes, Attributes]:
         if self._session:  # which has one slot
             return {}
-        put, ask, found = u32(_PUTFH), _asking_for(1 << _FILEID), {}
-        requests = [_request(0, put + opaque(handle), ask) for handle in handles]
+        ask, found = u32(_GETATTR) + _bitmap(*_PLAIN, *_TIMES * times), {}
+        requests = [_request(0, u32(_PUTFH) + opaque(handle), ask) for handle in handles]
         replies = self.connection.calls(NFS_PROGRAM, 4, _COMPOUND, requests)
         for handle, reply in zip(handles, replies):
             with suppress(GuestinitError):
-                found[handle] = _values(_last_result(reply, 2), 1 << _FILEID).u64()
+                found[handle] = _attributes(_values(_last_result(reply, 2)), times)
         return found
+
+    def rights(self, handle: bytes, user: User) -> int:
+        reply = self._on(handle, user, u32(_ACCESS, EVERY_RIGHT))
+        return reply.u32() & reply.u32()  # those that it can judge, and those that it gives
+
+    def write_verifier(self, file: bytes, user: User) -> bytes:
+        return self._on(file, user, u32(_COMMIT) + u64(0) + u32(1)).take(8)
+
+    def register(self) -> Optional[ClientId]:
+        try:
+            return self._set_client_id(_new_owner())
+        except UnavailableError:
+            return self._exchange_id(_new_owner())[0]
+
+    def knows(self, client: ClientId) -> bool:
+        """A twin may have given the same number to another, so it must tie ours to our owner."""
+        with suppress(RefusedError, UnavailableError, NotReadyError):
+            if client.minor_version:
+                with suppress(RefusedError):  # if it has been confirmed before
+                    self._send(1, u32(_DESTROY_SESSION) + self._create_session(client))
+                again, is_confirmed = self._exchange_id(client.owner)
+                return is_confirmed and again.number == client.number
+            with suppress(RefusedError):
+                self._send(0, u32(_SETCLIENTID_CONFIRM) + client.number + client.confirmation)
+            self._send(0, u32(_RENEW) + client.number)
+            return self._set_client_id(client.owner).number == client.number
+        return False
+
+    def lease(self) -> Optional[int]:
+        values = _values(self._compound(u32(_PUTROOTFH), u32(_GETATTR) + _bitmap(_LEASE)))
+        return Reader(values[_LEASE]).u32()
 
     def owner(self, handle: bytes) -> User:
         values = self._getattr(handle, ROOT_USER, _OWNER, _GROUP)
-        uid = _id_of(values.opaque(), lambda name: pwd.getpwnam(name).pw_uid)
-        return uid, _id_of(values.opaque(), lambda name: grp.getgrnam(name).gr_gid)
+        uid = _id_of(values[_OWNER], lambda name: pwd.getpwnam(name).pw_uid)
+        return uid, _id_of(values[_GROUP], lambda name: grp.getgrnam(name).gr_gid)
 
     def open_export(self, export: str) -> tuple[bytes, Offer]:
         """Follows symlinks as the kernel does: in version 3 that is mountd's work."""
@@ -108,7 +179,7 @@ class Version4(Dialect):
             handle, parts = root, [*filter(None, path.split("/"))]
             for depth, name in enumerate(parts):
                 handle = self.lookup(handle, os.fsencode(name))
-                if self._getattr(handle, ROOT_USER, _TYPE).u32() == _SYMLINK:
+                if self._getattr(handle, ROOT_USER, _TYPE)[_TYPE] == u32(SYMLINK):
                     target = os.fsdecode(self._on(handle, ROOT_USER, u32(_READLINK)).opaque())
                     way = posixpath.join("/", *parts[:depth], target, *parts[depth + 1 :])
                     path = posixpath.normpath(way)
@@ -127,6 +198,16 @@ class Version4(Dialect):
             reply.take(4 * reply.u32()), reply.opaque()  # no attributes were asked for
         return names
 
+    def listing(self, directory: bytes, page: bytes, user: User = ROOT_USER) -> Listing:
+        wanted = u32(_PAGE_SIZE, _PAGE_SIZE) + _bitmap(_ERROR, *_PLAIN, *_TIMES)
+        reply = self._on(directory, user, u32(_READDIR) + page + wanted)
+        verifier, cookie, entries = reply.take(8), b"", {}
+        while reply.u32():
+            cookie, name, values = reply.take(8), reply.opaque(), _values(reply)
+            with suppress(RefusedError):  # it gave an error in their place
+                entries[name] = _attributes(values, times=True)
+        return Listing(entries, b"" if reply.u32() or not cookie else cookie + verifier)
+
     def lookup(self, directory: bytes, name: bytes, user: User = ROOT_USER) -> bytes:
         return self._on(directory, user, u32(_LOOKUP) + opaque(name), u32(_GETFH)).opaque()
 
@@ -137,9 +218,8 @@ class Version4(Dialect):
                 self._send(1, u32(_DESTROY_SESSION) + session)
                 self._send(1, u32(_DESTROY_CLIENTID) + self._client)
 
-    def _getattr(self, handle: bytes, user: User, *attributes: int) -> Reader:
-        wanted = sum(1 << attribute for attribute in attributes)
-        return _values(self._on(handle, user, _asking_for(wanted)), wanted)
+    def _getattr(self, handle: bytes, user: User, *attributes: int) -> _Values:
+        return _values(self._on(handle, user, u32(_GETATTR) + _bitmap(*attributes)))
 
     def _on(self, handle: bytes, user: User, *operations: bytes) -> Reader:
         return self._compound(u32(_PUTFH) + opaque(handle), *operations, user=user)
@@ -155,12 +235,21 @@ class Version4(Dialect):
         return self._send(1, sequence, *operations, user=user)
 
     def _open_session(self) -> bytes:
-        # An owner of our own, or the server would take us for the kernel's client rebooting.
-        owner = os.urandom(8) + opaque(b"guestinit " + os.urandom(12).hex().encode())
+        client, _ = self._exchange_id(_new_owner())
+        self._client, self._sequence = client.number, 0
+        return self._create_session(client)
+
+    def _set_client_id(self, owner: bytes) -> ClientId:
+        reply = self._send(0, u32(_SETCLIENTID) + owner + _NO_CALLBACKS)
+        return ClientId(0, owner, reply.take(8), reply.take(8))
+
+    def _exchange_id(self, owner: bytes) -> tuple[ClientId, bool]:
+        """And whether the server has it as confirmed."""
         reply = self._send(1, u32(_EXCHANGE_ID) + owner + u32(0, 0, 0))
-        self._client, sequence = reply.take(8), reply.u32()
-        request = self._client + u32(sequence, 0) + _CHANNEL * 2 + u32(0, 1, 0)
-        self._sequence = 0
+        return ClientId(1, owner, reply.take(8), reply.take(4)), bool(reply.u32() & _CONFIRMED)
+
+    def _create_session(self, client: ClientId) -> bytes:
+        request = client.number + client.confirmation + u32(0) + _CHANNEL * 2 + u32(0, 1, 0)
         return self._send(1, u32(_CREATE_SESSION) + request).take(16)
 
     def _send(self, minor: int, *operations: bytes, user: User = ROOT_USER) -> Reader:

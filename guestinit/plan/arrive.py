@@ -67,7 +67,7 @@ def choose(
     awaited = candidates.pending or None in answers.values()
     for candidate, finding in sorted(offers.items(), key=lambda each: _is_unchecked(each[1])):
         is_new = finding.verdict is Verdict.UNPROVEN and not finding.detail
-        is_named = candidate.live and finding.verdict is not Verdict.BEHIND
+        is_named = candidate.live and finding.verdict not in (Verdict.BEHIND, Verdict.DIFFERENT)
         is_believed = is_named or request is not None or is_renewed(candidate, finding)
         if (candidate.live and is_new) or (
             not awaited and (is_believed or finding.verdict is Verdict.UNPROVEN)
@@ -79,7 +79,7 @@ def choose(
     stuck = waiting._replace(trouble=True)
     for candidate in (c for c, finding in offers.items() if not _is_unchecked(finding)):
         if (finding := offers[candidate]).verdict is Verdict.BEHIND:
-            return misled(stuck, candidate, _replacement(candidate.address, finding).description)
+            return behind(stuck, candidate.address, finding)
         return misled(stuck, candidate, f"{candidate.address} now serves another volume")
     if taken:
         candidate, rival = taken[0]
@@ -143,6 +143,14 @@ def misled(decision: Decision, candidate: Candidate, reason: str) -> Decision:
         step = f"guestinit unpin {decision.name}"
     replace = f"only if the volume was replaced, {remounting(decision)} accepts it"
     return decision._replace(state="blocked", reason=f"{reason}; {step}; {replace}", next=step)
+
+
+def behind(decision: Decision, address: str, finding: Finding) -> Decision:
+    accepting = f"`guestinit remount --force --yes {decision.name}`"
+    accepting = "mounting it again" if decision.is_followed else accepting
+    step = f"bring back the server that has the latest data; or {accepting} accepts the loss"
+    reason = _replacement(address, finding).description
+    return decision._replace(state="blocked", reason=reason, next=step)
 
 
 def remounting(decision: Decision) -> str:

@@ -102,6 +102,9 @@ class Action(NamedTuple):
     replaces: str = ""  # why the volume that was asked for may not be the one that we had
     spares_hooks: bool = False  # its services could not drain, and a relay can be had instead
     is_same_server: bool = False  # a move to another address of the running server
+    # What must still hold once no more calls can reach the old server:
+    proofs: tuple[Question, ...] = ()  # that another instance lacks nothing of these mounts
+    needs_calm: bool = False  # that the old one, which may be asleep, has no change of ours
 
 
 class Pending(NamedTuple):

@@ -97,10 +97,10 @@ class Facts:
         is_there = any(not owner or self.lists(owner, mount.address) for owner in owners)
         return is_there and mount.address not in self.observed.leaving
 
-    def is_enough(self, mount: Mount, finding: Finding) -> bool:
+    def is_enough(self, mount: Mount, finding: Finding, is_same_server: bool) -> bool:
         """Whether a mount may go along. Of one that we cannot see, there is no evidence but its
-        open files. An idle submount is whatever its parent's server has at that path."""
-        is_excused = not mount.mountpoint or mount in self.submounts
+        open files, so it goes without any only to another address of its running server."""
+        is_excused = is_same_server and (not mount.mountpoint or mount in self.submounts)
         return finding.verdict.is_acceptable if is_excused else finding.verdict is Verdict.SAME
 
     def claim_on(self, mount: Mount) -> Optional[Claim]:
@@ -113,6 +113,12 @@ class Facts:
     def lists(self, volume: Volume, address: str) -> bool:
         """Whether a source that is kept up to date names this address."""
         return any(c.live and c.address == address for c in self.candidates(volume).found)
+
+    def is_withdrawn(self, volume: Volume, address: str) -> bool:
+        """Whether the sources that are kept up to date name other addresses, and not this one."""
+        return any(c.live for c in self.candidates(volume).found) and not self.lists(
+            volume, address
+        )
 
     def accepts_new_handles(self, volume: Volume, address: str) -> bool:
         """Whether an export that refuses our handles there is our volume all the same."""
@@ -150,10 +156,10 @@ class Facts:
         return is_wanted and (":" in address) == (":" in mount.address)
 
     def finding_on(self, mount: Mount, address: str) -> Optional[Finding]:
-        return self.observed.findings.get(self._about(mount, address))
+        return self.observed.findings.get(self.about(mount, address))
 
     def ask_about_mount(self, mount: Mount, address: str) -> Optional[Finding]:
-        return self.ask(self._about(mount, address))
+        return self.ask(self.about(mount, address))
 
     def ask_about_export(self, volume: Volume, address: str) -> Optional[Finding]:
         return self.ask(export_question(volume, address, self.observed.versions))
@@ -162,7 +168,7 @@ class Facts:
         self.questions[question] = None
         return self.observed.findings.get(question)
 
-    def _about(self, mount: Mount, address: str) -> Question:
+    def about(self, mount: Mount, address: str) -> Question:
         volume = self.volume_of(mount)
         name, listed = (volume.name, volume.export) if volume else ("", "")
         asked = address, mount.port, name, mount.export, (mount.version,), mount

@@ -14,7 +14,7 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
     groups: dict[str, dict[str, list[Mount]]] = defaultdict(lambda: defaultdict(list))
     for mount in facts.mount_at.values():
         volume, here = facts.volume_of(mount), facts.finding_on(mount, mount.address)
-        is_stranger = here and here.verdict is Verdict.DIFFERENT
+        is_stranger = here and here.verdict in (Verdict.DIFFERENT, Verdict.BEHIND)
         if volume and (is_stranger or volume.name in facts.observed.noted):
             groups[mount.address][mount.group].append(mount)
     # What was asked for by a person may yet fail as busy, so it counts once the old mount is gone.
@@ -43,11 +43,14 @@ def wait_behind(decision: Decision, closed: Container[str]) -> Decision:
 
 
 def _is_in_doubt(facts: Facts, volumes: Sequence[Mount]) -> Optional[bool]:
-    """One mount that is known there vouches for the server, even if other exports have gone."""
+    """One mount that is known there vouches for the server, even if other exports have gone.
+    An older copy would take writes, so that closes the fence whatever the others say."""
     address, group = volumes[0].address, volumes[0].group
     found = [facts.ask_about_mount(mount, address) for mount in volumes]
     if not any(found):
         return None
+    if any(f and f.verdict is Verdict.BEHIND for f in found):
+        return True
     if all(f and f.verdict in (Verdict.DIFFERENT, Verdict.REFUSED) for f in found):
         visible = (m for m in facts.groups[group].values() if m.mountpoint and m.address == address)
         found += [facts.ask_about_mount(mount, address) for mount in visible]

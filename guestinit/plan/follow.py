@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from functools import cache, partial
 from typing import NamedTuple, Optional
 
-from guestinit.model import Candidate, Finding, Mount, Verdict, Volume, former, is_address
-from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, misled, remounting
+from guestinit.model import Candidate, Finding, Mount, Threat, Verdict, Volume, former, is_address
+from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, behind, misled, remounting
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
 
@@ -23,14 +23,27 @@ def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passa
     findings = {m: facts.ask_about_mount(m, address) for m in members}
     if None in findings.values():
         return _Passage(awaited=True)
+    is_same_server = any(finding and finding.is_same_server for finding in findings.values())
     for member, finding in findings.items():
         volume = facts.volume_of(member)
         shared = f"it shares its connection with {where(member)}"
-        if finding and not facts.is_enough(member, finding):
+        if finding and not facts.is_enough(member, finding, is_same_server):
             return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
         if volume and facts.is_paused(volume.name):
             return _Passage(obstacle=f"{shared}, which is paused")
     return _Passage()
+
+
+def _awaiting_harmlessness(standing: Decision, mount: Mount, candidate: Candidate) -> Decision:
+    reason = (
+        f"{candidate.address} has the same data, but {mount.address} is another server, and may "
+        "only be stalled with a write of ours in its queue"
+    )
+    step = (
+        f"if {mount.address} is down for good, take it out of {candidate.source}; otherwise the "
+        "move is made once it resets the connection, or has been silent for a lease"
+    )
+    return standing._replace(state="unreachable", reason=reason, next=step)
 
 
 class Follower:
@@ -54,6 +67,17 @@ class Follower:
         if any(candidate.live and found is None for candidate, found in answers.items()):
             standing = standing._replace(has_lead=True)
         proven = [c for c, found in answers.items() if found and found.verdict is Verdict.SAME]
+        same_server = [c for c in proven if (found := answers[c]) and found.is_same_server]
+        is_withdrawn = self._facts.is_withdrawn(volume, mount.address)
+        threat = here.threat if here and not is_withdrawn else Threat.NONE
+        # Another instance waits until we know how the old one is, and that it can do no harm.
+        if (
+            not same_server
+            and proven
+            and (is_doubted or here is None or threat is Threat.MAY_WRITE)
+        ):
+            return _awaiting_harmlessness(standing, mount, proven[0]) if not answering else standing
+        proven = same_server or proven
 
         def going(kind: str, candidate: Candidate) -> Decision:
             why = f"{candidate.source} lists {candidate.address}"
@@ -64,8 +88,13 @@ class Follower:
                 is_planned = answering and not is_doubted
                 members = tuple(self._facts.sharing(mount))
                 action = Action("move", candidate.address, why, members, planned=is_planned)
-                proof = answers[candidate]
-                action = action._replace(is_same_server=bool(proof and proof.is_same_server))
+                if same_server:
+                    action = action._replace(is_same_server=True)
+                elif is_planned:
+                    proofs = tuple(self._facts.about(m, candidate.address) for m in members)
+                    action = action._replace(proofs=proofs)
+                else:
+                    action = action._replace(needs_calm=threat is Threat.ASLEEP)
             else:
                 spares_hooks = self._facts.may_relay(mount, candidate.address, answering)
                 action = Action("remount", candidate.address, why, (mount,))
@@ -201,7 +230,18 @@ class Follower:
                 f"has migrated, {remounting(mounted)} accepts what is there now"
             )
             return mounted._replace(state="stale", reason=reason, next=step, trouble=True)
+        if here.verdict is Verdict.BEHIND:
+            return behind(mounted._replace(trouble=True), mount.address, here)._replace(
+                state="stale"
+            )
         trouble = not here.verdict.is_acceptable
+        for address, finding in found.items():
+            if finding.verdict is Verdict.BEHIND:
+                return behind(mounted._replace(trouble=trouble), address, finding)
+            if finding.verdict is Verdict.RESTRICTED:
+                reason = f"not moving to {address}: {finding.detail}"
+                step = f"export {mount.export} to this guest at {address} as at {mount.address}"
+                return mounted._replace(state="blocked", reason=reason, next=step, trouble=trouble)
         if refused:
             candidate, finding = refused[0]
             reason = f"not moving to {candidate.address}: {finding.detail}"

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, Optional
 
 from guestinit.model import (
     PIN,
+    Answer,
     Candidate,
     Candidates,
     Finding,
@@ -25,6 +26,8 @@ Cause = Literal[
     "refused-export",
     "missing-version",
     "another-volume",
+    "older-copy",
+    "fewer-rights",
     "unproven",
     "address-taken",
     "unprotected",
@@ -40,6 +43,7 @@ class Trial(NamedTuple):
     cause: Optional[Cause] = None
     detail: str = ""
     has_new_handles: bool = False
+    server: Answer = "unknown"
 
 
 class Rehearsal(NamedTuple):
@@ -65,7 +69,8 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     is_live = bool(mount.group) and (":" in address) == (":" in mount.address)
     is_live |= is_relayed and observed.busy.get(mount.mountpoint, False)
     others = facts.sharing(mount)[1:] if is_live else []
-    own, *rest = tried = [_try_mount(facts, each, address) for each in (mount, *others)]
+    is_same_server = bool((proof := facts.finding_on(mount, address)) and proof.is_same_server)
+    own, *rest = tried = [_try_mount(facts, m, address, is_same_server) for m in (mount, *others)]
     if own is None or None in tried:
         return Rehearsal(tuple(facts.questions))
     action: Optional[Literal["move", "remount"]] = "move" if address != mount.address else None
@@ -80,13 +85,13 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
 def _try_export(facts: Facts, volume: Volume, address: str) -> Optional[Trial]:
     if (found := facts.ask_about_export(volume, address)) is None:
         return None
-    trial = Trial(volume.mountpoint, volume.export, volume.port)
+    trial = Trial(volume.mountpoint, volume.export, volume.port, server=found.answer)
     is_renewed = found.verdict is Verdict.DIFFERENT and facts.accepts_new_handles(volume, address)
     is_known = found.verdict.is_acceptable and not found.detail  # or has never been seen
     return trial if found.offer and (is_known or is_renewed) else _failed(trial, found)
 
 
-def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
+def _try_mount(facts: Facts, mount: Mount, address: str, is_same_server: bool) -> Optional[Trial]:
     """A server refuses the handles of an export that it will not give us, as it does another
     volume's. Only asking for the export by its path tells the two apart."""
     volume, trial = facts.volume_of(mount), Trial(mount.mountpoint, mount.export, mount.port)
@@ -98,6 +103,7 @@ def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
         export = facts.ask(Question(address, mount.port, "", mount.export, (mount.version,)))
     if proof is None or export is None:
         return None
+    trial = trial._replace(server=proof.answer)
     if proof.verdict is Verdict.SILENT or proof.lacks_version:
         return _failed(trial, proof)
     # Somebody else's mount may be of a folder that cannot be mounted by itself.
@@ -106,7 +112,7 @@ def _try_mount(facts: Facts, mount: Mount, address: str) -> Optional[Trial]:
         return _failed(trial, export)
     if proof.verdict is Verdict.DIFFERENT and volume and facts.accepts_new_handles(volume, address):
         return trial._replace(has_new_handles=True)
-    return trial if facts.is_enough(mount, proof) else _failed(trial, proof)
+    return trial if facts.is_enough(mount, proof, is_same_server) else _failed(trial, proof)
 
 
 def _failed(trial: Trial, finding: Finding) -> Trial:
@@ -114,6 +120,8 @@ def _failed(trial: Trial, finding: Finding) -> Trial:
         Verdict.SILENT: "no-answer",
         Verdict.REFUSED: "missing-version" if finding.lacks_version else "refused-export",
         Verdict.DIFFERENT: "another-volume",
+        Verdict.BEHIND: "older-copy",
+        Verdict.RESTRICTED: "fewer-rights",
     }
     cause = causes.get(finding.verdict, "unproven") if finding.is_checked else "unproven"
     return trial._replace(cause=cause, detail=finding.detail)

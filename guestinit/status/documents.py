@@ -97,6 +97,7 @@ class Verification(TypedDict):
     address: str
     ok: bool
     cause: Optional[str]
+    server: str
     reason: Optional[str]
     next: Optional[str]
     strategy: Optional[str]
@@ -287,6 +288,7 @@ def explanation(
                 "address": address,
                 "source": listed.get(address, "mount table"),
                 "verdict": verdict.value if verdict else None,
+                "server": finding.answer if finding else None,
                 "detail": (finding.detail or None) if finding else None,
                 "outcome": outcome,
             }

@@ -1,15 +1,15 @@
 """Carries out actions. These calls block, so each runs on a worker."""
 
 import logging
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Move, Offer, Verdict, Volume, listed
-from guestinit.nfs.server import Server
+from guestinit.model import Finding, Identity, Mount, Move, Offer, Question, Verdict, Volume, listed
+from guestinit.nfs.server import Knowledge, Server
 from guestinit.plan.data import Action, Alias, Claim
 from guestinit.plan.facts import export_question, filed_under, where
 from guestinit.runtime import child
@@ -48,7 +48,13 @@ def _alias(volume: Volume, address: str, mount: Mount, offer: Offer) -> Optional
 
 
 class Performer:
-    def __init__(self, brand: Brand, claims: Claims) -> None:
+    def __init__(
+        self,
+        brand: Brand,
+        claims: Claims,
+        ask: Callable[[Sequence[Question]], Mapping[Question, Finding]],
+    ) -> None:
+        self._ask = ask
         self._brand = brand
         self._claims = claims
 
@@ -56,8 +62,7 @@ class Performer:
         """Several moves, or one action of any kind."""
         action = actions[0]
         if action.kind == "move":
-            moves = [Move(a.mounts, a.address, a.planned, a.is_same_server) for a in actions]
-            self._brand.move(moves)
+            self._brand.move([*map(self._move, actions)])
             return Done()
         if action.kind == "unlock":
             self._brand.free_locks(action.mounts[0])
@@ -71,6 +76,19 @@ class Performer:
         elif volume and action.finding:
             return self._mount(volume, action.address, action.finding, ours=True)
         return Done()
+
+    def _move(self, action: Action) -> Move:
+        def last_look() -> None:
+            if action.needs_calm and self._brand.has_unanswered_change(action.mounts):
+                raise GuestinitError(
+                    f"{action.mounts[0].address} may yet carry out a change of ours"
+                )
+            for finding in self._ask(action.proofs).values() if action.proofs else ():
+                if finding.verdict is not Verdict.SAME:
+                    raise GuestinitError(f"{action.address}: {finding.detail}")
+
+        move = Move(action.mounts, action.address, action.planned, action.is_same_server)
+        return move._replace(last_look=last_look) if action.proofs or action.needs_calm else move
 
     def _mount(self, volume: Volume, address: str, finding: Finding, ours: bool) -> Done:
         assert finding.offer
@@ -186,7 +204,7 @@ class Performer:
         """Unless we `may_guess`, a server that we cannot check will not do."""
         question = export_question(volume, address, versions)
         with self._brand.reaching(address, False), closing(Server(address, volume.port)) as server:
-            finding = server.answer(question, expected, lambda: None, _TIMEOUT)
+            finding = server.answer(question, Knowledge(expected), _TIMEOUT)
         is_enough = finding.offer and (finding.offer.is_checked or may_guess)
         if not is_enough or (expected and finding.verdict is not Verdict.SAME):
             raise GuestinitError(f"{address}: {finding.detail}")

@@ -1,6 +1,6 @@
 """The hints that the kernel cannot give back. Losing them makes the agent more careful, no more."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple, Optional
 
 from guestinit.config import Config
@@ -8,9 +8,11 @@ from guestinit.model import (
     PLATFORM_KEYS,
     Candidates,
     Identity,
+    Instance,
     Machine,
     Mount,
     Question,
+    Receipt,
     Volume,
     Witness,
     former,
@@ -18,12 +20,13 @@ from guestinit.model import (
 from guestinit.plan import Action
 from guestinit.runtime.store import Store
 
-_VOLUMES = "volumes.json"
+_VOLUMES, _INSTANCES = "volumes.json", "instances.json"
 
 
 class _File(NamedTuple):
     handle: bytes
     fileid: int
+    changed: int = 0
 
 
 class _Notes(NamedTuple):
@@ -35,7 +38,7 @@ class _Notes(NamedTuple):
     files: tuple[_File, ...]  # the root first
 
     def identity(self) -> Identity:
-        root, *witnesses = (Witness(*file) for file in self.files)
+        root, *witnesses = (Witness(f.handle, f.fileid, changed=f.changed) for f in self.files)
         return Identity(self.version, self.fsid, root, self.changed, tuple(witnesses))
 
 
@@ -44,12 +47,26 @@ class _Known(NamedTuple):
     notes: _Notes
     boot: str
     device: Optional[str]  # of the mount that it describes, once that has been seen
+    receipts: tuple[Receipt, ...] = ()
 
 
 class _Stored(NamedTuple):
     volumes: dict[str, _Known]
     platform: dict[str, str]  # the platform's address when we last took it into account
     directories: dict[str, bool]  # True if we made it
+
+
+class _Running(NamedTuple):
+    instances: dict[str, Instance]  # by a mount's device and an address that has proved itself
+
+
+def _anywhere(mount: Mount) -> Mount:
+    """What a move leaves as it is."""
+    return Mount(mount.mountpoint, mount.export, "", mount.device)
+
+
+def _place(mount: Mount, address: str) -> str:
+    return f"{mount.device} {address}"
 
 
 class Identities:
@@ -60,8 +77,22 @@ class Identities:
         self._boot = machine.boot
         stored = self._store.read(_VOLUMES, _Stored) or _Stored({}, {}, {})
         self._known, self._platform, self.directories = stored
+        self._run_store = Store(config.run_dir, machine.boot)
+        (self._instances,) = self._run_store.read(_INSTANCES, _Running) or _Running({})
+        self._others: dict[Mount, Identity] = {}  # of mounts that are none of our volumes
 
     def identity(self, question: Question) -> Optional[Identity]:
+        """Any thread may ask."""
+        mount = question.mount
+        notes = (
+            self._others.get(_anywhere(mount))
+            if mount and not question.name
+            else self._noted(question)
+        )
+        running = self._instances.get(_place(mount, mount.address)) if mount else None
+        return notes._replace(instance=running) if notes and running else notes
+
+    def _noted(self, question: Question) -> Optional[Identity]:
         known, listed = self._known.get(question.name), question.listed_export or question.export
         if known is None or known.export != listed or not known.notes.files:
             return None
@@ -70,7 +101,7 @@ class Identities:
             known.boot != self._boot or known.device not in (None, question.mount.device)
         ):
             return None
-        return known.notes.identity()
+        return known.notes.identity()._replace(receipts=known.receipts)
 
     def noted(self) -> frozenset[str]:
         """The volumes that we have seen since the boot, and those that they replaced."""
@@ -78,9 +109,36 @@ class Identities:
         return frozenset(seen | self._known.keys() & map(former, seen))
 
     def learn(self, name: str, export: str, identity: Identity, mount: Optional[Mount]) -> None:
-        files = tuple(_File(f.handle, f.fileid) for f in (identity.root, *identity.witnesses) if f)
-        notes = _Notes(identity.version, identity.fsid, identity.changed or 0, files)
-        self._known[name] = _Known(export, notes, self._boot, mount.device if mount else None)
+        files = (identity.root, *identity.witnesses)
+        noted = tuple(_File(f.handle, f.fileid, f.changed) for f in files if f)
+        notes = _Notes(identity.version, identity.fsid, identity.changed or 0, noted)
+        before = self._known.get(name)
+        receipts = before.receipts if before and before.notes.files[:1] == noted[:1] else ()
+        device = mount.device if mount else None
+        self._known[name] = _Known(export, notes, self._boot, device, receipts)
+
+    def learn_instance(self, mount: Mount, address: str, instance: Instance) -> None:
+        self._instances[_place(mount, address)] = instance
+
+    def file(self, question: Question, notes: Identity) -> None:
+        """Keeps the receipts that a mount's own server has just given."""
+        assert question.mount
+        self.learn_instance(question.mount, question.address, notes.instance)
+        if not question.name:
+            self._others[_anywhere(question.mount)] = notes._replace(instance=Instance())
+        elif self._noted(question):
+            self._known[question.name] = self._known[question.name]._replace(
+                receipts=notes.receipts
+            )
+
+    def forget_receipts(self, name: str) -> None:
+        if known := self._known.get(name):
+            self._known[name] = known._replace(receipts=())
+
+    def keep_mounted(self, mounts: Sequence[Mount]) -> None:
+        devices, there = {mount.device for mount in mounts}, {*map(_anywhere, mounts)}
+        self._others = {mount: notes for mount, notes in self._others.items() if mount in there}
+        self._instances = {at: i for at, i in self._instances.items() if at.split()[0] in devices}
 
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
@@ -116,3 +174,4 @@ class Identities:
 
     def save(self) -> None:
         self._store.write(_VOLUMES, _Stored(self._known, self._platform, self.directories), 0o600)
+        self._run_store.write(_INSTANCES, _Running(self._instances), 0o600)

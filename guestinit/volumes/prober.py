@@ -14,12 +14,23 @@ from cachetools import TTLCache
 
 from guestinit.brands.base import Brand
 from guestinit.errors import HungError
-from guestinit.model import OVERDUE, Finding, Identity, Mount, Question, Verdict, Witness
-from guestinit.nfs.server import Server
+from guestinit.model import (
+    LEASE,
+    OVERDUE,
+    Finding,
+    Identity,
+    Mount,
+    Question,
+    Threat,
+    Verdict,
+    Witness,
+)
+from guestinit.nfs.server import Evidence, Knowledge, Server
 from guestinit.runtime import child
 from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
+from guestinit.volumes import scribe
 from guestinit.volumes.identities import Identities
 
 IDLE_PROBE = 10  # seconds between probes of a server that is well
@@ -169,6 +180,13 @@ class Prober:
     def is_proven(self, mount: Mount) -> bool:
         return any(self.findings[q].verdict is Verdict.SAME for q in self._watching(mount))
 
+    def ask_now(self, questions: Sequence[Question]) -> Mapping[Question, Finding]:
+        """For a worker. These are about one address that mounts might move to."""
+        target = _Target(*questions[0][:2], watching=False)
+        remembered = {question: self._identities.identity(question) for question in questions}
+        evidence = cache(partial(self._brand.evidence, [q.mount for q in questions if q.mount]))
+        return self._probe(target, Server(*target[:2]), remembered, evidence, _SILENT_AFTER)
+
     def idle_connections(self) -> Mapping[int, str]:
         """Descriptors that turn readable only when their server hangs up, with its address."""
         return {
@@ -254,7 +272,12 @@ class Prober:
 
         def work() -> dict[Question, Finding]:
             with self._brand.reaching(target.address, act and is_way_back):
-                return self._probe(target, server, remembered, evidence, timeout)
+                found = self._probe(target, server, remembered, evidence, timeout)
+            asleep = [q for q in found if q.is_current and found[q].threat is Threat.ASLEEP]
+            threat = self._threat(remembered, failing) if asleep else Threat.NONE
+            return found | {
+                question: found[question]._replace(threat=threat) for question in asleep
+            }
 
         return _Probe(target, asked, work)
 
@@ -272,16 +295,36 @@ class Prober:
         findings, silence = {}, None
         try:
             for question, identity in remembered.items():
-                cached = partial(self._cached, question.mount) if question.mount else None
-                findings[question] = finding = silence or server.answer(
-                    question, identity, partial(evidence_for, question), timeout, cached
-                )
+                known = self._knowledge(question, identity, partial(evidence_for, question))
+                findings[question] = finding = silence or server.answer(question, known, timeout)
                 if finding.verdict is Verdict.SILENT and not server.has_answered:
                     silence = finding
         finally:
             if not target.watching:
                 server.close()
         return findings
+
+    def _knowledge(
+        self, question: Question, notes: Optional[Identity], evidence: Evidence
+    ) -> Knowledge:
+        if (mount := question.mount) is None:
+            return Knowledge(notes)
+        known = Knowledge(notes, evidence, partial(self._cached, mount))
+
+        def consult() -> Optional[Identity]:
+            is_away = mount.address in self._silent or mount.address in self.doubted
+            is_asked = mount.mountpoint and not is_away
+            return scribe.consult(self._brand, question, known) if is_asked else None
+
+        return known._replace(consult=consult)
+
+    def _threat(self, asked: Mapping[Question, Optional[Identity]], silent_for: float) -> Threat:
+        """Of a mount's own server, which has gone silent without resetting the connection."""
+        clients = (notes.instance.client for notes in asked.values() if notes)
+        if silent_for >= max([LEASE, *(client.lease for client in clients if client)]):
+            return Threat.NONE
+        mounts = [question.mount for question in asked if question.mount]
+        return Threat.MAY_WRITE if self._brand.has_unanswered_change(mounts) else Threat.ASLEEP
 
     def _cached(self, mount: Mount, name: str) -> Optional[Witness]:
         with self._lock:
@@ -320,14 +363,18 @@ class Prober:
             if question.mount and question.name and finding.identity:
                 listed, has_news = question.listed_export or question.export, True
                 self._identities.learn(question.name, listed, finding.identity, question.mount)
+            if question.mount and finding.instance:
+                self._identities.learn_instance(question.mount, question.address, finding.instance)
             is_new = question.is_current and progress.connection != server.connections
-            if (is_new or settles_doubt) and finding.verdict is Verdict.SAME:
+            # One that rested may yet find an older copy there.
+            is_vouched = (is_new and len(findings) == len(asked)) or (settles_doubt and not is_new)
+            if is_vouched and finding.verdict is Verdict.SAME:
                 self._vouch_for(question.address)
             if is_new and finding.verdict is Verdict.SAME:
                 progress.connection = server.connections
                 if notes := finding.identity or self._identities.identity(question):
                     self._reconnected(question, notes)
-            finding = finding._replace(identity=None) if question.mount else finding
+            finding = finding._replace(identity=None, instance=None) if question.mount else finding
             has_news |= self.findings.get(question) != finding
             self.findings[question] = finding
             was_well = question.is_current and progress.failing_since is None

@@ -6,6 +6,7 @@ written down in `World.harm`.
 """
 
 import itertools
+import os
 from dataclasses import dataclass
 
 from guestinit.brands.base import Brand
@@ -15,6 +16,7 @@ from guestinit.model import (
     ROOT_USER,
     Candidate,
     Candidates,
+    ClientId,
     Holder,
     Machine,
     Mount,
@@ -54,6 +56,8 @@ class World:
         self.now = 1000.0
         self.boot = 1
         self.servers = {}  # address: {export: Disk}
+        self.clients = {}  # the server that gave each of our probes' client ids
+        self.is_owed_a_change = False
         self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
         self.stand_bys = {}  # a second address in DNS
         self.sources_fail = False
@@ -151,6 +155,14 @@ class Kernel(Brand):
         cached = {mounted.device: mounted.cached for mounted in known}
         return {mount: cached[mount.device] for mount in mounts if mount.device in cached}
 
+    def changes(self, mount):
+        """Every change to a disk counts as the guest's own."""
+        disk = next((m.disk for m in self.world.mounts if m.device == mount.device), None)
+        return sum(file.changed for file in disk.files.values()) if disk else 0
+
+    def has_unanswered_change(self, mounts):
+        return self.world.is_owed_a_change
+
     def mount(self, volume, address, offer):
         world = self.world
         world.step("before mount")
@@ -175,8 +187,11 @@ class Kernel(Brand):
 
     def move(self, moves):
         world = self.world
-        for mounts, address, *_ in moves:
+        for move in moves:
+            mounts, address = move.mounts, move.address
             world.step("before move")
+            if move.last_look:
+                move.last_look()
             client = next(m.client for m in world.mounts if m.device == mounts[0].device)
             for mounted in (mounted for mounted in world.mounts if mounted.client is client):
                 if world.serves(address, mounted.export) is not mounted.disk:
@@ -235,7 +250,7 @@ class Connection:
     """To whoever has the address now. It breaks when they leave."""
 
     def __init__(self, world, address):
-        self.world, self.address = world, address
+        self.world, self.address, self.timeout = world, address, 1
         self._server = world.servers.get(address)
         self.exports()
 
@@ -269,6 +284,23 @@ class Nfs(Dialect):
 
     def owner(self, handle):
         return self._disk(handle).owner(handle)
+
+    def rights(self, handle, user):
+        return self._disk(handle).rights(handle, user)
+
+    def write_verifier(self, file, user):
+        return self._disk(file).write_verifier(file, user)
+
+    def listing(self, directory, page, user=ROOT_USER):
+        return self._disk(directory).listing(directory, page, user)
+
+    def register(self):
+        client = ClientId(0, os.urandom(8), b"", b"")
+        self.connection.world.clients[client.owner] = self.connection.exports()
+        return client
+
+    def knows(self, client):
+        return self.connection.world.clients.get(client.owner) is self.connection.exports()
 
     def names(self, directory, user=ROOT_USER):
         return self._disk(directory).names(directory, user)

@@ -111,7 +111,7 @@ def test_a_mount_that_covers_ours_is_not_unmounted(any_zone):
     any_zone.write("etc/mnttab", any_zone.read("etc/mnttab") + cover)
     action = Action("unmount", mount.address, "no longer listed", (mount,))
     with pytest.raises(GuestinitError, match="on top"):
-        Performer(any_zone.brand, None).perform([action], None)
+        Performer(any_zone.brand, None, None).perform([action], None)
 
 
 def test_the_metadata_socket_is_waited_for_only_in_a_zone(any_zone):

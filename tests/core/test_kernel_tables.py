@@ -46,7 +46,7 @@ def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
 def test_damaged_tables_never_raise(at, noise, junk):
     blocks = nfsfs.parse_volumes(VOLUMES[:at] + noise + VOLUMES[at:])
     assert len(blocks) >= 1
-    assert stalls.parse_counters(BytesIO(mountstats(5, 4) + junk))[b"/mnt/a\\040b"][0] == (5, 4)
+    assert stalls.parse_counters(BytesIO(mountstats(5, 4) + junk))[0][b"/mnt/a\\040b"][0] == (5, 4)
 
 
 @pytest.fixture
@@ -221,7 +221,7 @@ def test_redirect_rules_can_be_read_back_from_their_own_text():
 
 def test_the_counters_of_many_mounts_are_all_read():
     many = b"".join(mountstats(n, n).replace(b"/mnt/a", b"/mnt/%d" % n) for n in range(2000))
-    found = stalls.parse_counters(BytesIO(many))
+    found, _ = stalls.parse_counters(BytesIO(many))
     assert found == {b"/mnt/%d\\040b" % n: [(n, n)] for n in range(2000)}
 
 

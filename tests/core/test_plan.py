@@ -65,7 +65,7 @@ def outcome(decisions):
         ({A: NEW, B: SILENT}, [frozen(A), live(B)], ("waiting", ("mount", A))),
         ({A: OTHER, B: SAME}, [live(A), frozen(B)], ("waiting", ("mount", B))),
         ({A: OTHER}, [live(A), live(B)], ("waiting", None)),
-        ({A: OTHER}, [live(A)], ("waiting", ("mount", A))),
+        ({A: OTHER}, [live(A)], ("blocked", None)),
         ({A: OTHER}, [frozen(A)], ("blocked", None)),
         ({A: SILENT}, [live(A)], ("waiting", None)),
         ({A: SILENT, B: NEW}, [live(A), unseen(B)], ("waiting", None)),

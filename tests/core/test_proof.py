@@ -8,9 +8,11 @@ import pytest
 
 from guestinit.model import Identity, Mount, Question, Witness
 from guestinit.nfs.dialect import NotReadyError
-from guestinit.nfs.proof import Export, has_random_id, judge
+from guestinit.nfs.export import Export
+from guestinit.nfs.handles import has_random_id
+from guestinit.nfs.proof import judge
 from guestinit.nfs.rpc import Connection
-from guestinit.nfs.server import Server
+from guestinit.nfs.server import Knowledge, Server
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime.jobs import submit
 from tests.standins import nfs
@@ -33,15 +35,15 @@ def test_an_open_file_proves_it_whatever_the_fsid():
     assert (verdict(ours, kernel), verdict(twin, kernel)) == ("same", "different")
 
 
-@pytest.mark.parametrize("lacking", [0, 63, 64, 199])
-def test_a_copy_that_lacks_one_of_many_open_files_is_another(lacking):
-    names, ours = [f"in{number}/open" for number in range(200)], Disk()
+@pytest.mark.parametrize("lacking", [0, 63, 64, 299])
+def test_a_copy_that_lacks_one_of_many_open_files_is_behind(lacking):
+    names, ours = [f"in{number}/open" for number in range(300)], Disk()
     ours.make(*(name.partition("/")[0] for name in names))
     before = copy.deepcopy(ours.files)
     kernel, lagging = ours.make(*names).kernel(*names), copy.deepcopy(ours)
     del lagging.files[names[lacking]]
     lagging.files[f"in{lacking}"] = before[f"in{lacking}"]
-    assert (verdict(ours, kernel), verdict(lagging, kernel)) == ("same", "different")
+    assert (verdict(ours, kernel), verdict(lagging, kernel)) == ("same", "behind")
 
 
 def test_a_noted_file_proves_it_whatever_the_fsid():
@@ -86,6 +88,12 @@ def test_a_root_handle_is_proof_only_with_a_random_id(root, expected):
         (bytes.fromhex("010000000008000102000000"), False),  # Linux's, by device number
         (bytes.fromhex("0100c00102000000") + ON_ZFS[8:], False),  # illumos's, on UFS
         (bytes.fromhex("4300 03e8 0e 04 0700000001000000 0200000000".replace(" ", "")), False),
+        (bytes.fromhex("01000101 07000000 0c000000 5f3a91c4"), True),  # a file's, on ext4
+        (bytes.fromhex("01000101 07000000 0b000000 00000000"), False),  # lost+found's
+        (bytes.fromhex("01000181 07000000 8300000000000000 5f3a91c4"), True),  # on XFS
+        (bytes.fromhex("01000101 07000000 0a00 220000000000 4b1c0000"), False),  # on ZFS
+        (bytes.fromhex("430003e8 12 44 0700000001000000 01 0c000000 5f3a91c4 00"), True),  # Ganesha
+        (bytes.fromhex("0cc175b9c0f1b6a831c399e269772661"), False),  # rclone's
     ],
 )
 def test_which_handles_have_a_random_id(handle, is_random):
@@ -163,7 +171,7 @@ def test_an_open_file_that_was_renamed_over_is_told_from_one_that_a_copy_lacks(r
     lagging, notes = copy.deepcopy(ours), ours.notes()
     kernel = ours.make("in/open").kernel("in/open", handles=handles)
     ours.make("in/open")
-    assert (verdict(ours, kernel, notes), verdict(lagging, kernel, notes)) == ("same", "different")
+    assert (verdict(ours, kernel, notes), verdict(lagging, kernel, notes)) == ("same", "behind")
     assert verdict(lagging, kernel, notes, moving=False) == "same"
 
 
@@ -197,7 +205,7 @@ class Triton1:
         mount = Mount("/mnt", "/", "127.0.0.1" if current else "192.0.2.1", "0:50")
         with closing(Server("127.0.0.1", self.port)) as server:
             question = Question("127.0.0.1", self.port, "data", "/", (3,), mount)
-            return server.answer(question, notes, lambda: None, 5)
+            return server.answer(question, Knowledge(notes), 5)
 
 
 @pytest.fixture
@@ -226,7 +234,8 @@ def test_sdc_nfs_is_the_same_after_a_reboot_and_a_rename_over_every_noted_file(t
 def test_files_that_are_asked_for_together_each_get_their_own_answer(triton1):
     known = {witness.handle: witness.fileid for witness in triton1.notes.witnesses}
     with closing(Connection("127.0.0.1", triton1.port, 5)) as connection:
-        assert Version3(connection).fileids([b"unknown", *known]) == known
+        found = Version3(connection).attributes_of([b"unknown", *known])
+    assert {handle: each.fileid for handle, each in found.items()} == known
 
 
 def test_another_sdc_nfs_on_the_very_same_files_is_not(triton1):

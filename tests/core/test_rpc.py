@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from guestinit.errors import GuestinitError
-from guestinit.model import Offer, Question, Verdict, Witness
+from guestinit.model import ClientId, Offer, Question, Verdict, Witness
 from guestinit.nfs import rpc
-from guestinit.nfs.proof import Export
-from guestinit.nfs.server import Server
+from guestinit.nfs.export import Export
+from guestinit.nfs.server import Knowledge, Server
 from guestinit.nfs.v3 import Version3
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import Reader, opaque, u32
@@ -48,7 +48,12 @@ def test_any_results_are_read_or_refused(dialect, script):
         lambda d: d.names(b""),
         lambda d: d.lookup(b"", b""),
         lambda d: d.owner(b""),
-        lambda d: d.fileids([b"one", b"two"]),
+        lambda d: d.attributes_of([b"one", b"two"], times=True),
+        lambda d: d.listing(b"", bytes(16)),
+        lambda d: d.rights(b"", (0, 0)),
+        lambda d: d.write_verifier(b"", (0, 0)),
+        lambda d: d.knows(ClientId(0, b"", b"", b"")),
+        lambda d: d.knows(ClientId(1, b"", b"", b"")),
     ):
         with suppress(GuestinitError):
             assert ask(dialect(Scripted(script))) is not None
@@ -78,7 +83,7 @@ def test_a_server_that_denies_our_credentials_is_left_for_the_kernel_to_try(why)
         client.sendall(u32(1 << 31 | 20) + xid + u32(1, 1, 1, why))
 
     with peer(deny) as port, closing(Server("127.0.0.1", port)) as server:
-        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
+        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), Knowledge(), 5)
     assert (finding.verdict, finding.offer) == (Verdict.UNPROVEN, Offer(4, is_checked=False))
 
 
@@ -117,7 +122,7 @@ def test_a_peer_that_is_no_nfs_server(monkeypatch, respond, verdict, detail):
     if detail == "does not answer":
         monkeypatch.setattr(rpc, "REPLY_TIMEOUT", 0.1)
     with peer(respond) as port, closing(Server("127.0.0.1", port)) as server:
-        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), None, None, 5)
+        finding = server.answer(Question("127.0.0.1", port, "data", "/data", (4,)), Knowledge(), 5)
     assert (finding.verdict, finding.offer) == (Verdict(verdict), None)
     assert detail in finding.detail
 

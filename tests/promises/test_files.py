@@ -68,6 +68,7 @@ def test_an_identity_whose_fsid_no_longer_counts(config):
     assert identities.directories == {"/mnt/data": True}
     disk = Disk()
     disk.fsid, disk.files["noted"] = (8, 0), File(b"noted", 12, 0, 0)
+    disk.files[""].changed = 1000
     assert judge(disk, PATH, None, notes).verdict is Verdict.SAME
 
 

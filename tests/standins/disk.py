@@ -1,13 +1,25 @@
 """One volume in memory, answering what the proof asks of a server."""
 
+import copy
+import hashlib
 import os
 from contextlib import suppress
 from dataclasses import dataclass
 
 from guestinit.errors import GuestinitError
 from guestinit.model import ROOT_USER, Identity, Offer, Witness
-from guestinit.nfs.dialect import Attributes, DeniedError, Dialect, GoneError
-from guestinit.nfs.proof import Export
+from guestinit.nfs.dialect import (
+    EVERY_RIGHT,
+    FILE,
+    FOLDER,
+    WRITING_RIGHTS,
+    Attributes,
+    DeniedError,
+    Dialect,
+    GoneError,
+    Listing,
+)
+from guestinit.nfs.export import Export
 
 PATH = "/exports/data"
 BY_NUMBER = bytes.fromhex("0100010007000000")
@@ -20,6 +32,8 @@ class File:
     changed: int
     accessed: int
     owner: tuple = ROOT_USER  # another's folder has mode 700
+    kind: int = FILE
+    committed: int = 0  # the change time that a power cut would leave
 
 
 class Disk(Dialect):
@@ -28,8 +42,9 @@ class Disk(Dialect):
     version = 4
     clock = 0
 
-    def __init__(self, root=BY_NUMBER, owner=ROOT_USER):
-        self.files = {"": File(root, 2, self.now(), 0, owner)}
+    def __init__(self, root=BY_NUMBER, owner=ROOT_USER, hashes_paths=False):
+        self.files = {"": File(root, 2, self.now(), 0, owner, FOLDER)}
+        self.hashes_paths, self.is_read_only, self.verifier = hashes_paths, False, os.urandom(8)
         self.fsid, self.squashes, self.checks_subtrees = (7, 0), False, False
         self.delegated = set()
 
@@ -41,7 +56,10 @@ class Disk(Dialect):
     def make(self, *paths, owner=ROOT_USER):
         for path in paths:
             fileid, now = max(file.fileid for file in self.files.values()) + 1, self.now()
-            self.files[path] = File(os.urandom(8), fileid, now, now, owner)
+            handle = b"\1\0\1\1" + BY_NUMBER[4:] + fileid.to_bytes(4, "little") + os.urandom(4)
+            handle = hashlib.md5(path.encode()).digest() if self.hashes_paths else handle
+            self.files[path] = File(handle, fileid, now, now, owner, committed=now)
+            self.files[os.path.dirname(path)].kind = FOLDER
             self.touch(os.path.dirname(path))
         return self
 
@@ -51,6 +69,17 @@ class Disk(Dialect):
     def remove(self, path):
         del self.files[path]
         self.touch(os.path.dirname(path))
+
+    def snapshot(self):
+        """As another server has it."""
+        other = copy.deepcopy(self)
+        other.verifier = os.urandom(8)
+        return other
+
+    def cut_power(self):
+        self.verifier = os.urandom(8)
+        for file in (file for file in self.files.values() if file.kind == FILE):
+            file.changed = file.committed
 
     def witness(self, path, handles=True, writing=False):
         file = self.files[path]
@@ -71,14 +100,30 @@ class Disk(Dialect):
         if times and path in self.delegated:
             raise AssertionError("that recalls a delegation")
         file = self.files[path]
-        return Attributes(self.fsid, file.fileid, *([file.changed, file.accessed] if times else []))
+        stamps = (file.changed, file.accessed) if times else (0, 0)
+        return Attributes(self.fsid, file.fileid, *stamps, file.kind, repr(file.owner).encode())
 
-    def fileids(self, handles):
+    def attributes_of(self, handles, times=False):
         found = {}
         for handle in handles:
             with suppress(GuestinitError):
-                found[handle] = self.attributes(handle).fileid
+                found[handle] = self.attributes(handle, times=times)
         return found
+
+    def rights(self, handle, user):
+        is_squashed = self.squashes and user == ROOT_USER
+        self._find(handle, user)
+        return EVERY_RIGHT & ~WRITING_RIGHTS if self.is_read_only or is_squashed else EVERY_RIGHT
+
+    def write_verifier(self, file, user):
+        found = self.files[self._find(file, user)]
+        found.committed = found.changed
+        return self.verifier
+
+    def listing(self, directory, page, user=ROOT_USER):
+        paths = self.names(directory, user)
+        shown = (self.attributes(self.files[os.fsdecode(p)].handle, user, True) for p in paths)
+        return Listing(dict(zip(map(os.path.basename, paths), shown)))
 
     def owner(self, handle):
         return self.files[self._find(handle, ROOT_USER)].owner

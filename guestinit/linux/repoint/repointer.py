@@ -45,7 +45,7 @@ class Repointer:
         working: set[str] = set()
         with self._lock:
             transports = sunrpc.transports(self._switches)
-            for members, address, planned, _ in moves:
+            for members, address, planned, *_ in moves:
                 owned = ownership.owned(members, mounts, transports, self._transfers)
                 # An earlier attempt may have rewritten them all, and left the old sockets standing.
                 earlier = self._transfers.get(members[0].first_address)

@@ -37,6 +37,12 @@ def pending(switches: Path, addresses: Container[str]) -> Optional[int]:
     return sum(map(int, counts)) if counts else None
 
 
+def is_busy(switches: Path, addresses: Container[str]) -> Optional[bool]:
+    """Whether any call to these servers is under way. None on a kernel that does not say."""
+    names = [name for name, address in transports(switches).items() if address in addresses]
+    return any(_has_calls(switches / name) for name in names) if names else None
+
+
 def repoint(
     switches: Path,
     targets: Mapping[str, str],

@@ -1,0 +1,61 @@
+"""The kernel's counts of the calls that change a volume: those answered, and those begun."""
+
+import re
+from collections.abc import Callable, Container, Sequence
+from pathlib import Path
+
+from guestinit.linux.repoint import sunrpc
+from guestinit.model import Mount
+from guestinit.runtime.store import read_text
+
+# A version 4 OPEN may make a file, and far more often only reads one.
+_ANSWERED = re.compile(
+    rb" (?:WRITE|SETATTR|CREATE|MKDIR|SYMLINK|MKNOD|REMOVE|RMDIR|RENAME|LINK|SETACL"
+    rb"|ALLOCATE|DEALLOCATE|ZERO_RANGE|CLONE|COPY|SETXATTR|REMOVEXATTR): ([0-9]+)"
+)
+# The calls that do no harm if they are carried out late, by their place in /proc/net/rpc/nfs.
+_HARMLESS = {
+    "proc3": {0, 1, 3, 4, 5, 6, 16, 17, 18, 19, 20, 21},
+    "proc4": {0, 1, 3, *range(5, 9), *range(10, 21), *range(26, 33), *range(34, 55)},
+}
+
+
+def answered(mountstats_section: bytes) -> int:
+    return sum(map(int, _ANSWERED.findall(mountstats_section)))
+
+
+def begun(totals: str) -> int:
+    """Over all mounts, since the kernel keeps no such count for each."""
+    rows = (line.split() for line in totals.splitlines())
+    return sum(
+        int(count)
+        for name, _, *counts in (row for row in rows if row and row[0] in _HARMLESS)
+        for place, count in enumerate(counts)
+        if place not in _HARMLESS[name]
+    )
+
+
+class Changes:
+    def __init__(
+        self, root: Path, counters: Callable[[Container[str]], list[tuple[int, int]]]
+    ) -> None:
+        self._root = root
+        self._counters = counters
+        self._calm: dict[str, int] = {}  # by address: the changes begun when it last owed nothing
+
+    def is_any_unanswered(self, mounts: Sequence[Mount]) -> bool:
+        """Not if their server owes no reply, or no change was begun since it last owed none."""
+        if not mounts:
+            return False
+        totals, address = read_text(self._root / "proc/net/rpc/nfs"), mounts[0].address
+        if self._is_calm(mounts):
+            self._calm[address] = begun(totals)
+            return False
+        return not totals or self._calm.get(address) != begun(totals)
+
+    def _is_calm(self, mounts: Sequence[Mount]) -> bool:
+        believed = {address for mount in mounts for address in (mount.address, mount.first_address)}
+        if (is_busy := sunrpc.is_busy(self._root / sunrpc.SWITCHES, believed)) is not None:
+            return not is_busy
+        counters = self._counters({mount.mountpoint for mount in mounts})
+        return bool(counters) and all(sent == received for sent, received in counters)

@@ -1,0 +1,200 @@
+"""Notes what a mount has changed lately, so that an older copy of its volume can be told.
+
+A copy is of one moment, so any one change after that moment gives it away. It is enough to know
+the latest few, and the folders on the way to them: a copy that lacks a file has an older folder.
+"""
+
+import heapq
+import os
+import time
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from guestinit.model import ROOT_USER, Receipt, User, Witness, ancestors
+from guestinit.nfs.dialect import (
+    FILE,
+    FIRST_PAGE,
+    FOLDER,
+    WRITING_RIGHTS,
+    Attributes,
+    NotReadyError,
+)
+from guestinit.nfs.export import Export
+from guestinit.nfs.rpc import RefusedError
+
+Leads = Mapping[str, User]  # paths beneath the root, with somebody who may reach each
+
+_LATEST, _MOST_WRITERS = 6, 32
+_LONGEST_WALK = 2  # seconds
+_JUST_NOW = 2 * 10**9  # nanoseconds
+
+
+class Effort(NamedTuple):
+    """Where to look for a change, besides the files that we have receipts for."""
+
+    pages: int = 0  # of folders' listings
+    in_open_files: bool = False
+    is_afresh: bool = False  # the rights are asked for again
+    with_files: bool = True  # False where asking would recall a delegation in vain
+
+
+def renew(
+    export: Export, before: Sequence[Receipt], effort: Effort, open_files: Iterable[Witness] = ()
+) -> tuple[Receipt, ...]:
+    """The receipts as they are now. A file's new ctime is not stable until it is committed."""
+    with_files = effort.with_files
+    leads = (
+        {**_search(export, before, effort.pages), **_being_written(export, open_files)}
+        if with_files
+        else {}
+    )
+    before = [each._replace(rights=()) for each in before] if effort.is_afresh else before
+    known = {each.path: each for each in before if with_files or each.is_folder}
+    places = {path: (each.handle, each.owner) for path, each in known.items()}
+    places |= {"": (export.root(), ROOT_USER), **dict(_resolve(export, leads))}
+    found = export.present(dict(places.values()))
+    shown = {
+        path: found[handle]
+        for path, (handle, _) in places.items()
+        if handle in found and found[handle].kind in ((FILE, FOLDER) if with_files else (FOLDER,))
+    }
+
+    def is_unchanged(path: str) -> bool:
+        return path in known and known[path].changed == shown[path].changed
+
+    # Not by their times alone, since the server's clock may have been set back.
+    changed = sorted((p for p in shown if not is_unchanged(p)), key=lambda p: -shown[p].changed)
+    order = [*changed, *filter(is_unchanged, (path for path in known if path in shown))]
+    latest = [*order[:_LATEST], max(known, key=lambda path: known[path].stable, default="")]
+    kept = {"", *latest, *(folder for path in latest for folder in ancestors(path))}
+    receipts: list[Receipt] = []
+    for path in (path for path in order if path in kept):
+        with suppress(RefusedError):
+            receipts.append(
+                _receipt(export, path, places[path][0], shown[path], [*before, *receipts])
+            )
+    # A server that is stopping refuses every handle, which must not pass for files that have gone.
+    export.attributes(export.root(), ROOT_USER)
+    return tuple(receipts)
+
+
+def commit(export: Export, receipts: Sequence[Receipt]) -> tuple[tuple[Receipt, ...], bytes]:
+    """Has the server keep the latest change to a file. Also gives its write verifier, if it can."""
+    files = (each for each in receipts if not each.is_folder)
+    for latest in sorted(files, key=lambda each: each.stable == each.changed)[:2]:
+        with suppress(RefusedError):
+            verifier = export.write_verifier(latest.handle, latest.owner)
+            kept = (r._replace(stable=r.changed) if r is latest else r for r in receipts)
+            return tuple(kept), verifier
+    return tuple(receipts), b""
+
+
+def has_news(before: Sequence[Receipt], after: Sequence[Receipt]) -> bool:
+    """Whether they show a change that was made in between."""
+    known = dict(times(before))
+    latest = max(known.values(), default=0)
+    return bool(before) and any(
+        each.changed != known[each.handle] if each.handle in known else each.changed > latest
+        for each in after
+    )
+
+
+def _being_written(export: Export, files: Iterable[Witness]) -> Leads:
+    writers = sorted((file for file in files if file.writing), key=lambda file: -file.changed)
+    paths = ((export.within(file.path), file.owner) for file in writers[:_MOST_WRITERS])
+    return {path: owner for path, owner in paths if path}
+
+
+def _search(export: Export, known: Sequence[Receipt], most_pages: int) -> Leads:
+    """The latest changes in the first few folders: those that we know, then those that changed
+    last. It ends at a change that is new to us and was made just now."""
+    waiting = [(-1, n, each.path, FIRST_PAGE) for n, each in enumerate(known) if each.is_folder]
+    waiting = waiting or [(-1, 0, "", FIRST_PAGE)]
+    handles, found = {"": export.root()}, dict[str, int]()
+    queued, deadline = {folder for *_, folder, _ in waiting}, time.monotonic() + _LONGEST_WALK
+    since = max([time.time_ns() - _JUST_NOW, *(each.changed for each in known)])
+    for _ in range(most_pages):
+        if not waiting or max(found.values(), default=0) > since or time.monotonic() > deadline:
+            break
+        pages, rank, folder, page = heapq.heappop(waiting)
+        with suppress(RefusedError, NotReadyError):
+            listing = export.listing(_handle_of(export, folder, handles), page)
+            if listing.more:  # a large folder must not use up the search
+                heapq.heappush(waiting, (max(pages, 0) + 1, rank, folder, listing.more))
+            for name, entry in listing.entries.items():
+                found[path := os.path.join(folder, os.fsdecode(name))] = entry.changed
+                if entry.kind == FOLDER and path not in queued:
+                    heapq.heappush(waiting, (0, -entry.changed, path, FIRST_PAGE))
+                    queued.add(path)
+    return dict.fromkeys(heapq.nlargest(2, found, key=found.__getitem__), ROOT_USER)
+
+
+def lost_right(export: Export, receipts: Sequence[Receipt], mode: str) -> str:
+    """What this server denies that the receipts' own allowed, or "". Exports differ by the client's
+    address, and a file whose mode or owner has changed since says nothing of that."""
+    for each in {(each.terms, each.is_folder): each for each in receipts}.values():
+        with suppress(RefusedError):
+            for user, had in dict(zip((ROOT_USER, each.owner), each.rights)).items():
+                lost = had & ~export.dialect.rights(each.handle, user)
+                lost &= ~WRITING_RIGHTS if mode == "ro" else lost
+                if lost and export.attributes(each.handle, each.owner).terms == each.terms:
+                    who = "root" if user == ROOT_USER else f"user {user[0]}"
+                    what = "change" if lost & WRITING_RIGHTS else "read"
+                    where = ascii(each.path) if each.path else "the volume's top folder"
+                    return f"it would not let {who} {what} {where}, as the present address does"
+    return ""
+
+
+def times(receipts: Iterable[Receipt]) -> set[tuple[bytes, int]]:
+    return {(each.handle, each.changed) for each in receipts}
+
+
+def differing(export: Export, receipts: Sequence[Receipt]) -> set[tuple[bytes, int]]:
+    """The `times` that this server does not have."""
+    found = export.present({each.handle: each.owner for each in receipts})
+    return times(receipts) - {(handle, each.changed) for handle, each in found.items()}
+
+
+def _handle_of(export: Export, folder: str, handles: dict[str, bytes]) -> bytes:
+    if folder not in handles:
+        above, name = os.path.split(folder)
+        parent = _handle_of(export, above, handles)
+        handles[folder] = export.lookup(parent, os.fsencode(name), ROOT_USER)
+    return handles[folder]
+
+
+def _resolve(export: Export, leads: Leads) -> Iterator[tuple[str, tuple[bytes, User]]]:
+    """Each path and the folders on the way to it, as far as they are there."""
+    for path, owner in leads.items():
+        way = ["", *reversed([*ancestors(path)]), path]
+        with suppress(RefusedError):
+            for step, handle in zip(way, export.walk(path, owner)):
+                yield step, (handle, owner)
+
+
+def _receipt(
+    export: Export, path: str, handle: bytes, shown: Attributes, others: Sequence[Receipt]
+) -> Receipt:
+    is_folder = shown.kind == FOLDER
+    # A folder's change is stable once it has been answered.
+    earlier = next((each.stable for each in others if each.handle == handle), 0)
+    stable = shown.changed if is_folder else min(earlier, shown.changed)
+    alike = (each for each in others if (each.terms, each.is_folder) == (shown.terms, is_folder))
+    owner, rights = next(((e.owner, e.rights) for e in alike if e.rights), None) or _rights(
+        export, handle
+    )
+    return Receipt(
+        path, handle, shown.fileid, is_folder, owner, shown.terms, rights, shown.changed, stable
+    )
+
+
+def _rights(export: Export, handle: bytes) -> tuple[User, tuple[int, ...]]:
+    owner, rights = ROOT_USER, []
+    with suppress(RefusedError):
+        owner = export.dialect.owner(handle)
+    for user in (ROOT_USER, owner):
+        rights.append(0)
+        with suppress(RefusedError):
+            rights[-1] = export.dialect.rights(handle, user)
+    return owner, tuple(rights)

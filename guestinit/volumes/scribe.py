@@ -1,0 +1,266 @@
+"""Takes receipts from each mount's server while this guest changes its files.
+
+It has connections of its own, since a commit can be slow and must not pass for a silent server.
+"""
+
+import itertools
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import Future
+from contextlib import closing, suppress
+from dataclasses import dataclass
+from functools import cache, partial
+from typing import Callable, NamedTuple, Optional
+
+from guestinit.brands.base import Brand
+from guestinit.errors import GuestinitError
+from guestinit.model import Finding, Identity, Mount, Question, Verdict
+from guestinit.nfs.receipts import Effort, has_news
+from guestinit.nfs.rpc import SilentError
+from guestinit.nfs.server import Knowledge, Server
+from guestinit.runtime.backoff import in_proportion
+from guestinit.runtime.jobs import Jobs
+from guestinit.volumes.identities import Identities
+
+_OFTEN, _SELDOM, _AFRESH, _SAVE_AFTER, _TIMEOUT = 0.5, 10, 120, 5, 1  # seconds
+# Searches for a change that no receipt shows get a fiftieth of the time, and may save some up.
+_SEARCH_SHARE, _MOST_SAVED = 1 / 50, 10
+_NEARBY, _OPEN, _FAR = Effort(pages=4), Effort(in_open_files=True), Effort(pages=128)
+_COMPARISON = Effort(_NEARBY.pages, in_open_files=True, is_afresh=True)
+
+_Place = tuple[str, int]  # an address and a port
+
+
+@dataclass
+class _Book:
+    """The mounts of one file system. A receipt from any of them serves for all."""
+
+    questions: list[Question]  # the one that last had news first
+    explained: int = 0  # the kernel's count of changes, as far as receipts show them
+    looked: float = -math.inf
+    had_news: float = -math.inf
+    afresh_at: float = 0
+
+
+@dataclass
+class _Desk:
+    """One server's."""
+
+    server: Server
+    books: list[_Book]
+    rests_until: float = 0
+    spent_until: float = -math.inf  # when its searches will have been paid for
+
+    def savings(self, now: float) -> float:
+        return min((now - self.spent_until) * _SEARCH_SHARE, _MOST_SAVED)
+
+
+class _Errand(NamedTuple):
+    book: _Book
+    questions: Sequence[Question]
+    efforts: Sequence[Optional[Effort]]  # in turn, until one brings news
+    explains: int  # the count of changes that is dealt with, even if none does
+    changes: int = 0
+
+
+class _Outcome(NamedTuple):
+    notes: dict[Question, Identity]
+    news: Optional[Question] = None
+    searched: float = 0  # seconds
+
+
+def _mount_of(question: Question) -> Mount:
+    assert question.mount
+    return question.mount
+
+
+def consult(brand: Brand, question: Question, known: Knowledge) -> Optional[Identity]:
+    """Fresh notes from the address that the question's mount is using, if that answers."""
+    own = question._replace(address=_mount_of(question).address)
+    with suppress(GuestinitError), closing(Server(own.address, own.port)) as server:
+        return server.take_receipts(own, known, _suited(brand, own, _COMPARISON), _TIMEOUT)
+    return None
+
+
+def _suited(brand: Brand, question: Question, effort: Effort) -> Effort:
+    """Asking a delegated file's times makes its server call the kernel, and after a repoint a
+    version 4.1 mount refuses such calls."""
+    mount = _mount_of(question)
+    has_moved = mount.first_address not in ("", mount.address)
+    is_deaf = mount.minor_version and has_moved and brand.strategy(mount) == "repoint"
+    return effort._replace(with_files=not is_deaf)
+
+
+def _with_companions(proven: Sequence[Question], mounts: Sequence[Mount]) -> Iterator[Question]:
+    """And one for each other file system that would move with them."""
+    yield from proven
+    ours = [question.mount for question in proven if question.mount]
+    groups, devices = {(m.address, m.group) for m in ours}, {m.device for m in ours}
+    for mount in sorted(mounts, key=lambda mount: len(mount.export)):
+        if (
+            mount.mountpoint
+            and (mount.address, mount.group) in groups
+            and mount.device not in devices
+        ):
+            devices.add(mount.device)
+            yield Question(mount.address, mount.port, "", mount.export, (mount.version,), mount)
+
+
+class Scribe:
+    def __init__(self, brand: Brand, identities: Identities, jobs: Jobs) -> None:
+        self._brand = brand
+        self._identities = identities
+        self._jobs = jobs
+        self._desks: dict[_Place, _Desk] = {}
+        self._books: dict[str, _Book] = {}  # by device
+        self._save_at = math.inf
+
+    def follow(self, findings: Mapping[Question, Finding], mounts: Sequence[Mount]) -> None:
+        """Attends to the mounts whose own server is proven."""
+        proven = [
+            q
+            for q, found in findings.items()
+            if q.name and q.is_current and found.verdict is Verdict.SAME
+        ]
+        wanted: dict[str, list[Question]] = defaultdict(list)
+        for question in _with_companions(proven, mounts):
+            wanted[_mount_of(question).device].append(question)
+        self._books = {m.device: self._books[m.device] for m in mounts if m.device in self._books}
+        for desk in self._desks.values():
+            desk.books = []
+        for device, questions in wanted.items():
+            book = self._books.setdefault(device, _Book([]))
+            if {*book.questions} != {*questions}:
+                book.questions, book.afresh_at = questions, 0
+            place = questions[0].address, questions[0].port
+            self._desks.setdefault(place, _Desk(Server(*place), [])).books.append(book)
+
+    def forget(self, name: str) -> None:
+        """After a new mount, even receipts that are on their way are out of date."""
+        books = self._books.items()
+        self._books = {at: b for at, b in books if all(q.name != name for q in b.questions)}
+
+    def start(self) -> None:
+        now = time.monotonic()
+        for place, desk in [*self._free_desks()]:
+            if not desk.books:
+                self._desks.pop(place).server.close()
+            elif self._due(desk) <= now:
+                errands = [*filter(None, (self._errand(desk, book, now) for book in desk.books))]
+                desk.server.keep_only({q for book in desk.books for q in book.questions})
+                work = partial(self._run, desk.server, errands)
+                self._jobs.start("receipts", place, work, partial(self._finish, desk, errands, now))
+        if now >= self._save_at:
+            self._save_at = math.inf
+            self._identities.save()
+
+    def next_due(self) -> float:
+        return min([self._save_at, *(self._due(desk) for _, desk in self._free_desks())])
+
+    def close(self) -> None:
+        self.follow({}, ())
+        self._save_at = self._save_at if self._save_at == math.inf else 0
+        self.start()
+
+    def _free_desks(self) -> Iterator[tuple[_Place, _Desk]]:
+        running = self._jobs.running("receipts")
+        return ((place, desk) for place, desk in self._desks.items() if place not in running)
+
+    def _changes(self, book: _Book) -> Optional[int]:
+        """None where the kernel keeps no count that we can see."""
+        mounts = [*map(_mount_of, book.questions)]
+        return self._brand.changes(mounts[0]) if any(m.mode == "rw" for m in mounts) else 0
+
+    def _due(self, desk: _Desk) -> float:
+        return max(
+            desk.rests_until, min([desk.server.registers_at, *map(self._due_for, desk.books)])
+        )
+
+    def _due_for(self, book: _Book) -> float:
+        if (changes := self._changes(book)) is None:
+            quiet = min(book.looked - book.had_news, 4 * _SELDOM) if book.afresh_at else 0
+            return min(book.afresh_at, book.looked + in_proportion(quiet, _OFTEN, _SELDOM))
+        return book.afresh_at if changes == book.explained else book.looked + _OFTEN
+
+    def _errand(self, desk: _Desk, book: _Book, now: float) -> Optional[_Errand]:
+        changes, glance = self._changes(book), Effort(is_afresh=now >= book.afresh_at)
+        errand = _Errand(book, book.questions, [glance], book.explained, changes or 0)
+        if now < self._due_for(book):
+            is_lapsing = now >= desk.server.registers_at
+            return errand._replace(efforts=[None]) if is_lapsing else None
+        if changes is None:
+            return errand._replace(efforts=[glance, _NEARBY, *[_FAR] * glance.is_afresh])
+        # The count lags, so just after news it may tell of changes that the receipts have.
+        is_in_doubt = now < book.had_news + 2 * _OFTEN
+        if changes != book.explained and desk.savings(now) > _MOST_SAVED / 2 * is_in_doubt:
+            return errand._replace(efforts=[glance, _NEARBY, _OPEN, _FAR], explains=changes)
+        return errand._replace(explains=changes) if is_in_doubt else errand
+
+    def _run(self, server: Server, errands: Sequence[_Errand]) -> list[_Outcome]:
+        mounts = [_mount_of(question) for errand in errands for question in errand.questions]
+        evidence, outcomes = cache(partial(self._brand.evidence, mounts)), []
+        for errand in errands:
+            try:
+                outcomes.append(self._attend(server, errand, evidence))
+            except SilentError:  # the prober will tell of that
+                break
+        self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
+        return outcomes
+
+    def _attend(
+        self, server: Server, errand: _Errand, evidence: Callable[[], Mapping[Mount, Identity]]
+    ) -> _Outcome:
+        taken: dict[Question, Identity] = {}
+        news, searched = None, 0.0
+        for effort, question in itertools.product(errand.efforts, errand.questions):
+            if news and not (effort and effort.is_afresh):  # which is for every one of them
+                break
+            notes, began = (
+                taken.get(question) or self._identities.identity(question),
+                time.monotonic(),
+            )
+            known = Knowledge(notes, partial(lambda m: evidence().get(m), _mount_of(question)))
+            try:
+                suited = effort and _suited(self._brand, question, effort)
+                fresh = server.take_receipts(question, known, suited, _TIMEOUT)
+            except SilentError:
+                raise
+            except GuestinitError:
+                continue
+            searched += (time.monotonic() - began) * (effort is not errand.efforts[0])
+            if fresh:
+                taken[question] = fresh
+                news = news or (
+                    question if notes and has_news(notes.receipts, fresh.receipts) else None
+                )
+        return _Outcome(taken, news, searched)
+
+    def _finish(
+        self, desk: _Desk, errands: Sequence[_Errand], began: float, done: "Future[list[_Outcome]]"
+    ) -> bool:
+        now, outcomes = time.monotonic(), [] if done.exception() else done.result()
+        searched = sum(outcome.searched for outcome in outcomes)
+        desk.spent_until = now - (desk.savings(now) - searched) / _SEARCH_SHARE
+        # A slow server is asked less often, and one that gives nothing seldom.
+        is_fruitless = not any(outcome.notes for outcome in outcomes)
+        desk.rests_until = now + (_SELDOM / 5 if is_fruitless else now - began - searched)
+        for errand, outcome in zip(errands, outcomes):
+            self._file(errand, outcome, began)
+        self._save_at = min(self._save_at, now + _SAVE_AFTER)
+        return False
+
+    def _file(self, errand: _Errand, outcome: _Outcome, began: float) -> None:
+        book = errand.book
+        if self._books.get(_mount_of(errand.questions[0]).device) is not book:
+            return
+        for question, notes in outcome.notes.items():
+            self._identities.file(question, notes)
+        if (glance := errand.efforts[0]) and book.questions is errand.questions:
+            book.looked = began
+            book.afresh_at = began + _AFRESH if glance.is_afresh else book.afresh_at
+            book.explained = errand.changes if outcome.news else errand.explains
+            if outcome.news:
+                book.had_news = began
+                book.questions = sorted(book.questions, key=lambda q: q != outcome.news)

@@ -1,0 +1,111 @@
+"""Older copies, other nodes and lost rights, from the first probe to the status."""
+
+import pytest
+
+from guestinit.model import LEASE
+
+A, B = "192.0.2.1", "192.0.2.2"
+
+
+@pytest.fixture
+def disk(guest):
+    disk = guest.serve("data", A)
+    guest.want("data", A)
+    guest.run()
+    return disk
+
+
+def write(guest, disk):
+    disk.touch("file")
+    guest.run(1)
+
+
+def state(guest):
+    status = guest.status("data")
+    return status["state"], status["address"]
+
+
+@pytest.mark.parametrize("address", [A, B])
+@pytest.mark.parametrize("restarts", [False, True])
+def test_an_older_copy_is_fenced_off_and_the_real_server_is_followed(
+    guest, disk, address, restarts
+):
+    copy = disk.snapshot()
+    write(guest, disk)
+    if restarts:
+        guest.kill()
+    del guest.servers[A]
+    guest.servers[address], guest.names["data"] = {"/data": copy}, address
+    guest.run(400)
+    status = guest.status("data")
+    assert (status["state"], guest.fenced) == ("stale" if address == A else "blocked", {A})
+    assert "older copy" in status["reason"] and "remount --force --yes" in status["next"]
+    assert guest.check("data", address)["cause"] == "older-copy"
+
+    guest.servers[address] = {"/data": disk}
+    guest.run()
+    assert (state(guest), guest.fenced) == (("mounted", address), set())
+
+
+def test_a_boot_waits_for_consent_to_an_older_copy(guest, disk):
+    copy = disk.snapshot()
+    write(guest, disk)
+    guest.kill()
+    guest.boot, guest.mounts, guest.servers[A] = 2, [], {"/data": copy}
+    guest.run()
+    assert (guest.status("data")["state"], guest.mounts) == ("blocked", [])
+    guest.command("remount", volume="data", force=True, accepts="*")
+    guest.run()
+    assert (state(guest), guest.mounts[0].disk) == (("mounted", A), copy)
+
+
+def test_a_planned_move_compares_the_two_and_looks_again_at_the_last_moment(guest, disk):
+    guest.servers[B], guest.names["data"] = {"/data": disk.snapshot()}, B
+    assert guest.check("data", B)["server"] == "same-data"
+    guest.fault = lambda step: step == "before move" and disk.touch("file")
+    guest.run()
+    assert state(guest) == ("blocked", A)
+
+
+def test_a_copy_that_has_been_written_since_is_told_while_the_old_address_answers(guest, disk):
+    copy = disk.snapshot()
+    write(guest, disk)
+    copy.touch("file")
+    guest.servers[B], guest.names["data"] = {"/data": copy}, B
+    guest.run()
+    assert state(guest) == ("blocked", A) and "differ" in guest.status("data")["reason"]
+
+
+@pytest.mark.parametrize(
+    ("case", "waits"),
+    [("stalled", True), ("idle", False), ("withdrawn", False), ("same server", False)],
+)
+def test_a_node_that_may_still_write_is_left_only_after_a_lease(guest, disk, case, waits):
+    guest.servers[B] = guest.servers[A] if case == "same server" else {"/data": disk}
+    guest.stand_bys, guest.is_owed_a_change = {"data": B}, case != "idle"
+    guest.names["data"] = B if case == "withdrawn" else A
+    del guest.servers[A]
+    guest.run(LEASE - 5)
+    assert state(guest) == (("unreachable", A) if waits else ("mounted", B))
+    guest.run(25)
+    assert state(guest) == ("mounted", B)
+
+
+def test_a_change_that_begins_as_a_failover_does_stops_it(guest, disk):
+    guest.servers[B], guest.stand_bys = {"/data": disk}, {"data": B}
+    del guest.servers[A]
+    guest.fault = lambda step: step == "before move" and setattr(guest, "is_owed_a_change", True)
+    guest.run(60)
+    assert state(guest) == ("unreachable", A)
+
+
+def test_check_says_who_is_there_and_what_right_would_be_lost(guest, disk):
+    guest.servers[B] = guest.servers[A]
+    assert guest.check("data", B)["server"] == "same-server"
+    guest.servers[B] = {"/data": disk.snapshot()}
+    guest.servers[B]["/data"].is_read_only = True
+    found = guest.check("data", B)
+    assert (found["ok"], found["cause"], found["server"]) == (False, "fewer-rights", "same-data")
+    guest.names["data"] = B
+    guest.run()
+    assert state(guest) == ("blocked", A)

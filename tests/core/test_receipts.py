@@ -1,0 +1,162 @@
+"""Telling a copy that lacks a stable change from the volume itself, whatever has befallen it."""
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from guestinit.model import ClientId, Instance
+from guestinit.nfs import instance, receipts
+from guestinit.nfs.export import Export
+from guestinit.nfs.proof import judge
+from guestinit.nfs.receipts import Effort
+from tests.standins.disk import PATH, Disk
+
+ALICE = (1000, 1000)
+FAR = Effort(pages=128)
+
+
+def noted(disk, before=None, effort=FAR, open_files=()):
+    export = Export(disk, PATH)
+    files = receipts.renew(export, before.receipts if before else (), effort, open_files)
+    return (before or disk.notes())._replace(receipts=receipts.commit(export, files)[0])
+
+
+def verdict(disk, notes, kernel=None, **options):
+    return judge(disk, PATH, kernel, notes, **options).verdict.value
+
+
+@pytest.fixture
+def ours():
+    return Disk().make("old", "a", "a/b", "a/b/file")
+
+
+@pytest.mark.parametrize("moving", [True, False])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda disk: disk.touch("a/b/file"),
+        lambda disk: disk.make("a/b/new"),
+        lambda disk: disk.make("a/c", "a/c/d", *(f"a/c/d/{n}" for n in range(20))),
+        lambda disk: disk.remove("a/b/file"),
+    ],
+    ids=["overwritten", "made", "a tree", "removed"],
+)
+def test_a_snapshot_from_before_a_change_is_behind(ours, change, moving):
+    notes, before = noted(ours), ours.snapshot()
+    change(ours)
+    notes = noted(ours, notes)
+    found = [verdict(disk, notes, moving=moving) for disk in (ours, ours.snapshot(), before)]
+    assert found == ["same", "same", "behind"]
+
+
+def test_it_says_how_far(ours):
+    before = ours.snapshot()
+    ours.files["a/b/file"].changed += 15 * 10**9
+    assert "15 s older" in judge(before, PATH, None, noted(ours)).detail
+
+
+def test_an_open_file_is_found_without_a_search(ours):
+    before = ours.snapshot()
+    ours.touch("a/b/file")
+    assert verdict(before, noted(ours, effort=Effort(pages=1))) == "same"
+    notes = noted(ours, effort=Effort(), open_files=ours.kernel("a/b/file").witnesses)
+    assert verdict(before, notes) == "behind"
+
+
+def test_the_kernel_alone_knows_of_a_change_in_the_root(ours):
+    before = ours.snapshot()
+    assert verdict(before, None, ours.make("new").kernel("old")) == "behind"
+
+
+def test_a_power_cut_may_take_what_was_not_committed(ours):
+    notes = noted(ours)
+    ours.touch("a/b/file")
+    notes = notes._replace(receipts=receipts.renew(Export(ours, PATH), notes.receipts, FAR))
+    kernel = ours.kernel("a/b/file")
+    ours.cut_power()
+    assert verdict(ours, notes, kernel) == "same"
+
+
+@pytest.mark.parametrize("change", [Disk.touch, Disk.make, Disk.remove])
+def test_another_client_may_truncate_replace_or_remove_our_file(ours, change):
+    notes, kernel = noted(ours), ours.kernel("a/b/file")
+    change(ours, "a/b/file")
+    assert verdict(ours, notes, kernel) == "same"
+
+
+def test_a_clock_that_was_set_back_is_followed_and_copies_are_still_told(ours):
+    ours.files["old"].changed = ours.files["a/b/file"].changed = 10**12
+    notes = noted(ours)
+    ours.touch("a/b/file")
+    assert verdict(ours, notes, is_same_server=True) == "same"
+    notes, before = noted(ours, notes), ours.snapshot()
+    ours.touch("a/b/file")
+    notes = noted(ours, notes)
+    assert (verdict(ours, notes), verdict(before, notes)) == ("same", "behind")
+
+
+def test_a_server_that_is_stopping_does_not_wipe_the_receipts(ours):
+    notes = noted(ours)
+    export = Export(ours, PATH, notes.root)
+    ours.files.clear()
+    with pytest.raises(receipts.RefusedError):
+        receipts.renew(export, notes.receipts, Effort())
+
+
+@pytest.mark.parametrize("moving", [True, False])
+def test_a_hash_of_a_path_proves_nothing(moving):
+    ours, other = (Disk(hashes_paths=True).make("open", "idle") for _ in range(2))
+    notes, kernel = noted(ours), ours.kernel("open")
+    ours.touch(""), ours.touch("open")
+    assert verdict(ours, notes, kernel, moving=moving) == "same"
+    assert verdict(other, notes, kernel, moving=moving) == ("unproven" if moving else "different")
+
+
+@pytest.mark.parametrize("restriction", ["is_read_only", "squashes"])
+def test_a_right_that_would_be_lost_is_named(ours, restriction):
+    files, export = noted(ours).receipts, Export(ours, PATH)
+    assert receipts.lost_right(export, files, "rw") == ""
+    setattr(ours, restriction, True)
+    assert "would not let root change" in receipts.lost_right(export, files, "rw")
+    assert receipts.lost_right(export, files, "ro") == ""
+    for file in ours.files.values():  # then it may be the new owner's doing
+        file.owner = ALICE
+    assert receipts.lost_right(Export(ours, PATH), files, "rw") == ""
+
+
+@pytest.mark.parametrize(
+    ("verifier", "is_telling"),
+    [(b"\1\2\3\4\5\6\7\10", True), (bytes(8), False), (b"\x6b\x37\x12\x01" + bytes(4), False)],
+    ids=["Linux's", "sdc-nfs's", "Ganesha's"],
+)
+def test_which_verifiers_tell_a_running_server(ours, verifier, is_telling):
+    files, ours.verifier = noted(ours).receipts, verifier
+    running = Instance(verifier=verifier)
+    found = [
+        instance.is_running(running, bool, Export(d, PATH), files) for d in (ours, ours.snapshot())
+    ]
+    assert found == [is_telling, False]
+
+
+@pytest.mark.parametrize(("made", "expected"), [(float("inf"), False), (float("-inf"), True)])
+def test_a_verifier_counts_only_once_the_client_id_may_have_lapsed(ours, made, expected):
+    running = Instance(ClientId(0, b"", b"", b"", made), ours.verifier)
+    export, files = Export(ours, PATH), noted(ours).receipts
+    assert instance.is_running(running, lambda _: False, export, files) is expected
+
+
+PATHS = st.sampled_from(["old", "x", "a/x", "a/y", "a/b/file", "a/b/x"])
+
+
+@given(st.lists(st.tuples(st.sampled_from(["write", "make", "remove"]), PATHS), max_size=12))
+def test_every_earlier_state_is_behind_and_the_latest_never_is(steps):
+    disk = Disk().make("old", "a", "a/b", "a/b/file")
+    notes, earlier = noted(disk), []
+    for step, path in steps:
+        earlier.append(disk.snapshot())
+        exists = path in disk.files
+        {"write": disk.touch, "remove": disk.remove}.get(step * exists, disk.make)(path)
+        notes = noted(disk, notes)
+    disk.cut_power()
+    assert verdict(disk, notes) == "same"
+    assert not any(judge(copy, PATH, None, notes).verdict.is_acceptable for copy in earlier)
