@@ -226,8 +226,9 @@ class MountTable(NamedTuple):
     nfs: tuple[Mount, ...] = ()  # oldest first
     others: Mapping[str, str] = {}  # mountpoint to file system type
     stranded: frozenset[str] = frozenset()  # devices with locks filed under an earlier address
-    locked: Mapping[str, str] = {}  # by device: who has held a version 3 lock since the last look
+    locked: Mapping[str, str] = {}  # by device: who has held a lock since the last look
     lost_locks: Mapping[str, str] = {}  # by device: whose locks the server has dropped, and why
+    recovering: frozenset[str] = frozenset()  # devices whose locks may yet turn out to be lost
 
 
 class Holder(NamedTuple):

@@ -52,7 +52,7 @@ class Agent:
         self.sources = self._open_sources()
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
         self.journal = Journal(Store(config.run_dir, machine.boot), events)
-        self.outages = Outages(events.add, brand.has_locks, self.journal.waited)
+        self.outages = Outages(events.add, self.journal.waited)
         self.fencer = Fencer(brand, jobs)
         self.prober = Prober(brand, self.identities, jobs, self._reconnected, self.fencer.vouch_for)
         self.scribe = Scribe(brand, self.identities, jobs)
@@ -352,14 +352,11 @@ class Agent:
         return bool(stalled or unheard) or stalls.changes != changes
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
-        if question.mount and notes.root:
+        if question.mount:
+            root = notes.root.handle if notes.root else b""  # version 4.0 may have none
             name = question.name or where(question.mount)
-            told = partial(self._reclaiming, name, question.address)
-            self.upkeep.reclaim_locks(question.mount, notes.root.handle, told)
-
-    def _reclaiming(self, name: str, address: str) -> None:
-        self.outages.reclaiming(name, address)
-        self.look_again()
+            told = partial(self.outages.reclaiming, name, question.address)
+            self.upkeep.reclaim_locks(question.mount, root, told, self.look_again)
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self.look_again()

@@ -76,16 +76,11 @@ class Brand(ABC):
         """The options that the system's own settings would add to a mount of this volume."""
         return ()
 
-    def has_locks(self, mount: Mount) -> bool:
-        return False
-
     def changes(self, mount: Mount) -> Optional[int]:
         """How many changes its server has answered, if the kernel counts them."""
-        return (
-            self.stalls.changes.get(mount.mountpoint, 0)
-            if self.stalls and not mount.namespace
-            else None
-        )
+        if self.stalls is None or mount.namespace:
+            return None
+        return self.stalls.changes.get(mount.mountpoint, 0)
 
     def can_fence(self) -> bool:
         return False

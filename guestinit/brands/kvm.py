@@ -128,9 +128,6 @@ class Kvm(Brand):
     def strategy(self, mount: Mount) -> str:
         return mover.strategy(mount)
 
-    def has_locks(self, mount: Mount) -> bool:
-        return bool(self._mover.locking.held([mount]))
-
     def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         return self._mover.locking.reclaim(mount, root, self.evidence)
 

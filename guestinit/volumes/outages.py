@@ -9,23 +9,16 @@ from guestinit.model import Mount
 from guestinit.plan import Action, Decision
 from guestinit.runtime.logs import span
 
-# Leases are 90 s on Linux and illumos, and the last renewal may have been a minute earlier.
-_LOCKS_SAFE_FOR = 15
-
 
 class Outages:
     def __init__(
-        self,
-        record: Callable[..., None],
-        has_locks: Callable[[Mount], bool],
-        waited: Callable[[str], Optional[float]],
+        self, record: Callable[..., None], waited: Callable[[str], Optional[float]]
     ) -> None:
         """`waited` gives the seconds since a volume's move was announced."""
         self.trouble: dict[str, float] = {}  # since when each volume has needed an address
         self.moves: Counter[str] = Counter()
         self.stall_seconds: dict[str, float] = defaultdict(float)
         self._add_event = record
-        self._has_locks = has_locks
         self._waited = waited
 
     def follow(
@@ -47,8 +40,7 @@ class Outages:
             elif since is not None and is_unsettled:
                 self.trouble[name] = since
             elif since is not None and mount and decision.volume and record:
-                why = f"{mount.address} answers again{self._about_locks(mount, since)}"
-                self._record("recovered", name, why, since)
+                self._record("recovered", name, f"{mount.address} answers again", since)
                 back.append(mount)
         return back
 
@@ -65,9 +57,7 @@ class Outages:
             moved = {mount.device for mount in action.mounts}
             for volume, mount in ((other.volume, other.mount) for other in others):
                 if volume and mount and mount.device in moved:
-                    since = self.trouble.get(volume.name)
-                    locks = self._about_locks(mount, since)
-                    self._moved("moved", volume.name, why + locks, action.address)
+                    self._moved("moved", volume.name, why, action.address)
         elif action.kind == "unlock":
             self._add_event("unlocked", name, f"{action.address} has no stranded locks any more")
         elif action.kind == "remount" and action.mounts[0].address != action.address:
@@ -77,12 +67,6 @@ class Outages:
                 self.trouble.pop(name, None)
             why = f"{decision.mountpoint} from {action.address}: {action.why}"
             self._add_event(f"{action.kind}ed", name, why, address=action.address)
-
-    def _about_locks(self, mount: Mount, since: Optional[float]) -> str:
-        is_long = since is not None and time.monotonic() - since > _LOCKS_SAFE_FOR
-        if mount.version == 4 and is_long and self._has_locks(mount):
-            return "; locks may be lost, if the outage outlasted the server's lease"
-        return ""
 
     def _moved(self, kind: str, name: str, why: str, address: str) -> None:
         self.moves[name] += 1

@@ -28,6 +28,7 @@ class Upkeep:
         self._jobs = jobs
         self._sealed: set[str] = set()
         self._tidied: object = None
+        self._locked: Container[str] = ()
 
     def tidy_again(self) -> None:
         self._tidied = None
@@ -39,6 +40,7 @@ class Upkeep:
             running = self._jobs.running("mountpoint")
             return path not in busy and path not in running and len(running) < _MOST_AT_ONCE
 
+        self._locked = table.locked
         ours = [volume for volume in wanted.volumes if not volume.is_followed]
         state = ours, table.nfs, table.others
         if self._tidied != state and _TIDYING not in self._jobs.running("chore"):
@@ -65,13 +67,20 @@ class Upkeep:
                     release = partial(mountpoints.release, self._brand, path, made)
                     self._jobs.start("mountpoint", path, release)
 
-    def reclaim_locks(self, mount: Mount, root: bytes, reclaiming: Callable[[], None]) -> None:
+    def reclaim_locks(
+        self, mount: Mount, root: bytes, reclaiming: Callable[[], None], look: Callable[[], None]
+    ) -> None:
+        """`look` is called if the kernel's table may now tell of lost locks."""
+
         def note(outcome: "Future[bool]") -> None:
             if error := outcome.exception():
                 message = "%s: version 3 locks are lost if %s has restarted: %s"
                 log.warning(message, mount.mountpoint, mount.address, cause(error))
             elif outcome.result():
                 reclaiming()
+                look()
+            elif mount.device in self._locked:
+                look()
 
         if self.is_allowed:
             work = partial(self._brand.reclaim_locks, mount, root)
