@@ -11,6 +11,7 @@ from tests.lab.waiting import wait_until
 SYSTEM_MOUNTS = ("/run/rpc_pipefs", "/run/credentials/", "/run/systemd/")
 SCRATCH = "/mnt /srv /media /tmp /etc/guestinit"
 STATE = "/var/lib/guestinit /run/guestinit /run/guestinit-relay /run/guestinit-staging"
+STATE += " /sys/fs/bpf/guestinit"
 
 
 def reset(lab):
