@@ -110,10 +110,10 @@ class Export:
         self.fsid, self.disk = fsid or next(serial_numbers), ""
         self.server.add(self)
 
-    def remove(self):
+    def remove(self, keep_disk=False):
         self.server.exports.remove(self)
         self.server.withdraw(self)
-        self.server.run(self.discard_script())
+        self.server.run(["umount", "-l", self.path] if keep_disk else self.discard_script())
 
     def discard_script(self):
         return f"umount -l {shlex.quote(self.path)}\nrm -f {self.disk}\n"

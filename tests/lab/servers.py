@@ -133,8 +133,8 @@ class Server:
             export.swap_disk(disk)
 
     def restore_power(self):
-        self.start()
         self.restore()
+        self.start()
 
     def restart(self, move=False, new_fsid=False, subnet="main"):
         """A reboot: opens and locks are forgotten, and a grace period follows."""
