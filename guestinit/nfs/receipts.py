@@ -36,28 +36,22 @@ class Effort(NamedTuple):
     pages: int = 0  # of folders' listings
     in_open_files: bool = False
     is_afresh: bool = False  # the rights are asked for again
-    with_files: bool = True  # False where asking would recall a delegation in vain
 
 
 def renew(
     export: Export, before: Sequence[Receipt], effort: Effort, open_files: Iterable[Witness] = ()
 ) -> tuple[Receipt, ...]:
     """The receipts as they are now. A file's new ctime is not stable until it is committed."""
-    with_files = effort.with_files
-    leads = (
-        {**_search(export, before, effort.pages), **_being_written(export, open_files)}
-        if with_files
-        else {}
-    )
+    leads = {**_search(export, before, effort.pages), **_being_written(export, open_files)}
     before = [each._replace(rights=()) for each in before] if effort.is_afresh else before
-    known = {each.path: each for each in before if with_files or each.is_folder}
+    known = {each.path: each for each in before}
     places = {path: (each.handle, each.owner) for path, each in known.items()}
     places |= {"": (export.root(), ROOT_USER), **dict(_resolve(export, leads))}
     found = export.present(dict(places.values()))
     shown = {
         path: found[handle]
         for path, (handle, _) in places.items()
-        if handle in found and found[handle].kind in ((FILE, FOLDER) if with_files else (FOLDER,))
+        if handle in found and found[handle].kind in (FILE, FOLDER)
     }
 
     def is_unchanged(path: str) -> bool:
@@ -71,9 +65,8 @@ def renew(
     receipts: list[Receipt] = []
     for path in (path for path in order if path in kept):
         with suppress(RefusedError):
-            receipts.append(
-                _receipt(export, path, places[path][0], shown[path], [*before, *receipts])
-            )
+            handle, others = places[path][0], [*before, *receipts]
+            receipts.append(_receipt(export, path, handle, shown[path], others))
     # A server that is stopping refuses every handle, which must not pass for files that have gone.
     export.attributes(export.root(), ROOT_USER)
     return tuple(receipts)

@@ -4,13 +4,11 @@ import math
 import time
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
-from functools import partial
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.model import (
     NFS_PORT,
-    ClientId,
     Finding,
     Identity,
     Instance,
@@ -21,10 +19,12 @@ from guestinit.model import (
     Verdict,
     Witness,
 )
-from guestinit.nfs import instance, receipts
+from guestinit.nfs import receipts
+from guestinit.nfs.candidate import Knowledge, vet
 from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
 from guestinit.nfs.export import Export
-from guestinit.nfs.proof import Cached, is_of_another_mount, judge
+from guestinit.nfs.instance import Signs
+from guestinit.nfs.proof import is_of_another_mount, judge
 from guestinit.nfs.receipts import Effort
 from guestinit.nfs.rpc import (
     ClosedError,
@@ -39,26 +39,20 @@ from guestinit.nfs.v3 import Version3, is_elsewhere
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import MalformedError
 
-Evidence = Callable[[], Optional[Identity]]
-
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
+_SAME_SERVER = Finding(Verdict.SAME, is_same_server=True)
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
 
 
-class Knowledge(NamedTuple):
-    """What a server's answers are weighed against. All but the notes are dear to get."""
-
-    notes: Optional[Identity] = None
-    evidence: Evidence = lambda: None  # the kernel's
-    cached: Optional[Cached] = None
-    consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
-
-
-def _is_unchanged(dialect: Dialect, remembered: Identity) -> bool:
+def _is_unchanged(export: Export, notes: Identity) -> bool:
     with suppress(GoneError):
-        root = Export(dialect, "", remembered.root).top()
-        return (root.fsid, root.changed) == (remembered.fsid, remembered.changed)
+        return (export.top().fsid, export.top().changed) == (notes.fsid, notes.changed)
     return False
+
+
+def _is_ours(export: Export, notes: Identity) -> bool:
+    finding = judge(export.dialect, export.path, None, notes, is_same_server=True)
+    return finding.verdict is Verdict.SAME
 
 
 def _amended(notes: Optional[Identity], finding: Finding) -> Optional[Identity]:
@@ -77,13 +71,12 @@ class Server:
         self.port = port
         self.has_answered = False  # whether silence on the last question was about its export alone
         self.connections = 0  # made so far
-        self.registers_at = 0.0  # when a new client id is due
+        self.signs = Signs(lambda: self._speaking(4, self._timeout))
+        self._timeout = 0.0
         self._connection: Optional[Connection] = None
         # A connection that never broke still leads to the server that proved itself on it.
         self._trusted_from: dict[Question, float] = {}
         self._offers: set[tuple[int, Optional[int]]] = set()  # versions, as seen on it
-        self._client: Optional[ClientId] = None  # the latest that was set up here
-        self._clients: dict[ClientId, bool] = {}  # whether it knows each, as asked on it
         self._threat = Threat.ASLEEP
 
     def answer(self, question: Question, known: Knowledge, timeout: float) -> Finding:
@@ -95,7 +88,8 @@ class Server:
             with self._speaking(question.mount.version, timeout) as dialect:
                 if question.is_current:
                     return self._watch(dialect, question, known)
-                return self._vet(dialect, question.mount, known)
+                self._require_version(dialect, question.mount)
+                return vet(dialect, self.signs, question.mount, known)
         except NotReadyError as error:
             # A server in its grace period is alive, and no reason to look for another.
             self.has_answered = True
@@ -137,7 +131,7 @@ class Server:
                 has_new_file = any(not (f.is_folder or f in notes.receipts) for f in files)
                 if mount.mode == "rw" and (has_new_file or not verifier):
                     files, verifier = receipts.commit(export, files)
-            running = Instance(self._register(dialect), verifier)
+            running = Instance(self.signs.client(notes.instance.client), verifier)
             return notes._replace(receipts=files, instance=running)
 
     def keep_only(self, questions: Container[Question]) -> None:
@@ -152,15 +146,14 @@ class Server:
         self._connection = None
         self._trusted_from.clear()
         self._offers.clear()
-        self._clients.clear()
-        self.registers_at = 0
+        self.signs.doubt()
 
     def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
             self._connection = Connection(self.address, self.port, timeout)
             self.connections += 1
             self._threat = Threat.ASLEEP
-        self._connection.timeout = timeout
+        self._connection.timeout = self._timeout = timeout
         return self._connection
 
     @contextmanager
@@ -185,61 +178,26 @@ class Server:
                 dialect.require_minor_version(minor)
             self._offers.add((mount.version, minor))
 
-    def _vet(self, dialect: Dialect, mount: Mount, known: Knowledge) -> Finding:
-        """Checks an address that a mount might move to. While its own answers, compares the two."""
-        self._require_version(dialect, mount)
-        finding = self._weigh(dialect, mount, known)
-        is_clear = finding.verdict is Verdict.SAME and finding.is_same_server
-        if is_clear or finding.verdict is Verdict.DIFFERENT or not (fresh := known.consult()):
-            return finding
-        finding = self._weigh(dialect, mount, known._replace(notes=fresh))
-        if finding.verdict is Verdict.SAME and not finding.is_same_server:
-            odd = receipts.differing(Export(dialect, mount.export, fresh.root), fresh.receipts)
-            # What has not changed there in the meantime must be just so here.
-            if (
-                odd
-                and (later := known.consult())
-                and not odd.isdisjoint(receipts.times(later.receipts))
-            ):
-                return Finding(Verdict.BEHIND, f"its files differ from those at {mount.address}")
-        return finding
-
-    def _weigh(self, dialect: Dialect, mount: Mount, known: Knowledge) -> Finding:
-        """First: is it the server that we were talking to? Then no open file need be sought."""
-        notes, path = known.notes, mount.export
-        is_same = self._is_same_server(dialect, path, notes)
-        finding = judge(dialect, path, None, notes, is_same_server=True) if is_same else None
-        if not (finding and finding.verdict is Verdict.SAME):
-            finding = judge(dialect, path, known.evidence(), notes, True, known.cached, is_same)
-        if notes is None:
-            return finding
-        if is_same and finding.verdict is Verdict.UNPROVEN and not notes.witnesses:
-            finding = Finding(Verdict.SAME, is_same_server=True)
-        if finding.verdict is not Verdict.SAME:
-            return finding
-        export = Export(dialect, path, notes.root)
-        if lost := receipts.lost_right(export, notes.receipts, mount.mode):
-            return finding._replace(verdict=Verdict.RESTRICTED, detail=lost)
-        return finding._replace(
-            instance=notes.instance if is_same else self._identify(export, notes)
-        )
-
     def _watch(self, dialect: Dialect, question: Question, known: Knowledge) -> Finding:
         """Checks the address that a mount is using, and keeps its identity up to date."""
         now, path, notes = time.monotonic(), question.export, known.notes
+        is_first = question not in self._trusted_from
         trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
-        is_same = trusted or self._is_same_server(dialect, path, notes)
-        if is_same and notes and notes.root:
-            is_unchanged = _is_unchanged(dialect, notes)
-            if (
-                is_unchanged
-                or judge(dialect, path, None, notes, is_same_server=True).verdict is Verdict.SAME
-            ):
-                self._trusted_from[question] = now
-                fresh = None if is_unchanged else Export(dialect, path, notes.root).survey()
-                return Finding(Verdict.SAME, identity=fresh, is_same_server=True)
+        export = Export(dialect, path, notes.root if notes else None)
+        is_same = trusted or bool(notes and self.signs.show(export, notes))
+        if is_same and notes and _is_unchanged(export, notes):
+            self._trusted_from[question] = now
+            return _SAME_SERVER
+        if is_same and notes and _is_ours(export, notes):
+            self._trusted_from[question] = now
+            return _SAME_SERVER._replace(identity=export.survey())
 
         dialect.ping()
+        # The kernel's evidence can take longer to gather than a reset keeps the fence closed.
+        if is_first and notes and notes.receipts and not is_same:
+            finding = judge(dialect, path, None, notes, moving=False)
+            if finding.verdict is Verdict.BEHIND:
+                return finding
         kernel = known.evidence()
         if kernel and notes and is_of_another_mount(notes, kernel, moving=False):
             notes = None
@@ -252,38 +210,9 @@ class Server:
             return finding
         root = next((each.root for each in (kernel, notes) if each and each.root), None)
         export = Export(dialect, path, root)
-        fresh, running = export.survey(), self._identify(export, notes)
+        fresh, running = export.survey(), self.signs.take(export, notes)
         self._trusted_from[question] = now
-        return Finding(Verdict.SAME, identity=fresh, is_same_server=True, instance=running)
-
-    def _is_same_server(self, dialect: Dialect, path: str, notes: Optional[Identity]) -> bool:
-        if not (notes and notes.root):
-            return False
-        knows, export = partial(self._knows, dialect), Export(dialect, path, notes.root)
-        return instance.is_running(notes.instance, knows, export, notes.receipts)
-
-    def _identify(self, export: Export, notes: Optional[Identity]) -> Instance:
-        """Before the mount writes here. After that, a clock that was set back looks like a copy."""
-        client = self._register(export.dialect)
-        return Instance(
-            client, receipts.commit(export, notes.receipts)[1] if notes and not client else b""
-        )
-
-    def _register(self, dialect: Dialect) -> Optional[ClientId]:
-        now, client = time.monotonic(), self._client
-        if now >= self.registers_at:
-            if not (client and now < instance.renewal(client) and self._knows(dialect, client)):
-                with self._speaking(4, dialect.connection.timeout) as version4:
-                    self._client = client = instance.register(version4)
-                self._clients = {client: True} if client else {}
-            self.registers_at = instance.renewal(client) if client else now + _TRUST_AFTER
-        return client
-
-    def _knows(self, dialect: Dialect, client: ClientId) -> bool:
-        if client not in self._clients:
-            with self._speaking(4, dialect.connection.timeout) as version4:
-                self._clients[client] = version4.knows(client)
-        return self._clients[client]
+        return _SAME_SERVER._replace(identity=fresh, instance=running)
 
     def _examine_export(
         self, question: Question, remembered: Optional[Identity], timeout: float

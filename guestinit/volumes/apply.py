@@ -9,7 +9,8 @@ from typing import NamedTuple, Optional
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.model import Finding, Identity, Mount, Move, Offer, Question, Verdict, Volume, listed
-from guestinit.nfs.server import Knowledge, Server
+from guestinit.nfs.candidate import Knowledge
+from guestinit.nfs.server import Server
 from guestinit.plan.data import Action, Alias, Claim
 from guestinit.plan.facts import export_question, filed_under, where
 from guestinit.runtime import child

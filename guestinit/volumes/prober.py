@@ -25,7 +25,8 @@ from guestinit.model import (
     Verdict,
     Witness,
 )
-from guestinit.nfs.server import Evidence, Knowledge, Server
+from guestinit.nfs.candidate import Evidence, Knowledge
+from guestinit.nfs.server import Server
 from guestinit.runtime import child
 from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs

@@ -17,9 +17,10 @@ from typing import Callable, NamedTuple, Optional
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
 from guestinit.model import Finding, Identity, Mount, Question, Verdict
+from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.receipts import Effort, has_news
 from guestinit.nfs.rpc import SilentError
-from guestinit.nfs.server import Knowledge, Server
+from guestinit.nfs.server import Server
 from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs
 from guestinit.volumes.identities import Identities
@@ -65,7 +66,8 @@ class _Errand(NamedTuple):
     changes: int = 0
 
 
-class _Outcome(NamedTuple):
+@dataclass
+class _Outcome:
     notes: dict[Question, Identity]
     news: Optional[Question] = None
     searched: float = 0  # seconds
@@ -80,17 +82,22 @@ def consult(brand: Brand, question: Question, known: Knowledge) -> Optional[Iden
     """Fresh notes from the address that the question's mount is using, if that answers."""
     own = question._replace(address=_mount_of(question).address)
     with suppress(GuestinitError), closing(Server(own.address, own.port)) as server:
-        return server.take_receipts(own, known, _suited(brand, own, _COMPARISON), _TIMEOUT)
+        return _take(brand, server, own, known, _COMPARISON)
     return None
 
 
-def _suited(brand: Brand, question: Question, effort: Effort) -> Effort:
+def _take(
+    brand: Brand, server: Server, question: Question, known: Knowledge, effort: Optional[Effort]
+) -> Optional[Identity]:
     """Asking a delegated file's times makes its server call the kernel, and after a repoint a
-    version 4.1 mount refuses such calls."""
-    mount = _mount_of(question)
+    version 4.1 mount refuses such calls. Then only folders are asked."""
+    mount, notes = _mount_of(question), known.notes
     has_moved = mount.first_address not in ("", mount.address)
-    is_deaf = mount.minor_version and has_moved and brand.strategy(mount) == "repoint"
-    return effort._replace(with_files=not is_deaf)
+    if effort and mount.minor_version and has_moved and brand.strategy(mount) == "repoint":
+        folders = tuple(each for each in notes.receipts if each.is_folder) if notes else ()
+        known = known._replace(notes=notes and notes._replace(receipts=folders))
+        effort = Effort(is_afresh=effort.is_afresh)
+    return server.take_receipts(question, known, effort, _TIMEOUT)
 
 
 def _with_companions(proven: Sequence[Question], mounts: Sequence[Mount]) -> Iterator[Question]:
@@ -175,7 +182,7 @@ class Scribe:
 
     def _due(self, desk: _Desk) -> float:
         return max(
-            desk.rests_until, min([desk.server.registers_at, *map(self._due_for, desk.books)])
+            desk.rests_until, min([desk.server.signs.renews_at, *map(self._due_for, desk.books)])
         )
 
     def _due_for(self, book: _Book) -> float:
@@ -188,7 +195,7 @@ class Scribe:
         changes, glance = self._changes(book), Effort(is_afresh=now >= book.afresh_at)
         errand = _Errand(book, book.questions, [glance], book.explained, changes or 0)
         if now < self._due_for(book):
-            is_lapsing = now >= desk.server.registers_at
+            is_lapsing = now >= desk.server.signs.renews_at
             return errand._replace(efforts=[None]) if is_lapsing else None
         if changes is None:
             return errand._replace(efforts=[glance, _NEARBY, *[_FAR] * glance.is_afresh])
@@ -200,42 +207,37 @@ class Scribe:
 
     def _run(self, server: Server, errands: Sequence[_Errand]) -> list[_Outcome]:
         mounts = [_mount_of(question) for errand in errands for question in errand.questions]
-        evidence, outcomes = cache(partial(self._brand.evidence, mounts)), []
+        kernel, outcomes = cache(partial(self._brand.evidence, mounts)), []
         for errand in errands:
             try:
-                outcomes.append(self._attend(server, errand, evidence))
+                outcomes.append(self._attend(server, errand, lambda q: kernel().get(_mount_of(q))))
             except SilentError:  # the prober will tell of that
                 break
         self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
         return outcomes
 
     def _attend(
-        self, server: Server, errand: _Errand, evidence: Callable[[], Mapping[Mount, Identity]]
+        self, server: Server, errand: _Errand, evidence: Callable[[Question], Optional[Identity]]
     ) -> _Outcome:
-        taken: dict[Question, Identity] = {}
-        news, searched = None, 0.0
+        outcome = _Outcome({})
         for effort, question in itertools.product(errand.efforts, errand.questions):
-            if news and not (effort and effort.is_afresh):  # which is for every one of them
+            if outcome.news and not (effort and effort.is_afresh):  # which is for each of them
                 break
-            notes, began = (
-                taken.get(question) or self._identities.identity(question),
-                time.monotonic(),
-            )
-            known = Knowledge(notes, partial(lambda m: evidence().get(m), _mount_of(question)))
+            notes = outcome.notes.get(question) or self._identities.identity(question)
+            known, began = Knowledge(notes, partial(evidence, question)), time.monotonic()
             try:
-                suited = effort and _suited(self._brand, question, effort)
-                fresh = server.take_receipts(question, known, suited, _TIMEOUT)
+                fresh = _take(self._brand, server, question, known, effort)
             except SilentError:
                 raise
             except GuestinitError:
                 continue
-            searched += (time.monotonic() - began) * (effort is not errand.efforts[0])
+            if effort is not errand.efforts[0]:
+                outcome.searched += time.monotonic() - began
             if fresh:
-                taken[question] = fresh
-                news = news or (
-                    question if notes and has_news(notes.receipts, fresh.receipts) else None
-                )
-        return _Outcome(taken, news, searched)
+                outcome.notes[question] = fresh
+            if fresh and notes and has_news(notes.receipts, fresh.receipts):
+                outcome.news = question
+        return outcome
 
     def _finish(
         self, desk: _Desk, errands: Sequence[_Errand], began: float, done: "Future[list[_Outcome]]"

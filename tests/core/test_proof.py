@@ -7,12 +7,13 @@ from contextlib import closing
 import pytest
 
 from guestinit.model import Identity, Mount, Question, Witness
+from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.dialect import NotReadyError
 from guestinit.nfs.export import Export
 from guestinit.nfs.handles import has_random_id
 from guestinit.nfs.proof import judge
 from guestinit.nfs.rpc import Connection
-from guestinit.nfs.server import Knowledge, Server
+from guestinit.nfs.server import Server
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime.jobs import submit
 from tests.standins import nfs

@@ -1,12 +1,15 @@
 """Telling a copy that lacks a stable change from the volume itself, whatever has befallen it."""
 
+from contextlib import nullcontext
+
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from guestinit.model import ClientId, Instance
-from guestinit.nfs import instance, receipts
+from guestinit.nfs import receipts
 from guestinit.nfs.export import Export
+from guestinit.nfs.instance import Signs
 from guestinit.nfs.proof import judge
 from guestinit.nfs.receipts import Effort
 from tests.standins.disk import PATH, Disk
@@ -19,6 +22,10 @@ def noted(disk, before=None, effort=FAR, open_files=()):
     export = Export(disk, PATH)
     files = receipts.renew(export, before.receipts if before else (), effort, open_files)
     return (before or disk.notes())._replace(receipts=receipts.commit(export, files)[0])
+
+
+def is_running(disk, notes):
+    return Signs(lambda: nullcontext(disk)).show(Export(disk, PATH), notes)
 
 
 def verdict(disk, notes, kernel=None, **options):
@@ -130,19 +137,15 @@ def test_a_right_that_would_be_lost_is_named(ours, restriction):
     ids=["Linux's", "sdc-nfs's", "Ganesha's"],
 )
 def test_which_verifiers_tell_a_running_server(ours, verifier, is_telling):
-    files, ours.verifier = noted(ours).receipts, verifier
-    running = Instance(verifier=verifier)
-    found = [
-        instance.is_running(running, bool, Export(d, PATH), files) for d in (ours, ours.snapshot())
-    ]
+    notes, ours.verifier = noted(ours)._replace(instance=Instance(verifier=verifier)), verifier
+    found = [is_running(disk, notes) for disk in (ours, ours.snapshot())]
     assert found == [is_telling, False]
 
 
 @pytest.mark.parametrize(("made", "expected"), [(float("inf"), False), (float("-inf"), True)])
 def test_a_verifier_counts_only_once_the_client_id_may_have_lapsed(ours, made, expected):
     running = Instance(ClientId(0, b"", b"", b"", made), ours.verifier)
-    export, files = Export(ours, PATH), noted(ours).receipts
-    assert instance.is_running(running, lambda _: False, export, files) is expected
+    assert is_running(ours, noted(ours)._replace(instance=running)) is expected
 
 
 PATHS = st.sampled_from(["old", "x", "a/x", "a/y", "a/b/file", "a/b/x"])

@@ -11,8 +11,9 @@ from hypothesis import strategies as st
 from guestinit.errors import GuestinitError
 from guestinit.model import ClientId, Offer, Question, Verdict, Witness
 from guestinit.nfs import rpc
+from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.export import Export
-from guestinit.nfs.server import Knowledge, Server
+from guestinit.nfs.server import Server
 from guestinit.nfs.v3 import Version3
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import Reader, opaque, u32

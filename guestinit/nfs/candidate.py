@@ -1,0 +1,59 @@
+"""Puts the two questions to an address that a mount might move to: is it the same running server,
+and if not, has it the same data?"""
+
+from collections.abc import Callable
+from typing import NamedTuple, Optional
+
+from guestinit.model import Finding, Identity, Mount, Verdict
+from guestinit.nfs import receipts
+from guestinit.nfs.dialect import Dialect
+from guestinit.nfs.export import Export
+from guestinit.nfs.instance import Signs
+from guestinit.nfs.proof import Cached, judge
+
+Evidence = Callable[[], Optional[Identity]]
+
+
+class Knowledge(NamedTuple):
+    """What a server's answers are weighed against. All but the notes are dear to get."""
+
+    notes: Optional[Identity] = None
+    evidence: Evidence = lambda: None  # the kernel's
+    cached: Optional[Cached] = None
+    consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
+
+
+def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
+    """While the mount's own address answers, another server is compared with that."""
+    finding = _weigh(dialect, signs, mount, known)
+    is_clear = finding.answer in ("same-server", "another-volume")
+    if (is_clear and finding.verdict is not Verdict.RESTRICTED) or not (fresh := known.consult()):
+        return finding
+    finding = _weigh(dialect, signs, mount, known._replace(notes=fresh))
+    if finding.answer != "same-data":
+        return finding
+    odd = receipts.differing(Export(dialect, mount.export, fresh.root), fresh.receipts)
+    later = known.consult() if odd else None
+    # What has not changed at the old address in the meantime must be just so at the new.
+    if later and odd & receipts.times(later.receipts):
+        return Finding(Verdict.BEHIND, f"its files differ from those at {mount.address}")
+    return finding
+
+
+def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
+    notes, path = known.notes, mount.export
+    if notes is None:
+        return judge(dialect, path, known.evidence(), None, cached=known.cached)
+    export = Export(dialect, path, notes.root)
+    is_same = signs.show(export, notes)
+    # The running server has our open files, so the kernel need not be searched for them.
+    finding = judge(dialect, path, None, notes, is_same_server=True) if is_same else None
+    if not (finding and finding.verdict is Verdict.SAME):
+        finding = judge(dialect, path, known.evidence(), notes, True, known.cached, is_same)
+    if is_same and finding.verdict is Verdict.UNPROVEN and not notes.witnesses:
+        finding = Finding(Verdict.SAME, is_same_server=True)
+    if finding.verdict is not Verdict.SAME:
+        return finding
+    if lost := receipts.lost_right(export, notes.receipts, mount.mode):
+        return finding._replace(verdict=Verdict.RESTRICTED, detail=lost)
+    return finding._replace(instance=notes.instance if is_same else signs.take(export, notes))
