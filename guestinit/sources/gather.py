@@ -141,16 +141,18 @@ class Sources:
             self._listed = answer, self._listed[1] if self._listed and same else wanted
         return self._listed[1]
 
-    def candidates(self, volume: Volume) -> Candidates:
+    def candidates(self, volume: Volume, in_outage: bool = False) -> Candidates:
+        """In an outage, a change of a name that is not known to rotate needs no confirming."""
+        in_outage |= volume.name in self._urgent
         if volume.origin == PIN and is_address(volume.host):
             return Candidates((Candidate(volume.host, PIN),))
         if name := _own_name(volume):
-            parts = [self._dns.candidates(name)]
+            parts = [self._dns.candidates(name, None, in_outage)]
         else:
             live = volume.origin not in PLATFORM_KEYS
             parts = [Candidates((Candidate(volume.host, volume.origin, live),))]
         if name := self._cns_name(volume):
-            parts.append(self._dns.candidates(name, "cns"))
+            parts.append(self._dns.candidates(name, "cns", in_outage))
         elif volume.origin != PIN and storage_vm(volume.export):
             parts.append(Candidates(notes=("its CNS zone is unknown; set cns_zone under [dns]",)))
         if self._cloudapi and volume.origin != PIN and not volume.is_followed:

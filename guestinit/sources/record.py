@@ -8,6 +8,7 @@ from typing import NamedTuple, Optional
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime.store import Store
+from guestinit.sources.dns.rotation import History
 from guestinit.sources.schedule import Attempt
 
 
@@ -21,6 +22,7 @@ class Answer(NamedTuple):
     faults: Mapping[str, str] = {}  # why a key's latest was refused
     read: frozenset[str] = frozenset()  # the keys that have been read in this boot
     lifetimes: Mapping[str, Lifetime] = {}  # of the keys that have a TTL
+    histories: Mapping[str, History] = {}  # of the keys that are names
 
 
 class Record(NamedTuple):

@@ -12,6 +12,7 @@ HOSTS = "/run/lab/dns-hosts"
 DEFAULT_TTL = 30  # as on CNS
 DNSMASQ = "exec dnsmasq --no-daemon --conf-file=/dev/null --no-resolv --no-hosts --log-facility=-"
 DNSMASQ = DNSMASQ.split()
+ROTATING = ["exec", "python3", "-uI", "/opt/lab/tests/lab/inside/rotating.py"]
 AUTHORITY = "192.0.2.54"
 AS_AUTHORITY = [
     *("--bind-interfaces", f"--listen-address={AUTHORITY}"),
@@ -30,6 +31,7 @@ class Dns:
         self.records, self.ttl = {}, DEFAULT_TTL
         self._log_start = self._seen = 0
         self._cache = None
+        self._rotates = False
 
     def set(self, name, *addresses):
         """Replaces the name's A and AAAA records, and returns once they are served."""
@@ -63,6 +65,12 @@ class Dns:
         wait_until(lambda: "started" in self._cache.output(), self._cache.output)
         self.start()
 
+    def rotate(self):
+        """From now on each answer has one of the name's addresses, drawn at random."""
+        self.stop()
+        self._rotates = True
+        self.start()
+
     def refill_cache(self, name):
         """It then holds the name's present address for a whole TTL."""
         self._cache.signal(signal.SIGHUP)
@@ -78,7 +86,9 @@ class Dns:
             *("--local=/#/", "--log-queries", f"--addn-hosts={HOSTS}", f"--local-ttl={self.ttl}"),
             *(AS_AUTHORITY if self._cache else ()),
         ]
-        self.process = self.network.switch.spawn([*DNSMASQ, *options], lasting=True)
+        rotating = [*ROTATING, AUTHORITY if self._cache else NAMESERVER, HOSTS, self.ttl]
+        command = rotating if self._rotates else [*DNSMASQ, *options]
+        self.process = self.network.switch.spawn(command, lasting=True)
         self._log_start = self._seen = 0
         self._wait_for_hosts(0)
 
@@ -88,10 +98,10 @@ class Dns:
         self.process = None
 
     def reset(self):
-        changed = self.ttl != DEFAULT_TTL or not self.process or self._cache
+        changed = self.ttl != DEFAULT_TTL or not self.process or self._cache or self._rotates
         if self._cache:
             self._cache.kill()
-        self._cache = None
+        self._cache, self._rotates = None, False
         self.records, self.ttl = {}, DEFAULT_TTL
         if changed:
             self.stop()

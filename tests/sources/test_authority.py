@@ -50,7 +50,8 @@ def test_its_news_is_a_candidate_that_needs_proof_while_the_cache_hides_it(zone)
     zone.serve(f"host-record=nas.site.test,{NEW}")
     assert addresses(zone.rig.refresh()) == [OLD]  # all is well, so it is not asked
     both = (Candidate(OLD, "dns"), Candidate(NEW, "dns", needs_proof=True))
-    assert candidates(zone.in_trouble(daemon)).found == both
+    superseded = both[0]._replace(live=False), both[1]
+    assert candidates(zone.in_trouble(daemon)).found == superseded
     assert candidates(zone.rig.refresh()).found == both
 
     zone.cache.serve(f"server=/site.test/127.0.0.1#{zone.server.port}")

@@ -27,17 +27,22 @@ class Authority:
         """None if it is too soon to ask again, or they cannot be found or reached."""
         if not resolvers or time.monotonic() < self._next.get(name, 0):
             return None
-        found = self._follow(name.lower().rstrip(".") + ".", resolvers[0])
+        found = self.follow(name, resolvers[0], "A", "AAAA")
         self._next[name] = time.monotonic() + (_AFTER_SILENCE if found is None else AUTHORITY_GAP)
         return found
 
-    def _follow(self, name: str, resolver: Server) -> Optional[tuple[str, ...]]:
+    def follow(
+        self, name: str, resolver: Server, kind: str, otherwise: str = ""
+    ) -> Optional[tuple[str, ...]]:
+        """Whenever it is called, so the caller must pay for it."""
+        name = name.lower().rstrip(".") + "."
         for _ in range(_MOST_ALIASES):
             with self._lock:  # so that names of one zone look for its servers once
                 servers = self._servers_of(name, resolver, _MOST_LEVELS)
-            reply = _ask_any(servers, name, "A")
-            if reply and not reply.records and (reply.name, reply.code) == (name, "NOERROR"):
-                reply = _ask_any(servers, name, "AAAA")
+            reply = _ask_any(servers, name, kind)
+            is_empty = reply and not reply.records and (reply.name, reply.code) == (name, "NOERROR")
+            if is_empty and otherwise:
+                reply = _ask_any(servers, name, otherwise)
             if reply is None or reply.records or reply.name == name:
                 return reply and in_order(reply.records)
             name = reply.name  # a CNAME into another zone

@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent import futures
 from contextlib import suppress
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Optional, Union
 
@@ -14,7 +15,10 @@ from guestinit.runtime import jobs
 from guestinit.runtime.logs import cause
 from guestinit.sources.budget import Purpose
 from guestinit.sources.dns import upgrade
+from guestinit.sources.dns.confirm import confirm
+from guestinit.sources.dns.query import LONGEST_TTL, in_order
 from guestinit.sources.dns.resolver import Resolved, Resolver
+from guestinit.sources.dns.rotation import History
 from guestinit.sources.feed import Feed, FetchError
 from guestinit.sources.record import Answer, Lifetime, Record
 from guestinit.sources.schedule import DNS_LIMIT, DNS_PACE, MIN_TTL
@@ -23,18 +27,49 @@ _MOST_AT_ONCE = 16
 _ALONE_FOR = 0.05  # seconds
 _STRAGGLE = 0.3  # seconds for which answers wait for the other names' answers
 _NEVER = Lifetime(-math.inf, -math.inf)
+_CONFIRM_FOR = 5  # seconds of one fetch
+_CALM_AFTER = 30  # seconds of an outage, for which its lookups must wait for nothing
+_TTL_ROUNDING = 1.5  # seconds
+_KEPT_FOR = 600  # seconds, for a name that is not wanted: others' mounts are found late in a start
 
 
-def _value(found: Resolved, kept: Sequence[str]) -> str:
-    newer = kept if found.newer is None else found.newer
-    extra = (f"+{address}" for address in newer if address not in found.addresses)
+def _value(found: Resolved, history: History) -> str:
+    """A denial hides what the resolver gave before."""
+    lately = in_order(a for a, s in history.sightings.items() if found.addresses or s.is_foreign)
+    extra = (f"+{address}" for address in lately if address not in found.addresses)
     return " ".join([found.source, *found.addresses, *extra])
+
+
+def _parse(value: str) -> tuple[list[str], list[str]]:
+    """The addresses of the latest answer, and the others."""
+    latest, *others = value.split(" +")
+    return latest.split()[1:], others
+
+
+def _history(name: str, earlier: Answer) -> History:
+    """An answer that was saved with no history counts once it has been in use in this boot."""
+    if name in earlier.histories or name not in earlier.lifetimes:
+        return earlier.histories.get(name, History())
+    latest, others = _parse(earlier.values.get(name, ""))
+    return History().heard(latest).heard(others, True, lambda _: False)
+
+
+def _is_fresh(found: Resolved, before: Sequence[str], history: History, now: float) -> bool:
+    """A cache counts its TTL down. libc shows none, and we cut a long one short."""
+    if not (found.may_be_cached and history.sightings) or found.addresses != tuple(before):
+        return True
+    if found.newer:  # its own servers know better
+        return False
+    if found.source != "dns" or found.ttl >= LONGEST_TTL:
+        return now >= history.cached_until
+    return now + found.ttl > history.cached_until + _TTL_ROUNDING
 
 
 class DnsFeed(Feed):
     """A value is the name's source, "dns", "hosts" or "resolver", and then its addresses.
 
-    Those that only the name's own servers have given come last, each after a plus sign.
+    Those of the latest answer come first. Others that it has lately given, or that only its own
+    servers give, follow, each after a plus sign.
     """
 
     stem, is_strict = "names", False
@@ -42,7 +77,7 @@ class DnsFeed(Feed):
     def __init__(self, config: Config, machine: Machine, workers: jobs.Jobs) -> None:
         super().__init__("dns", DNS_LIMIT, DNS_PACE, config, machine, workers)
         self.names: Mapping[str, Optional[float]] = {}  # each with the start of its trouble
-        self._is_complete = False
+        self._is_complete = self._is_demanded = False
         self._resolver = Resolver(config.dns)
         self._wanted_since: dict[str, float] = {}
         self._owed: dict[str, float] = {}  # names to be looked up after these times
@@ -62,6 +97,7 @@ class DnsFeed(Feed):
         """Past the cache, also for a name that is wanted only once the metadata has been read."""
         self._owed |= dict.fromkeys(self.record.answer.lifetimes, time.monotonic())
         self._resolver.forget()
+        self._is_demanded = True
         self.schedule.ask(Purpose.COMMAND, time.monotonic())
 
     def retry_failed(self) -> None:
@@ -70,17 +106,21 @@ class DnsFeed(Feed):
             self._owed |= dict.fromkeys(answer.faults, time.monotonic())
             self.schedule.ask(Purpose.RECOVERY, last.ended + DNS_PACE.shortest)
 
-    def candidates(self, name: str, source: Optional[str] = None) -> Candidates:
+    def candidates(
+        self, name: str, source: Optional[str] = None, in_outage: bool = False
+    ) -> Candidates:
         answer = self.record.answer
         pending = self._is_new(name, answer) and not self.put_off
         if name not in answer.lifetimes and (pending or name not in answer.values):
             # An earlier boot's address may be a stranger's by now: it is the last resort.
             return Candidates(pending=pending)
-        origin, *addresses = answer.values.get(name, "dns").split(" ")
+        value = answer.values.get(name, "dns")
+        origin, (latest, others) = source or value.partition(" ")[0], _parse(value)
+        gone = _history(name, answer).superseded() if in_outage else ()
         live = name in answer.lifetimes and name not in answer.faults
         found = tuple(
-            Candidate(word.lstrip("+"), source or origin, live, needs_proof=word.startswith("+"))
-            for word in addresses
+            Candidate(address, origin, live and address not in gone, needs_proof=address in others)
+            for address in (*latest, *others)
         )
         lack = None if found else f"DNS has no address for {name.rstrip('.')}"
         note = answer.faults.get(name, lack)
@@ -104,23 +144,64 @@ class DnsFeed(Feed):
 
     def read(self, keys: list[str], earlier: Answer) -> Answer:
         asked, names = time.monotonic(), self.names
+        is_demanded, self._is_demanded = self._is_demanded, False
         self._owed.update(dict.fromkeys(keys, asked))
         values = {n: v for n, v in earlier.values.items() if n in names or not self._is_complete}
         faults = {name: fault for name, fault in earlier.faults.items() if name in names}
         lifetimes = {name: each for name, each in earlier.lifetimes.items() if name in names}
+        histories = {
+            name: each
+            for name, each in earlier.histories.items()
+            if name in names or asked < each.cached_until + _KEPT_FOR
+        }
         for name, outcome in (outcomes := self._look_up(keys, values)).items():
             if isinstance(outcome, Exception):
                 faults[name], ttl = f"cannot look up {name.rstrip('.')}: {cause(outcome)}", 0.0
             else:
-                is_cached = asked < earlier.lifetimes.get(name, _NEVER).expires
-                kept = values.get(name, "").split(" +")[1:] if is_cached else []
-                values[name], ttl = _value(outcome, kept), outcome.ttl
+                histories[name], ttl = self._weigh(name, outcome, earlier, asked, is_demanded)
+                values[name] = _value(outcome, histories[name])
                 faults.pop(name, None)
             lifetimes[name] = Lifetime(asked, asked + max(ttl, MIN_TTL))
-        answer = Answer(values, faults, lifetimes=lifetimes)
+        answer = Answer(values, faults, lifetimes=lifetimes, histories=histories)
         if outcomes and outcomes.keys() <= faults.keys() and not self.unfinished(answer):
             raise FetchError(faults[min(outcomes)], answer=answer)
         return answer
+
+    def _weigh(
+        self, name: str, found: Resolved, earlier: Answer, asked: float, is_demanded: bool
+    ) -> tuple[History, float]:
+        """The name's history with this answer in it, and the seconds until its next lookup."""
+        latest, history = found.addresses, _history(name, earlier)
+        if found.source == "hosts":  # which shows every address each time
+            return History().heard(latest), found.ttl
+        before, _ = _parse(earlier.values.get(name, ""))
+        if is_fresh := _is_fresh(found, before, history, asked):
+            history = history.heard(latest)._replace(cached_until=asked + found.ttl)
+        if found.newer:
+            history = history.heard_in_an_outage(found.newer)
+        history = history.without_the_withdrawn(latest)
+        if not latest:
+            return history, found.ttl
+        history, is_cut_short = confirm(
+            history,
+            latest,
+            history.overdue(latest, is_demanded),
+            partial(self._resolver.samples, found),
+            partial(self._may_ask, name, asked + _CONFIRM_FOR),
+        )
+        is_unsure = history.overdue(latest) and (is_cut_short or is_fresh)
+        return history, 0 if is_unsure else found.ttl
+
+    def _may_ask(self, name: str, deadline: float) -> bool:
+        """Pays for one more query, which is half a lookup, from what recovery does not need."""
+        now = time.monotonic()
+        is_calm = self.trouble is None or now > self.trouble + _CALM_AFTER
+        cost = self.cost([name]) / 2
+        return is_calm and now < deadline and not self.ledger.draw(Purpose.ROUTINE, cost)
+
+    def _gist(self) -> object:
+        histories = self.record.answer.histories
+        return super()._gist(), {name: each.superseded() for name, each in histories.items()}
 
     def _look_up(
         self, names: list[str], earlier: Mapping[str, str]

@@ -8,7 +8,7 @@ import contextlib
 import io
 import re
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -34,8 +34,16 @@ class Resolved(NamedTuple):
     ttl: float
     source: str = "dns"
     code: str = "NOERROR"
-    cached_name: str = ""  # in full, if the answer may have come from a cache
+    name: str = ""  # in full, if DNS may have it
+    may_be_cached: bool = False
     newer: Optional[tuple[str, ...]] = None  # what its own servers gave, if they were asked
+
+
+class Sample(NamedTuple):
+    """One more answer, of one family, and from no cache."""
+
+    addresses: tuple[str, ...]
+    is_foreign: bool  # not from where the system gets its own
 
 
 class Resolver:
@@ -60,15 +68,31 @@ class Resolver:
         def resolve(name: str, earlier: Sequence[str], is_urgent: bool) -> Resolved:
             found = as_the_system(name, earlier)
             is_news = found.addresses and found.addresses != tuple(earlier[1:])
-            if is_urgent and self._settings.authoritative and found.cached_name and not is_news:
-                resolvers = (
-                    list(self._settings.nameservers) or _from_resolv_conf(resolv_conf, name)[0]
-                )
-                newer = self._authority.addresses(found.cached_name, self._in_turn(resolvers))
+            is_hidden = found.name and found.may_be_cached and not is_news
+            if is_urgent and self._settings.authoritative and is_hidden:
+                newer = self._authority.addresses(found.name, self._resolvers(resolv_conf))
                 return found._replace(newer=newer)
             return found
 
         return resolve
+
+    def samples(self, found: Resolved, kind: str) -> Iterator[Optional[Sample]]:
+        """Makes one query for each item, which is None if a cache may have answered it."""
+        resolvers = self._resolvers(read_text(self._settings.resolv_conf)) if found.name else []
+        for resolver in resolvers[:1]:
+            while reply := ask(resolver, found.name, kind, SECOND_FAMILY_TIMEOUT):
+                if not reply.is_authoritative:
+                    break
+                yield Sample(in_order(reply.records), is_foreign=found.source != "dns")
+            yield None
+            while self._settings.authoritative:
+                if (addresses := self._authority.follow(found.name, resolver, kind)) is None:
+                    return
+                yield Sample(addresses, is_foreign=True)
+
+    def _resolvers(self, resolv_conf: str) -> list[Server]:
+        servers = list(self._settings.nameservers) or _from_resolv_conf(resolv_conf, ".")[0]
+        return self._in_turn(servers)
 
     def _resolve(
         self,
@@ -115,7 +139,7 @@ class Resolver:
             how = "failed" if "SERVFAIL" in codes else "refused to answer"
             raise GuestinitError(f"DNS server {servers[-1][0]} {how}")
         ttl = min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials))
-        return Resolved((), ttl, cached_name=denials[0].cached_name)
+        return denials[0]._replace(ttl=ttl, code="NOERROR")
 
     def _both_families(self, servers: list[Server], name: str, earlier: Sequence[str]) -> Resolved:
         four = self._query(servers, name, "A", TIMEOUT)
@@ -135,7 +159,8 @@ class Resolver:
             in_order(record for reply in replies for record in reply.records),
             min(reply.ttl for reply in replies),
             code=replies[0].code,
-            cached_name="" if replies[0].is_authoritative else name,
+            name=name,
+            may_be_cached=not replies[0].is_authoritative,
         )
 
     def _in_turn(self, servers: list[Server]) -> list[Server]:
@@ -166,7 +191,7 @@ def _services(nsswitch: str, name: str) -> list[str]:
 def _from_libc(name: str) -> Resolved:
     is_dns = "." in (bare := name.rstrip(".")) and not bare.endswith(".local")
     found = in_order(names.resolve(name))
-    return Resolved(found, SYSTEM_TTL, "resolver", cached_name=name if is_dns else "")
+    return Resolved(found, SYSTEM_TTL, "resolver", name=name if is_dns else "", may_be_cached=True)
 
 
 def _from_resolv_conf(text: str, name: str) -> tuple[list[Server], list[str]]:
