@@ -27,6 +27,7 @@ from guestinit.model import (
     nfs_source,
 )
 from guestinit.nfs import locks
+from guestinit.relay import riders
 from guestinit.relay.relays import Relays
 from guestinit.runtime import child
 
@@ -79,7 +80,10 @@ class Zone(Brand):
         for move in moves:
             if move.last_look:
                 move.last_look()
-            self._relays.move(move, self._table().nfs)
+            mounts, first = self._table().nfs, move.mounts[0]
+            if move.address not in (first.address, first.first_address):
+                riders.require_proven(move, mounts, self.describe)
+            self._relays.move(move, mounts)
 
     def reaching(
         self, address: str, may_interrupt: bool

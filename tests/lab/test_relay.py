@@ -125,3 +125,41 @@ def test_a_relay_that_fails_is_undone_and_one_that_works_lets_the_hooks_drain(la
     writer.verify(moving.exports["data"])
     assert lab.mounts()["/mnt/data"]["addr"] == moving.server.address
     nothing_is_left(lab, zone)
+
+
+@pytest.mark.parametrize("brand", standin.PROGRAMS)
+def test_a_mount_made_by_name_is_not_relayed_to_another_volume(lab, zone, brand):
+    """Their name leads to the old address, and the new one has a look-alike at their path."""
+    moving = Moving(lab, zone, data="vers=4")
+    ours, old, new = moving.exports["data"], moving.server, lab.server()
+    theirs, apart = old.export("/exports/theirs"), lab.server().export("/exports/theirs")
+    for name, export in {"theirs": theirs, "apart": apart}.items():
+        export.write("whose", name)
+        lab.dns.set(f"{name}.test", export.server.address)
+        zone.mount_natively(export.at(f"{name}.test"), f"/srv/{name}")
+    new.export("/exports/theirs").write("whose", "a stranger")
+    ours = new.serve(ours)
+
+    old.stop()
+    old.remove_address()
+    moving.server = new
+    moving.announce()
+    assert "/srv/theirs was mounted by name" in lab.wait_for("data", "blocked")["reason"]
+    assert zone.addresses() == []
+
+    lab.run("/bin/umount -cfl /srv/theirs; sed -i '\\|/srv/theirs|d' /etc/mnttab || true")
+    lab.wait_for("data", address=new.address, relayed_from=moving.first, timeout=120)
+    assert lab.run("cat /srv/apart/whose").stdout == "apart"
+
+
+@pytest.mark.parametrize("brand", ["lx"])
+def test_a_mount_made_by_name_goes_along_to_its_own_server(lab, zone, brand):
+    moving = Moving(lab, zone, data="vers=4")
+    theirs = moving.server.export("/exports/theirs")
+    zone.mount_natively(theirs.at("nas.test"), "/srv/theirs")
+    writer = lab.writer("/srv/theirs", pause=0.2, lock=False)
+
+    moving.server.move()
+    moving.arrived(relayed_from=moving.first)
+    writer.wait_for_progress()
+    writer.verify(theirs)
