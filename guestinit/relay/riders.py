@@ -8,7 +8,8 @@ from typing import Optional
 from guestinit.errors import GuestinitError, HungError
 from guestinit.model import Finding, Mount, Move, Question, Verdict, Witness, is_address
 from guestinit.nfs import confirm
-from guestinit.nfs.server import Knowledge, Server
+from guestinit.nfs.candidate import Knowledge
+from guestinit.nfs.server import Server
 from guestinit.runtime import child
 
 _TIMEOUT, _SILENT_AFTER, _CACHE_TIMEOUT = 3, 0.7, 0.7  # seconds
