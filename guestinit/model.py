@@ -23,6 +23,8 @@ LOCAL = "local"
 PIN = "pin"
 FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
+ANY_SOURCE = "*"  # in place of a mount's "host:/export"
+
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
 
 # When a busy volume gets a relay: never, once its address has gone, or for any move.
@@ -222,6 +224,14 @@ class Mount(NamedTuple):
     namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
 
 
+class Vacancy(NamedTuple):
+    """An address that mounts have left. The kernel would send a new mount of it after them."""
+
+    address: str
+    mounts: tuple[Mount, ...]
+    unguarded: str = ""  # why the kernel cannot be made to refuse such a mount
+
+
 class MountTable(NamedTuple):
     nfs: tuple[Mount, ...] = ()  # oldest first
     others: Mapping[str, str] = {}  # mountpoint to file system type
@@ -229,6 +239,7 @@ class MountTable(NamedTuple):
     locked: Mapping[str, str] = {}  # by device: who has held a lock since the last look
     lost_locks: Mapping[str, str] = {}  # by device: whose locks the server has dropped, and why
     recovering: frozenset[str] = frozenset()  # devices whose locks may yet turn out to be lost
+    vacancies: tuple[Vacancy, ...] = ()
 
 
 class Holder(NamedTuple):

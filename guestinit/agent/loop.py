@@ -36,6 +36,7 @@ from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.scribe import Scribe
 from guestinit.volumes.upkeep import Upkeep
 from guestinit.volumes.users import Users
+from guestinit.volumes.vacancies import Vacancies
 from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
@@ -60,6 +61,7 @@ class Agent:
         self.dispatcher = Dispatcher(performer, jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
         self.users = Users(brand, jobs)
+        self.vacancies = Vacancies(brand, self.identities, self.claims, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self.remounts: dict[str, Remount] = {}  # asked for and not yet done
@@ -92,6 +94,7 @@ class Agent:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
             self.fencer.keep(self.plan.fences, moves := self.dispatcher.moves())
+            self.vacancies.watch(self._table.vacancies, self.plan.questions)
             if moves:  # if one hangs, its new address must be watched, and may need a fence
                 self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
         self.floating.start(floating.inputs(self.sources, self._table), act)
@@ -106,6 +109,7 @@ class Agent:
         """When `step` will have something to start, if nothing arrives before."""
         due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
         due += [self.journal.next_due(), self.scribe.next_due()] if self.upkeep.is_allowed else []
+        due += [self.vacancies.next_due()] if self.upkeep.is_allowed else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
@@ -293,6 +297,7 @@ class Agent:
             dict(self.users.busy),
             self.claims.aliases,
             frozenset(self.prober.doubted),
+            reoccupied=self.vacancies.reoccupied(),
         )
         if (self.wanted, self.observed) != before:
             self.plan = plan(self.wanted, self.observed)

@@ -19,6 +19,7 @@ from guestinit.model import (
     Move,
     Offer,
     Relaying,
+    Vacancy,
     Volume,
     Witness,
 )
@@ -163,6 +164,10 @@ class Brand(ABC):
 
         `proven` addresses have just shown themselves to be the right servers.
         """
+
+    def admit(self, vacancy: Vacancy, sources: Collection[str]) -> None:  # noqa: B027
+        """Lets new mounts of these sources, and no others, follow those that have moved. That
+        lapses unless it is called again every few seconds."""
 
     def reconnect(self, mount: Mount) -> None:  # noqa: B027
         """Its server is back: spares the mount the rest of TCP's backoff."""

@@ -15,6 +15,7 @@ from guestinit.linux import (
     changes,
     evidence,
     fence,
+    gate,
     holders,
     libc,
     machine,
@@ -36,6 +37,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Vacancy,
     Volume,
     Witness,
 )
@@ -62,6 +64,7 @@ class Kvm(Brand):
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._fences = fence.Fences()
+        self._gate = gate.Gate(root, self._placed)
 
     def machine(self) -> Machine:
         return machine.identify(self.root, self.config.run_dir)
@@ -77,7 +80,8 @@ class Kvm(Brand):
         mounts, others, _ = self._tables()
         self._evidence.keep_only(mounts)
         mounts = self._mover.place(mounts, self.config.strategy)
-        return self._mover.locking.describe(MountTable(mounts, others))
+        table = self._mover.locking.describe(MountTable(mounts, others))
+        return table._replace(vacancies=self._gate.vacancies(mounts))
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:
@@ -102,8 +106,11 @@ class Kvm(Brand):
         with suppress(GuestinitError):  # afterwards nothing would show that they are stranded
             self.free_locks(mount)
         if force:
-            return mounting.force_off(mount.mountpoint)
-        return mounting.unmount(mount.mountpoint, libc.UMOUNT_NOFOLLOW)
+            mounting.force_off(mount.mountpoint)
+        else:
+            mounting.unmount(mount.mountpoint, libc.UMOUNT_NOFOLLOW)
+        with suppress(GuestinitError, OSError):  # `tidy` tries again
+            self._free_addresses()
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
         return holders.find(self.root / "proc", mount.mountpoint, _HOLDERS_TIMEOUT)
@@ -123,7 +130,8 @@ class Kvm(Brand):
         return evidence.describe(mount, name)
 
     def move(self, moves: Sequence[Move]) -> None:
-        self._mover.move(moves, self.observe().nfs if any(m.planned for m in moves) else ())
+        with self._gate.closed_for(moves):
+            self._mover.move(moves, self.observe().nfs if any(m.planned for m in moves) else ())
 
     def strategy(self, mount: Mount) -> str:
         return mover.strategy(mount)
@@ -146,7 +154,11 @@ class Kvm(Brand):
     def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:
         self._fences.keep(fences, proven)
 
+    def admit(self, vacancy: Vacancy, sources: Collection[str]) -> None:
+        self._gate.admit(vacancy, sources)
+
     def uninstall(self) -> None:
+        self._free_addresses()
         if self._mover.has_nft and (self.root / "sys/module/nf_tables").exists():
             fence.remove()
 
@@ -156,6 +168,7 @@ class Kvm(Brand):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
         self._mover.tidy()
+        self._gate.keep(prepare=True)
         self._mover.prepare(table.nfs)
 
     def requirements(self) -> Sequence[Check]:
@@ -181,7 +194,16 @@ class Kvm(Brand):
             risk = "none: a server that takes over a volume's address can make its writers fail"
             fix = "set `fence = true`" if self._mover.has_nft else "install nftables"
             fences = Check("fence", True, risk, fix, warning=True)
-        return [*self.requirements(), moves, fences, *wiring.checks(self.root)]
+        return [*self.requirements(), moves, fences, self._gate.check(), *wiring.checks(self.root)]
+
+    def _free_addresses(self) -> None:
+        """A redirect must go before the gate that guards it."""
+        if self._gate.is_in_use():
+            self._mover.tidy()
+            self._gate.keep()
+
+    def _placed(self) -> Sequence[Mount]:
+        return self._mover.place(self._tables().mounts, self.config.strategy)
 
     def _tables(self) -> nfsfs.Tables:
         return self._namespaces.reveal(nfsfs.read_tables(self.root))

@@ -27,6 +27,7 @@ _GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
 _IMMUTABLE = 0x10
 # Older C libraries, and musl before 1.2.5, have no statx().
 _STATX_NUMBERS = {"x86_64": 332, "i686": 383, "aarch64": 291}
+_BPF_NUMBERS = {"x86_64": 321, "aarch64": 280}
 
 
 class CachedStat(NamedTuple):
@@ -70,6 +71,17 @@ def bind(source: str, folder: str) -> None:
 def unmount(path: str, flags: int = 0) -> None:
     """Unlike the umount program, does not call a mountd that may have moved."""
     _check(_libc.umount2(os.fsencode(path), flags), path)
+
+
+def mount_bpffs(path: str) -> None:
+    _check(_libc.mount(b"bpf", os.fsencode(path), b"bpf", ctypes.c_ulong(0), b"mode=700"), path)
+
+
+def bpf(command: int, attributes: bytes) -> int:
+    number = _BPF_NUMBERS.get(os.uname().machine, -1)
+    result: int = _libc.syscall(number, command, attributes, len(attributes))
+    _check(result, "bpf")
+    return result
 
 
 def sync_file_system(path: str) -> None:

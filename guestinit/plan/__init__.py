@@ -3,7 +3,7 @@
 from typing import Optional
 
 from guestinit.model import LOCAL, Finding, Mount, Verdict, Volume, Wanted
-from guestinit.plan import aliases, protection
+from guestinit.plan import aliases, protection, vacated
 from guestinit.plan.arrive import arrive, choose
 from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
@@ -30,7 +30,7 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
             decisions.append(leaving)
     fenced = fences(facts, decisions) if observed.can_fence else frozenset()
     closed = {fence.address for fence in fenced if fence.is_closed}
-    explained = (mind_announcements(facts, decision) for decision in decisions)
+    explained = (vacated.explain(facts, mind_announcements(facts, d)) for d in decisions)
     held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in explained)
     return Plan(held, tuple(facts.questions), fenced)
 

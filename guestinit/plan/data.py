@@ -87,6 +87,7 @@ class Observed(NamedTuple):
     busy: Mapping[str, bool] = {}  # by mountpoint, for those that might need a relay
     aliases: Mapping[str, Alias] = {}  # by mountpoint
     doubted: frozenset[str] = frozenset()  # addresses that have missed a call, and are being asked
+    reoccupied: frozenset[str] = frozenset()  # vacated addresses at which another server answers
 
 
 class Action(NamedTuple):

@@ -1,0 +1,59 @@
+"""Decides which new mounts of a vacated address may follow the moved ones, and says why not."""
+
+from enum import Enum
+
+from guestinit.model import ANY_SOURCE, Vacancy, listed, nfs_source
+from guestinit.plan.data import Decision
+from guestinit.plan.facts import Facts, where
+
+
+class Occupant(Enum):
+    NOBODY = "nobody"
+    SAME = "same"  # the running server that the mounts now reach by another address
+    OTHER = "other"
+
+
+def admitted(vacancy: Vacancy, occupant: Occupant, ours: frozenset[str]) -> set[str]:
+    """With nobody there, only the very words with which somebody made a mount that has moved can
+    mean the moved server. `ours` are the mountpoints for which guestinit chose the address."""
+    if occupant is not Occupant.NOBODY:
+        return {ANY_SOURCE} if occupant is Occupant.SAME else set()
+    theirs = (m for m in vacancy.mounts if m.mountpoint and m.mountpoint not in ours)
+    sources = {nfs_source(m.host, m.export) for m in theirs if m.host in ("", vacancy.address)}
+    return sources | {f"{source}/" for source in sources}
+
+
+def explain(facts: Facts, decision: Decision) -> Decision:
+    """Only where another server has the address, since nobody else could be mounted there."""
+    mount, taken = decision.mount, facts.observed.reoccupied
+    for vacancy in facts.observed.table.vacancies:
+        if not (mount and vacancy.address in taken and mount in vacancy.mounts):
+            continue
+        address, step = vacancy.address, _way_out(facts, vacancy)
+        cause = f"the kernel still files it under {address}, where another server answers"
+        outcome = f"a new mount of {address} that would reach {mount.address} is refused"
+        if vacancy.unguarded:
+            outcome = (
+                f"a mount of {address} made since the move reaches {mount.address} instead, "
+                f"and cannot be refused ({vacancy.unguarded})"
+            )
+        reason = f"{cause}, so {outcome}; to free the address, {step}"
+        # Without the gate this may be such a mount, and then its source is right.
+        if vacancy.unguarded and decision.pending and decision.pending.address == address:
+            return decision._replace(reason=reason, next=step)
+        if decision.state == "mounted":
+            reason = "; ".join(filter(None, [decision.reason, reason]))
+            return decision._replace(reason=reason, next=decision.next or step)
+    return decision
+
+
+def _way_out(facts: Facts, vacancy: Vacancy) -> str:
+    """While one mount keeps the kernel's client, another that is made again gets it too."""
+    first, *others = (mount for mount in vacancy.mounts if mount not in facts.submounts)
+    owners = [v for v in map(facts.volume_of, (first, *others)) if v and not v.is_followed]
+    paths = listed([where(mount) for mount in (first, *others)])
+    if not owners:
+        return f"unmount {paths}, and only then mount again from {first.address}"
+    if others:
+        return f"stop guestinit, unmount {paths}, and start it again"
+    return f"guestinit remount {owners[0].name}"
