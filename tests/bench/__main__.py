@@ -6,7 +6,7 @@ import random
 from contextlib import closing
 from pathlib import Path
 
-from tests.bench import alternatives, busy, costs, host, relay, report, stalls
+from tests.bench import against, alternatives, busy, costs, host, relay, report, stalls
 from tests.bench.rig import Rig
 from tests.lab.machine import host_lock
 from tests.lab.plugin import Keeper
@@ -22,6 +22,10 @@ IN_THE_LAB = [
     *(stalls.many_named, stalls.many_listed, busy.busy, busy.very_busy),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
+# In each of these, one running server changes its address.
+SHORT = ["cut_over", "stand_by", "by_dns", "planned", "planned_when_busy", "busy"]
+COMPARED = [*SHORT, "by_metadata", "behind_a_cache", "network_arrives", "relay", "very_busy"]
+COMPARED += ["after_a_minute", "one_server", "many_named", "many_listed"]
 
 
 def measure(chosen, moves, seed):
@@ -40,21 +44,35 @@ def measure(chosen, moves, seed):
             yield "host", host.measure()
 
 
+def compare(options):
+    chosen = options.only or (SHORT if options.short else COMPARED)
+    parts, pauses = [part for part in IN_THE_LAB if part.__name__ in chosen], {}
+    for pauses in against.measure(parts, options.against, options.moves, options.seed):
+        (options.into / "against.json").write_text(json.dumps(pauses))
+    against.show(pauses, options.against)
+
+
 def main():
     parser = argparse.ArgumentParser(prog="python -m tests.bench", description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=PARTS, default=PARTS, help="run these parts")
-    parser.add_argument("--moves", type=int, default=16, help="for each measure of a stall")
+    parser.add_argument("--only", nargs="+", choices=PARTS, help="run these parts")
+    parser.add_argument("--moves", type=int, help="for each measure of a stall (default: 16)")
+    parser.add_argument("--against", metavar="COMMIT", help="compare pauses with this commit's")
+    parser.add_argument("--short", action="store_true", help="the commonest moves, 8 of each")
     parser.add_argument("--seed", type=int, default=1)
     parser.add_argument("--into", type=Path, default=Path("build"), help="for the samples and plot")
     options = parser.parse_args()
     options.into.mkdir(parents=True, exist_ok=True)
-    results = {}
-    for name, found in measure(options.only, options.moves, options.seed):
+    options.moves = options.moves or (8 if options.short else 16)
+    if options.against:
+        return compare(options)
+    results, chosen = {}, options.only or (SHORT if options.short else PARTS)
+    for name, found in measure(chosen, options.moves, options.seed):
         results[name] = found
         (options.into / "benchmark.json").write_text(json.dumps(results))
-        say(f"measured {name}: {len(results)} of {len(set(options.only))} parts")
+        say(f"measured {name}: {len(results)} of {len(set(chosen))} parts")
     report.show(results)
     report.plot(results, options.into / "benchmark.png")
+    return None
 
 
 if __name__ == "__main__":
