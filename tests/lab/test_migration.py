@@ -33,6 +33,7 @@ def test_a_guest_that_moves(lab, scenario):
 
     assert operator.types(REHEARSE) == (
         f"data can move to {operator.new}, by redirect. Files stay open.\n"
+        f"{operator.new} is the server that the mount is using, still running.\n"
     )
     assert (operator.types(WATCH), kinds(lab)) == ("NOT LEFT: web1\n", ["mounted"])
     scenario.announce(volume, operator.new)
