@@ -5,17 +5,17 @@ import time
 import pytest
 
 from tests.fleet.guests import dns_bound
-from tests.lab.versions import Versions
+from tests.lab.versions import REAL_LEASE, Versions
 
-TTL = 5
+TTL, STALL = 5, 15
 
 
-def rotating(lab, is_cached=False):
+def rotating(lab, is_cached=False, **options):
     lab.dns.set_ttl(TTL)
     if is_cached:
         lab.dns.put_a_cache_in_front()
     lab.dns.rotate()
-    return Versions(lab)
+    return Versions(lab, **options)
 
 
 def addresses(versions):
@@ -47,6 +47,20 @@ def test_two_healthy_nodes_cost_no_lock_and_no_move(lab):
     assert [volume["pending"] for volume in report["volumes"]] == [None] * 3
     assert len(lab.dns.queries()) < dns_bound(time.monotonic() - began)
     versions.verify()
+
+
+def test_a_stalled_node_does_not_look_withdrawn(lab):
+    versions = rotating(lab, lease=REAL_LEASE)
+    versions.start_writers("overwrite")
+    versions.point_at(versions.volumes, versions.second_nodes())
+    lab.wait_until(lambda: lab.read("/run/guestinit/names.latest").count(" +") == 3, timeout=120)
+
+    versions.each(lambda volume: volume.server.stall(STALL))
+    time.sleep(STALL)
+    versions.each(lambda volume: volume.server.wake())
+    versions.arrive_at(versions.volumes)
+    versions.verify_writers()
+    assert not versions.changes()
 
 
 @pytest.mark.parametrize("is_cached", [False, True], ids=["direct", "cached"])

@@ -74,8 +74,8 @@ class Site:
     def as_libc(self, name):
         return {a for kind in ("A", "AAAA") for a in self.ask((RESOLVER,), name, kind, 0).records}
 
-    def restart(self):
-        machine = Machine("guest", "boot")
+    def restart(self, boot="first"):
+        machine = Machine("guest", boot)
         self.sources = Sources(self.config, machine, "none", lambda: None, Caller.DAEMON)
         self.settle()
 
@@ -238,6 +238,18 @@ def test_the_outage_of_one_volume_confirms_nothing_for_another(site):
     site.fall_silent()
     healthy = site.sources.candidates(DATA._replace(name="healthy")).found
     assert (site.live(), {each.address for each in healthy if each.live}) == ({B}, {A, B})
+
+
+@pytest.mark.parametrize("rotated", [False, True])
+def test_an_outage_just_after_a_reboot_knows_whether_the_name_rotated(site, rotated):
+    site = site("direct", 0, {A: 1, B: rotated})
+    site.run(600)
+    site.weights = {A: 1}
+    site.restart("second")
+    site.weights = {B: 1}
+    site.fall_silent()
+    site.run(1)
+    assert site.live() == ({A, B} if rotated else {B})
 
 
 def test_only_the_latest_answer_is_taken_on_trust(site):

@@ -47,11 +47,13 @@ def _parse(value: str) -> tuple[list[str], list[str]]:
 
 
 def _history(name: str, earlier: Answer) -> History:
-    """An answer that was saved with no history counts once it has been in use in this boot."""
-    if name in earlier.histories or name not in earlier.lifetimes:
-        return earlier.histories.get(name, History())
+    """Only a name's value outlives a boot, and shows no more than whether it was rotating."""
+    if name in earlier.histories:
+        return earlier.histories[name]
     latest, others = _parse(earlier.values.get(name, ""))
-    return History().heard(latest).heard(others, True, lambda _: False)
+    if name in earlier.lifetimes:  # it has been in use in this boot
+        return History().heard(latest).heard(others, True, lambda _: False)
+    return History().heard(others).heard(latest)._replace(rotates=True) if others else History()
 
 
 def _is_fresh(found: Resolved, before: Sequence[str], history: History, now: float) -> bool:
