@@ -1,6 +1,7 @@
 """New mounts of an address that a mount has left."""
 
 import itertools
+import json
 import time
 from functools import partial
 
@@ -225,3 +226,32 @@ def test_a_server_that_only_got_another_address_is_mounted_by_the_old_one_while_
         lab.wait_for(volume.name, next=f"guestinit remount {volume.name}")
         assert is_refused(lab, write_through(lab, sources[version], version), version)
         assert others[version].listdir() == []
+
+
+def test_a_kernel_that_can_have_no_gate_still_moves_and_the_true_cause_is_given(lab, scenario):
+    lab.run("mount -t tmpfs none /sys/kernel/btf")
+    lab.configure("[follow]\nenabled = true\n")
+    volume = scenario.add(options="vers=4.2", named=True)
+    scenario.start()
+    vacated, namesake = volume.server.address, volume.server.export("/exports/other")
+    scenario.move(volume)
+    arrive(lab, scenario)
+    meant = lab.server(address=vacated).export(namesake.path)
+    lab.dns.set("filer.example.test", vacated)
+
+    lab.mount(meant.at("filer.example.test"), "/mnt/astray", "vers=4.2,ro")
+
+    step = "stop guestinit, unmount /mnt/data, /mnt/astray, and start it again"
+    reason = lab.wait_for("mnt-astray", "blocked", next=step)["reason"]
+    assert f"reaches {volume.server.address} instead" in reason and "has no BTF" in reason
+    checks = json.loads(lab.guestinit("doctor", "--json").stdout)["checks"]
+    assert [c["warning"] for c in checks if c["name"] == "vacated addresses"] == [True]
+
+    lab.daemon.stop()
+    volume.writer.stop()
+    lab.run("umount /mnt/data /mnt/astray")
+    lab.daemon.start()
+    lab.wait_for("data", ready=True)
+    lab.wait_until(lambda: "dnat" not in lab.run("nft list ruleset").stdout)
+    lab.run(mount_and_write(meant.source, "4.2"))
+    assert (meant.listdir(), namesake.listdir()) == (["new"], [])
