@@ -67,6 +67,8 @@ class Versions(Scenario):
     def verify_writers(self, exports=None):
         exports = exports or [volume.export for volume in self.volumes]
         self.each(lambda volume, export: volume.writer.verify(export), exports)
+        for volume in self.volumes:
+            volume.writer = None
 
     def changes(self):
         """The events that took a mount to another address."""
