@@ -277,6 +277,20 @@ class Receipt(NamedTuple):
     stable: int  # the ctime that the server has promised to keep, or 0
 
 
+class Writes(NamedTuple):
+    """A mount's writes at one moment, as the kernel counts them."""
+
+    calls: int = 0  # answered
+    pages: float = 0  # that those carried
+    unstable: int = 0  # pages that are on their way or not committed, in the whole guest
+
+    def has_committed(self, earlier: "Writes") -> bool:
+        """Whether what was written by then is stable. A commit takes all of a file's earlier
+        writes with it, so it is once more has been written since than is still unstable."""
+        since = max(self.calls - earlier.calls, self.pages - earlier.pages)
+        return self.unstable == 0 or self.unstable < since
+
+
 class ClientId(NamedTuple):
     """One that our probe set up on a version 4 server, which forgets it when it stops."""
 

@@ -22,6 +22,7 @@ from guestinit.model import (
     Vacancy,
     Volume,
     Witness,
+    Writes,
 )
 
 if TYPE_CHECKING:  # a zone loads nothing of Linux
@@ -40,6 +41,7 @@ class Brand(ABC):
     address_backend: ClassVar[str]  # how floating addresses are attached: netlink, ipadm or none
     stalls: Optional["Stalls"] = None  # where the kernel counts its requests
     probes_often: ClassVar[bool] = False  # for want of that
+    takes_delegations: ClassVar[bool] = False  # on version 4
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
@@ -127,6 +129,10 @@ class Brand(ABC):
         self, mounts: Sequence[Mount], silent_since: Optional[float] = None
     ) -> Mapping[Mount, Identity]:
         """What the kernel itself knows of these mounts, without asking a server."""
+        return {}
+
+    def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
+        """Where `takes_delegations`."""
         return {}
 
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:

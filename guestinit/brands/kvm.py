@@ -40,6 +40,7 @@ from guestinit.model import (
     Vacancy,
     Volume,
     Witness,
+    Writes,
 )
 from guestinit.runtime import child
 from guestinit.runtime.store import Store, read_text
@@ -51,6 +52,7 @@ class Kvm(Brand):
     name = "kvm"
     versions = (4, 3)
     address_backend = "netlink"
+    takes_delegations = True
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
@@ -122,6 +124,13 @@ class Kvm(Brand):
         self, mounts: Sequence[Mount], silent_since: Optional[float] = None
     ) -> Mapping[Mount, Identity]:
         return self._evidence.gather(mounts, self._tables(), silent_since)
+
+    def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
+        counted, unstable = (
+            self.stalls.writes(),
+            changes.unstable(read_text(self.root / "proc/vmstat")),
+        )
+        return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
 
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
         return self._changes.is_any_unanswered(mounts)

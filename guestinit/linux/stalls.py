@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO, NamedTuple, Optional
 
 from guestinit.linux import changes, mountinfo, sockets
-from guestinit.model import OVERDUE, PROBE_PORTS, Mount
+from guestinit.model import OVERDUE, PROBE_PORTS, Mount, Writes
 from guestinit.runtime import routes
 
 # After the protocol come the source port, binds, connects, connect time and idle time.
@@ -36,10 +36,14 @@ def parse_counters(mountstats: BinaryIO) -> tuple[Counters, dict[bytes, int]]:
     counters, answered = {}, {}
     for section in _sections(mountstats):
         if transports := _TRANSPORT.findall(section):
-            mountpoint = section.partition(b" mounted on ")[2].partition(b" ")[0]
+            mountpoint = _mountpoint(section)
             counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
             answered[mountpoint] = changes.answered(section)
     return counters, answered
+
+
+def _mountpoint(section: bytes) -> bytes:
+    return section.partition(b" mounted on ")[2].partition(b" ")[0]
 
 
 def _sections(mountstats: BinaryIO) -> Iterator[bytes]:
@@ -142,6 +146,13 @@ class Stalls:
         """Those of these mounts' transports, which they may share. Any thread may ask."""
         found, _ = self._read()
         return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
+
+    def writes(self) -> dict[str, Writes]:
+        """By mountpoint, and without the count of unstable pages. Any thread may ask."""
+        with self._mountstats.open("rb") as mountstats:
+            return {
+                _path(_mountpoint(each)): changes.writes(each) for each in _sections(mountstats)
+            }
 
     def _read(self) -> tuple[Counters, dict[bytes, int]]:
         with self._mountstats.open("rb") as mountstats:

@@ -17,6 +17,14 @@ def _renewal(client: ClientId) -> float:
     return client.made + max(client.lease / 3, 1)
 
 
+def _follows(later: ClientId, earlier: ClientId) -> bool:
+    """Linux's server numbers clients by the second in which it started, and a count that begins at
+    random. That still tells when the earlier one has lapsed."""
+    count, before = (int.from_bytes(each.number[4:], "little") for each in (later, earlier))
+    is_random = any(earlier.number[4:6]) and any(earlier.number[6:])
+    return is_random and later.number[:4] == earlier.number[:4] and 0 < count - before < 1 << 18
+
+
 class Signs:
     """Those of the server at one address."""
 
@@ -38,13 +46,15 @@ class Signs:
         # A virtual machine that was rolled back with its memory still has the verifier.
         if client and time.monotonic() < client.made + client.lease:
             return False
+        if client and (latest := self.client()) and _follows(latest, client):
+            return True
         # Ganesha's is the second in which it started, which two nodes can share.
         is_telling = any(verifier[:4]) and any(verifier[4:])
         return is_telling and receipts.commit(export, notes.receipts)[1] == verifier
 
     def take(self, export: Export, notes: Optional[Identity]) -> Instance:
         """Before the mount writes there. Later, a clock that was set back looks like a copy."""
-        if (client := self.client()) or notes is None:
+        if (client := self.client()) or notes is None or export.dialect.version != 3:
             return Instance(client)
         return Instance(verifier=receipts.commit(export, notes.receipts)[1])
 

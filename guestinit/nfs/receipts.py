@@ -36,6 +36,7 @@ class Effort(NamedTuple):
     pages: int = 0  # of folders' listings
     in_open_files: bool = False
     is_afresh: bool = False  # the rights are asked for again
+    commits: bool = False  # which recalls any delegation of the file
 
 
 def renew(
@@ -78,9 +79,15 @@ def commit(export: Export, receipts: Sequence[Receipt]) -> tuple[tuple[Receipt, 
     for latest in sorted(files, key=lambda each: each.stable == each.changed)[:2]:
         with suppress(RefusedError):
             verifier = export.write_verifier(latest.handle, latest.owner)
-            kept = (r._replace(stable=r.changed) if r is latest else r for r in receipts)
-            return tuple(kept), verifier
+            return settled(receipts, {latest.handle: latest.changed}), verifier
     return tuple(receipts), b""
+
+
+def settled(receipts: Sequence[Receipt], stable: Mapping[bytes, int]) -> tuple[Receipt, ...]:
+    """With these times, by handle, known to be stable."""
+    return tuple(
+        r._replace(stable=min(stable.get(r.handle, r.stable), r.changed)) for r in receipts
+    )
 
 
 def has_news(before: Sequence[Receipt], after: Sequence[Receipt]) -> bool:

@@ -129,7 +129,7 @@ class Server:
                 kernel = known.evidence() if effort.in_open_files else None
                 files = receipts.renew(export, files, effort, kernel.witnesses if kernel else ())
                 has_new_file = any(not (f.is_folder or f in notes.receipts) for f in files)
-                if mount.mode == "rw" and (has_new_file or not verifier):
+                if effort.commits and (has_new_file or not verifier):
                     files, verifier = receipts.commit(export, files)
             running = Instance(self.signs.client(notes.instance.client), verifier)
             return notes._replace(receipts=files, instance=running)

@@ -16,9 +16,9 @@ from typing import Callable, NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
-from guestinit.model import Finding, Identity, Mount, Question, Verdict
+from guestinit.model import Finding, Identity, Mount, Question, Verdict, Writes
 from guestinit.nfs.candidate import Knowledge
-from guestinit.nfs.receipts import Effort, has_news
+from guestinit.nfs.receipts import Effort, has_news, settled, times
 from guestinit.nfs.rpc import SilentError
 from guestinit.nfs.server import Server
 from guestinit.runtime.backoff import in_proportion
@@ -26,12 +26,21 @@ from guestinit.runtime.jobs import Jobs
 from guestinit.volumes.identities import Identities
 
 _OFTEN, _SELDOM, _AFRESH, _SAVE_AFTER, _TIMEOUT = 0.5, 10, 120, 5, 1  # seconds
+_WRITTEN_BACK = 60  # seconds after which a server has made a write stable unasked
 # Searches for a change that no receipt shows get a fiftieth of the time, and may save some up.
 _SEARCH_SHARE, _MOST_SAVED = 1 / 50, 10
 _NEARBY, _OPEN, _FAR = Effort(pages=4), Effort(in_open_files=True), Effort(pages=128)
 _COMPARISON = Effort(_NEARBY.pages, in_open_files=True, is_afresh=True)
 
 _Place = tuple[str, int]  # an address and a port
+
+
+class _Uncommitted(NamedTuple):
+    """Files' times that the kernel has yet to make stable."""
+
+    times: Mapping[bytes, int]
+    writes: Writes
+    seen: float
 
 
 @dataclass
@@ -43,6 +52,7 @@ class _Book:
     looked: float = -math.inf
     had_news: float = -math.inf
     afresh_at: float = 0
+    uncommitted: Optional[_Uncommitted] = None
 
 
 @dataclass
@@ -63,7 +73,8 @@ class _Errand(NamedTuple):
     questions: Sequence[Question]
     efforts: Sequence[Optional[Effort]]  # in turn, until one brings news
     explains: int  # the count of changes that is dealt with, even if none does
-    changes: int = 0
+    changes: int
+    has_written: bool  # since the last look, for all we know
 
 
 @dataclass
@@ -71,6 +82,7 @@ class _Outcome:
     notes: dict[Question, Identity]
     news: Optional[Question] = None
     searched: float = 0  # seconds
+    writes: Optional[Writes] = None  # just afterwards, where we may not commit
 
 
 def _mount_of(question: Question) -> Mount:
@@ -79,17 +91,23 @@ def _mount_of(question: Question) -> Mount:
 
 
 def consult(brand: Brand, question: Question, known: Knowledge) -> Optional[Identity]:
-    """Fresh notes from the address that the question's mount is using, if that answers."""
+    """Fresh notes from the address that the question's mount is using, if that answers. A server
+    that is to replace it must have all that it has, committed or not."""
     own = question._replace(address=_mount_of(question).address)
     with suppress(GuestinitError), closing(Server(own.address, own.port)) as server:
-        return _take(brand, server, own, known, _COMPARISON)
+        if fresh := _take(brand, server, own, known, _COMPARISON):
+            return fresh._replace(receipts=settled(fresh.receipts, dict(times(fresh.receipts))))
     return None
+
+
+def _may_be_delegated(brand: Brand, mount: Mount) -> bool:
+    return brand.takes_delegations and mount.version == 4
 
 
 def _take(
     brand: Brand, server: Server, question: Question, known: Knowledge, effort: Optional[Effort]
 ) -> Optional[Identity]:
-    """Asking a delegated file's times makes its server call the kernel, and after a repoint a
+    """Asking a delegated file's times can make its server call the kernel, and after a repoint a
     version 4.1 mount refuses such calls. Then only folders are asked."""
     mount, notes = _mount_of(question), known.notes
     has_moved = mount.first_address not in ("", mount.address)
@@ -97,6 +115,8 @@ def _take(
         folders = tuple(each for each in notes.receipts if each.is_folder) if notes else ()
         known = known._replace(notes=notes and notes._replace(receipts=folders))
         effort = Effort(is_afresh=effort.is_afresh)
+    if effort and mount.mode == "rw" and not _may_be_delegated(brand, mount):
+        effort = effort._replace(commits=True)
     return server.take_receipts(question, known, effort, _TIMEOUT)
 
 
@@ -113,6 +133,22 @@ def _with_companions(proven: Sequence[Question], mounts: Sequence[Mount]) -> Ite
         ):
             devices.add(mount.device)
             yield Question(mount.address, mount.port, "", mount.export, (mount.version,), mount)
+
+
+def _settle(
+    book: _Book, taken: dict[Question, Identity], writes: Writes, now: float, has_written: bool
+) -> None:
+    """Marks the times that the kernel has committed since an earlier look, and awaits the rest."""
+    if awaited := book.uncommitted:
+        if not writes.has_committed(awaited.writes) and now < awaited.seen + _WRITTEN_BACK:
+            return
+        for question, notes in taken.items():
+            taken[question] = notes._replace(receipts=settled(notes.receipts, awaited.times))
+    files = (each for notes in taken.values() for each in notes.receipts)
+    rest = {each.handle: each.changed for each in files if each.stable != each.changed}
+    book.uncommitted = (
+        _Uncommitted(rest, writes, now) if rest and (awaited or has_written) else None
+    )
 
 
 class Scribe:
@@ -186,6 +222,8 @@ class Scribe:
         )
 
     def _due_for(self, book: _Book) -> float:
+        if book.uncommitted:
+            return book.looked + _OFTEN
         if (changes := self._changes(book)) is None:
             quiet = min(book.looked - book.had_news, 4 * _SELDOM) if book.afresh_at else 0
             return min(book.afresh_at, book.looked + in_proportion(quiet, _OFTEN, _SELDOM))
@@ -193,7 +231,9 @@ class Scribe:
 
     def _errand(self, desk: _Desk, book: _Book, now: float) -> Optional[_Errand]:
         changes, glance = self._changes(book), Effort(is_afresh=now >= book.afresh_at)
-        errand = _Errand(book, book.questions, [glance], book.explained, changes or 0)
+        errand = _Errand(
+            book, book.questions, [glance], book.explained, changes or 0, changes != book.explained
+        )
         if now < self._due_for(book):
             is_lapsing = now >= desk.server.signs.renews_at
             return errand._replace(efforts=[None]) if is_lapsing else None
@@ -213,6 +253,10 @@ class Scribe:
                 outcomes.append(self._attend(server, errand, lambda q: kernel().get(_mount_of(q))))
             except SilentError:  # the prober will tell of that
                 break
+        delegated = [mount for mount in mounts if _may_be_delegated(self._brand, mount)]
+        writes = self._brand.writes(delegated) if delegated else {}
+        for errand, outcome in zip(errands, outcomes):
+            outcome.writes = writes.get(_mount_of(errand.questions[0]))
         self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
         return outcomes
 
@@ -257,6 +301,8 @@ class Scribe:
         book = errand.book
         if self._books.get(_mount_of(errand.questions[0]).device) is not book:
             return
+        if outcome.writes and outcome.notes and errand.efforts[0]:
+            _settle(book, outcome.notes, outcome.writes, began, errand.has_written)
         for question, notes in outcome.notes.items():
             self._identities.file(question, notes)
         if (glance := errand.efforts[0]) and book.questions is errand.questions:

@@ -17,7 +17,7 @@ def disk(guest):
 
 def write(guest, disk):
     disk.touch("file")
-    guest.run(1)
+    guest.run(1.5)
 
 
 def state(guest):
@@ -45,6 +45,15 @@ def test_an_older_copy_is_fenced_off_and_the_real_server_is_followed(
     guest.servers[address] = {"/data": disk}
     guest.run()
     assert (state(guest), guest.fenced) == (("mounted", address), set())
+
+
+def test_a_power_cut_that_takes_only_uncommitted_writes_is_followed(guest, disk):
+    guest.unstable = 5000
+    write(guest, disk)
+    disk.cut_power()
+    guest.servers, guest.names["data"] = {B: {"/data": disk}}, B
+    guest.run()
+    assert state(guest) == ("mounted", B)
 
 
 def test_a_boot_waits_for_consent_to_an_older_copy(guest, disk):

@@ -22,6 +22,7 @@ from guestinit.model import (
     Mount,
     MountTable,
     Wanted,
+    Writes,
 )
 from guestinit.nfs.dialect import Dialect, GoneError
 from guestinit.nfs.rpc import SilentError
@@ -57,7 +58,7 @@ class World:
         self.boot = 1
         self.servers = {}  # address: {export: Disk}
         self.clients = {}  # the server that gave each of our probes' client ids
-        self.is_owed_a_change = False
+        self.is_owed_a_change, self.unstable = False, 0
         self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
         self.stand_bys = {}  # a second address in DNS
         self.sources_fail = False
@@ -99,6 +100,7 @@ class World:
 
 class Kernel(Brand):
     name, versions, address_backend = "kvm", (4,), "none"
+    takes_delegations = True
 
     def __init__(self, config, world, moves_live):
         super().__init__(config)
@@ -159,6 +161,9 @@ class Kernel(Brand):
         """Every change to a disk counts as the guest's own."""
         disk = next((m.disk for m in self.world.mounts if m.device == mount.device), None)
         return sum(file.changed for file in disk.files.values()) if disk else 0
+
+    def writes(self, mounts):
+        return dict.fromkeys(mounts, Writes(unstable=self.world.unstable))
 
     def has_unanswered_change(self, mounts):
         return self.world.is_owed_a_change

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.model import ClientId, Instance
+from guestinit.model import ClientId, Instance, Writes
 from guestinit.nfs import receipts
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
@@ -163,3 +163,35 @@ def test_every_earlier_state_is_behind_and_the_latest_never_is(steps):
     disk.cut_power()
     assert verdict(disk, notes) == "same"
     assert not any(judge(copy, PATH, None, notes).verdict.is_acceptable for copy in earlier)
+
+
+@pytest.mark.parametrize(
+    ("earlier", "later", "expected"),
+    [
+        ("91c2386b d0369c6a", "91c2386b d9369c6a", True),
+        ("91c2386b d0369c6a", "92c2386b d9369c6a", False),  # restarted
+        ("91c2386b d0369c6a", "91c2386b c0369c6a", False),  # rolled back with its memory
+        ("91c2386b d0369c6a", "91c2386b 41e07713", False),  # a twin that started with it
+        ("6b38c291 00000001", "6b38c291 00000101", False),  # Ganesha counts from one
+    ],
+)
+def test_after_a_lease_linuxs_server_is_known_by_how_it_numbers_clients(
+    ours, earlier, later, expected
+):
+    lapsed, new = (ClientId(0, b"", bytes.fromhex(n), b"", float("-inf")) for n in (earlier, later))
+    ours.register = lambda: new
+    assert is_running(ours, noted(ours)._replace(instance=Instance(lapsed))) is expected
+
+
+@pytest.mark.parametrize(
+    ("later", "expected"),
+    [
+        (Writes(10, 640, unstable=0), True),
+        (Writes(60, 640.2, unstable=1), True),  # small records, each synced
+        (Writes(60, 3840, unstable=3300), False),  # a stream that has not been committed
+        (Writes(60, 3840, unstable=900), True),
+        (Writes(10, 640, unstable=64), False),
+    ],
+)
+def test_when_the_kernel_has_committed_what_it_had_written(later, expected):
+    assert later.has_committed(Writes(10, 640, unstable=64)) is expected
