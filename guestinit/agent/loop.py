@@ -315,7 +315,13 @@ class Agent:
                 self.fencer.reconnect(mount)
 
     def _candidates(self, volumes: Iterable[Volume]) -> dict[str, Candidates]:
-        return {v.name: self.identities.freshen(v, self.sources.candidates(v)) for v in volumes}
+        doubted = self.prober.doubted
+        in_outage = {d.name for d in self.plan.decisions if d.mount and d.mount.address in doubted}
+        in_outage.update(self.outages.trouble)
+        return {
+            v.name: self.identities.freshen(v, self.sources.candidates(v, v.name in in_outage))
+            for v in volumes
+        }
 
     def _keep_house(self) -> None:
         self.journal.follow(self.decisions(), self.fencer.closed)

@@ -222,7 +222,7 @@ class Sources:
     def wanted(self):
         return self._wanted
 
-    def candidates(self, volume):
+    def candidates(self, volume, in_outage=False):
         if volume.origin == PIN:
             return Candidates((Candidate(volume.host, PIN),))
         address = self._names[volume.host if volume.is_followed else volume.name]
