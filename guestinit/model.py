@@ -275,6 +275,11 @@ class Receipt(NamedTuple):
     rights: tuple[int, ...]  # what ACCESS gives to root and to its owner, if they were asked
     changed: int  # its ctime, in nanoseconds
     stable: int  # the ctime that the server has promised to keep, or 0
+    latest: int = 0  # the highest that it has had, which is another if the clock was set back
+
+    def is_undone_by(self, changed: int) -> bool:
+        """Whether a ctime is from before the one that the server promised to keep."""
+        return changed < self.stable or (self.changed + self.latest) // 2 < changed <= self.latest
 
 
 class Writes(NamedTuple):

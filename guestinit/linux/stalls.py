@@ -18,7 +18,7 @@ _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
-_QUIET_AFTER, _IDLE_AFTER, _ASLEEP_AFTER = 4, 20, 40
+_QUIET_AFTER, _IDLE_AFTER = 4, 20
 
 Counters = dict[bytes, list[tuple[int, int]]]
 
@@ -91,10 +91,8 @@ class Stalls:
 
     def interval(self) -> float:
         """Seconds until the next look. Waking up is most of what an idle daemon costs."""
-        if self._quiet_looks > _ASLEEP_AFTER:
-            return 2
-        if self._quiet_looks > _IDLE_AFTER:
-            return 1
+        if self._quiet_looks > _IDLE_AFTER:  # no slower, since a change has no receipt until a look
+            return 0.5
         return min([0.25, *(wait.left for wait in self._waits.values() if wait.left > 0)])
 
     def look(self) -> set[str]:

@@ -150,19 +150,22 @@ def _lag(export: Export, kernel: Optional[Identity], notes: Optional[Identity]) 
     found = export.present({each.handle: each.owner for each in receipts})
     # The kernel sees a clock go back before we do. On version 4 a delegation keeps it from seeing.
     seen = {w.fileid: w.changed for w in kernel.witnesses} if kernel and kernel.version == 3 else {}
-    times = [
-        (min(each.stable, seen.get(each.fileid, each.stable)), found[each.handle].changed)
+    pairs = [
+        (each._replace(stable=min(each.stable, seen.get(each.fileid, each.stable))), there.changed)
         for each in receipts
-        if each.handle in found and found[each.handle].fileid == each.fileid
+        if (there := found.get(each.handle)) and there.fileid == each.fileid
     ]
+    times = [(each.stable, there) for each, there in pairs]
+    is_behind = any(each.is_undone_by(there) for each, there in pairs)
     if kernel and kernel.changed and (kernel.root or export.path):
         times.append((kernel.changed, export.top().changed))
-    if all(told <= there for told, there in times):
+        is_behind |= export.top().changed < kernel.changed
+    if not is_behind:
         return ""
-    told, there = map(max, zip(*times))
-    if there >= told:
+    told, shown = map(max, zip(*times))
+    if shown >= told:
         return "it lacks a change that this guest was told is stable, and has others of its own"
-    return f"its last change is {span((told - there) / 1e9)} older than the volume's"
+    return f"its last change is {span((told - shown) / 1e9)} older than the volume's"
 
 
 def _as_witnesses(receipts: Sequence[Receipt]) -> Iterator[Witness]:

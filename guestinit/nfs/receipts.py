@@ -123,7 +123,8 @@ def _search(export: Export, known: Sequence[Receipt], most_pages: int) -> Leads:
             if listing.more:  # a large folder must not use up the search
                 heapq.heappush(waiting, (max(pages, 0) + 1, rank, folder, listing.more))
             for name, entry in listing.entries.items():
-                found[path := os.path.join(folder, os.fsdecode(name))] = entry.changed
+                path = os.path.join(folder, os.fsdecode(name))
+                found[path] = entry.changed
                 if entry.kind == FOLDER and path not in queued:
                     heapq.heappush(waiting, (0, -entry.changed, path, FIRST_PAGE))
                     queued.add(path)
@@ -177,16 +178,14 @@ def _receipt(
     export: Export, path: str, handle: bytes, shown: Attributes, others: Sequence[Receipt]
 ) -> Receipt:
     is_folder = shown.kind == FOLDER
+    earlier = next((each for each in others if each.handle == handle), None)
     # A folder's change is stable once it has been answered.
-    earlier = next((each.stable for each in others if each.handle == handle), 0)
-    stable = shown.changed if is_folder else min(earlier, shown.changed)
+    stable = shown.changed if is_folder else min(earlier.stable if earlier else 0, shown.changed)
+    times = shown.changed, stable, max(earlier.latest if earlier else 0, shown.changed)
     alike = (each for each in others if (each.terms, each.is_folder) == (shown.terms, is_folder))
-    owner, rights = next(((e.owner, e.rights) for e in alike if e.rights), None) or _rights(
-        export, handle
-    )
-    return Receipt(
-        path, handle, shown.fileid, is_folder, owner, shown.terms, rights, shown.changed, stable
-    )
+    sample = next(((each.owner, each.rights) for each in alike if each.rights), None)
+    owner, rights = sample or _rights(export, handle)
+    return Receipt(path, handle, shown.fileid, is_folder, owner, shown.terms, rights, *times)
 
 
 def _rights(export: Export, handle: bytes) -> tuple[User, tuple[int, ...]]:

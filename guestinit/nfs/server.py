@@ -120,7 +120,10 @@ class Server:
         with self._speaking(mount.version, timeout) as dialect:
             is_trusted = self._trusted_from.get(question, math.inf) <= time.monotonic()
             if not is_trusted or (effort and effort.is_afresh):
-                notes = _amended(notes, self._watch(dialect, question, known))
+                # The kernel's evidence has just been weighed for the probe, and is slow to gather.
+                is_first = notes and question not in self._trusted_from
+                proof = Knowledge(notes) if is_first else known
+                notes = _amended(notes, self._watch(dialect, question, proof))
             if notes is None:
                 return None
             files, verifier = notes.receipts, notes.instance.verifier

@@ -37,7 +37,7 @@ def forbidden(guest):
 
 
 def locked(guest):
-    guest.servers[B] = guest.servers[A]
+    guest.servers[B] = dict(guest.servers[A])  # another node, which would not know the lock
     guest.locked[guest.mounts[0].device] = "a lock is held by app (7)"
     guest.agent.look_again()
     guest.run(0)

@@ -80,9 +80,9 @@ def test_a_wait_is_reported_three_times_and_then_left_until_a_new_call(look, wat
     backlog = [(10, 5), (20, 15)]  # all begun at once, and sent one after another
     assert [look(*pair, begun=99) for pair in backlog] == [False, False]
     assert [number for number in range(1, 40) if look(25, 15, begun=99)] == [1, 4, 12]
-    assert (look(26, 15, begun=99), watcher.interval()) == (False, 1)
+    assert (look(26, 15, begun=99), watcher.interval()) == (False, 0.5)
     assert not any(look(26, 15, begun=99) for _ in range(20))
-    assert watcher.interval() == 2
+    assert watcher.interval() == 0.5
     assert (look(26, 15, begun=100), watcher.interval()) == (True, 0.25)
 
 

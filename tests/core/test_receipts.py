@@ -93,13 +93,15 @@ def test_another_client_may_truncate_replace_or_remove_our_file(ours, change):
 
 def test_a_clock_that_was_set_back_is_followed_and_copies_are_still_told(ours):
     ours.files["old"].changed = ours.files["a/b/file"].changed = 10**12
-    notes = noted(ours)
+    notes, before_the_step = noted(ours), ours.snapshot()
     ours.touch("a/b/file")
     assert verdict(ours, notes, is_same_server=True) == "same"
     notes, before = noted(ours, notes), ours.snapshot()
     ours.touch("a/b/file")
     notes = noted(ours, notes)
-    assert (verdict(ours, notes), verdict(before, notes)) == ("same", "behind")
+    ours.touch("a/b/file")
+    found = [verdict(disk, notes) for disk in (ours, before, before_the_step)]
+    assert found == ["same", "behind", "behind"]
 
 
 def test_a_server_that_is_stopping_does_not_wipe_the_receipts(ours):

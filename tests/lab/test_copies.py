@@ -272,6 +272,7 @@ def test_a_twin_from_one_image(lab, where):
     twins = copies.watch(copies.each(make_twin, copies.servers()))
     copies.start(writers=False)
     copies.in_each_mount("echo ours >ours")
+    time.sleep(2)  # as for the youngest snapshot
 
     copies.leave()
     copies.assert_refused(twins, where, as_older=False)
