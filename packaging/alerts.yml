@@ -29,6 +29,14 @@ groups:
           summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} is not at {{ $labels.address }}"
           description: "Keep the old address. guestinit status gives the reason and next step."
 
+      - alert: GuestinitLocksLost
+        expr: guestinit_volume_lost_locks == 1
+        labels:
+          severity: critical
+        annotations:
+          summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} has lost locks"
+          description: "Another client can take them. guestinit status names the holder to restart."
+
       - alert: GuestinitLocksStranded
         expr: guestinit_volume_stranded_locks == 1
         for: 5m

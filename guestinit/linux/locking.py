@@ -1,11 +1,10 @@
-"""Takes version 3 locks through a move. docs/locks.md gives the reasons.
+"""Takes locks through a move. docs/locks.md gives the reasons.
 
-A server files a lock under both addresses of the connection that asked for it. Once either has
-changed the lock is stranded: its holder can neither change nor release it. The server frees it
-only on hearing that the guest has restarted, and then frees all the guest's locks.
+A version 3 server files a lock under both addresses of the connection that asked for it. Once
+either has changed the lock is stranded: its holder can neither change nor release it. The server
+frees it only on hearing that the guest has restarted, and then frees all from that address.
 """
 
-import math
 import threading
 import time
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
@@ -15,19 +14,20 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guestinit.errors import GuestinitError, LockedError
-from guestinit.linux import evidence, hold, holders, nfsfs
-from guestinit.linux.nfsfs import Lock
-from guestinit.model import Identity, Mount, MountTable, Move, listed
-from guestinit.nfs import locks
+from guestinit.linux import evidence, hold, sockets
+from guestinit.linux.locktable import Lock, LockTable
+from guestinit.linux.lostlocks import LostLocks
+from guestinit.model import Identity, Mount, MountTable, Move
+from guestinit.nfs import locks, translation
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.locks import Service
 from guestinit.nfs.rpc import Connection, RefusedError, SilentError
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime import child, routes
-from guestinit.runtime.store import Store, read_text
+from guestinit.runtime.store import Store
 
 _FILE = "locks.json"
-_SETTLE, _TIMEOUT, _RECENT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 3, 6, 30  # seconds
+_SETTLE, _TIMEOUT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 6, 30  # seconds
 _LONGEST_GRACE = 100
 
 _Evidence = Callable[[Sequence[Mount]], Mapping[Mount, Identity]]
@@ -50,26 +50,21 @@ class Locking:
         self._store = store
         self._filed, self._fresh, self._verifiers = store.read(_FILE, _Stored) or _Stored({}, {})
         self._noting, self._clearing = threading.RLock(), threading.Lock()
-        self._seen: tuple[float, set[Lock]] = -math.inf, set()
-
-    def held(self, mounts: Iterable[Mount]) -> set[Lock]:
-        devices = {mount.device for mount in mounts}
-        found = nfsfs.parse_locks(read_text(self._root / "proc/locks") if devices else "")
-        return {lock for lock in found if lock.device in devices}
-
-    def lasting(self, mounts: Sequence[Mount]) -> dict[str, str]:
-        """A program whose locks come and go may be caught between two, so it is left out."""
-        (then, before), now = self._seen, self.held(_locking(mounts))
-        self._seen = time.monotonic(), now
-        lasting = now & before if time.monotonic() < then + _RECENT else now
-        return {
-            device: self._whose([lock for lock in lasting if lock.device == device])
-            for device in {lock.device for lock in lasting}
-        }
+        self._table = LockTable(root / "proc")
+        self._lost = LostLocks(root, store, self._table)
+        self.held = self._table.held
 
     def describe(self, table: MountTable) -> MountTable:
         """Adds what is known of its mounts' locks."""
-        return table._replace(stranded=self.stranded(table.nfs), locked=self.lasting(table.nfs))
+        lasting = self._table.look(table.nfs)
+        devices = {lock.device for lock in lasting}
+        locked = {
+            m.device: self._whose([lock for lock in lasting if lock.device == m.device], m.version)
+            for m in table.nfs
+            if m.device in devices
+        }
+        table = self._lost.describe(table, lasting)
+        return table._replace(stranded=self.stranded(table.nfs), locked=locked)
 
     def stranded(self, mounts: Sequence[Mount]) -> frozenset[str]:
         """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
@@ -103,23 +98,40 @@ class Locking:
             self._freshen(move.address)
             self._note(mount, {*self._filed_under(mount), _ends(mount.address)}, save=False)
         self.save()
+        self._require_none(self.held(_changing_server(moves)), 4)
+        self._lost.expect(m for move in moves if not move.is_same_server for m in move.mounts)
         with ExitStack() as stack:
+            is_cleared = False
             if planned:
                 try:
-                    stack.enter_context(self._cleared(planned, mounts))
+                    is_cleared = not any(map(translation.doubt, _by_address(planned).values()))
+                    stack.enter_context(self._unlocked(planned, mounts, is_cleared))
                 except LockedError:
                     raise
                 except GuestinitError:  # with no way to hold calls, a look will have to do
                     self._require_none(self.held(planned))
+                    is_cleared = False
             yield
             for mount, move in users:
                 if move.planned and not self.held([mount]):
-                    self._note(mount, {_ends(move.address)})
+                    left = self._filed_under(mount) - {_ends(mount.address)}
+                    self._note(mount, {_ends(move.address), *(() if is_cleared else left)})
+
+    def require_free(self, moves: Sequence[Move], is_held: bool) -> None:
+        """The last look before the switch, for version 4 locks that another server would lack."""
+        if mounts := _changing_server(moves):
+            time.sleep(_SETTLE)  # the kernel shows a lock only after its taker has woken
+            self._require_none(self.held(mounts), 4)
+            calls = {} if is_held else self._lost.calls()
+            if any(calls[m.mountpoint].locks for m in mounts if m.mountpoint in calls):
+                raise LockedError("locks have been used, and nftables cannot hold back new ones")
 
     def free(self, mount: Mount, mounts: Sequence[Mount]) -> None:
         lost = {ends for ends in self._filed_under(mount) if _is_lost(ends)}
         if lost != self._filed_under(mount) - {_ends(mount.address)}:
-            with self._cleared([mount], mounts):
+            if doubt := translation.doubt(mount):
+                raise GuestinitError(f"{doubt}, so other guests' locks might be freed too")
+            with self._unlocked([mount], mounts, clear=True):
                 self._note(mount, {*lost, _ends(mount.address)})
         for ends in lost:  # another guest may have that address now, and locks of its own
             raise GuestinitError(f"they were taken from {ends.guest}, which this guest has lost")
@@ -127,10 +139,14 @@ class Locking:
     def reclaim(self, mount: Mount, root: bytes, known: _Evidence) -> bool:
         """A server that has restarted tells our statd, which knows only its first address and
         ignores the news. True if it is in its grace period, and the kernel has been told."""
-        if not self.held(_locking([mount])):
+        change = self._lost.reconnected(mount)
+        if not (root and self.held(_locking([mount]))):
             return False
         if not locks.is_in_grace(locks.lock_manager(mount.address), root):
+            if self._lost.test(mount, change, has_moved=len(self._filed_under(mount)) > 1):
+                self._note(mount, {_ends(mount.address)})  # what it does not have is not stranded
             return False
+        self._lost.reclaiming(mount)
         # A second move may fall in the same grace period, and strand what was just reclaimed.
         self._freshen(mount.address)
         filed = {ends for ends in self._filed_under(mount) if ends.server in self._fresh}
@@ -150,9 +166,12 @@ class Locking:
             self._store.write(_FILE, _Stored(self._filed, self._fresh, self._verifiers))
 
     @contextmanager
-    def _cleared(self, chosen: Sequence[Mount], mounts: Sequence[Mount]) -> Iterator[None]:
-        """Yields once their servers have no lock of ours, and lets none be taken until it ends."""
-        servers = {mount.address: mount for mount in chosen}
+    def _unlocked(
+        self, chosen: Sequence[Mount], mounts: Sequence[Mount], clear: bool
+    ) -> Iterator[None]:
+        """Yields once their servers have no lock of ours, and lets none be taken until it ends.
+        Unless they may be told to `clear` all from our address, no call may be under way either."""
+        servers = _by_address(chosen)
         mounts = [*chosen, *_locking(mounts)]
         services = {at: (locks.lock_manager(at), locks.statd(at)) for at in servers}
         # A server may have several addresses, and would free the locks taken at any of them.
@@ -181,7 +200,11 @@ class Locking:
             settle()
             self._require_none(self.held(near))
             for mount in servers.values():
-                self._announce_our_restart(mount, services[mount.address][1])
+                manager, statd = services[mount.address]
+                if clear:
+                    self._announce_our_restart(mount, statd)
+                elif _is_calling(manager):
+                    raise LockedError("a version 3 lock is being asked for or released")
             settle()
             yield
 
@@ -219,14 +242,12 @@ class Locking:
             time.sleep(_LAPSES_AFTER / 2)  # it may yet act on it
             raise
 
-    def _require_none(self, held: Collection[Lock]) -> None:
+    def _require_none(self, held: Collection[Lock], version: int = 3) -> None:
         if held:
-            raise LockedError(self._whose(held))
+            raise LockedError(self._whose(held, version))
 
-    def _whose(self, held: Collection[Lock]) -> str:
-        pids = sorted({lock.pid for lock in held if lock.pid > 0})
-        names = listed([str(holders.holder(self._root / f"proc/{pid}")) for pid in pids])
-        return f"a version 3 lock is held{names and ' by '}{names}"
+    def _whose(self, held: Collection[Lock], version: int = 3) -> str:
+        return f"a version {version} lock is held by {self._table.whose(held)}"
 
     def _have_locked(self, mounts: Sequence[Mount]) -> set[str]:
         """Their first addresses."""
@@ -260,6 +281,21 @@ def _is_lost(ends: _Ends) -> bool:
 
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:
     return [mount for mount in mounts if mount.version == 3 and not mount.local_locks]
+
+
+def _by_address(mounts: Iterable[Mount]) -> dict[str, Mount]:
+    return {mount.address: mount for mount in sorted(mounts, key=lambda m: bool(m.export))}
+
+
+def _changing_server(moves: Iterable[Move]) -> list[Mount]:
+    """The version 4 mounts that are planned to go where their locks are not known."""
+    leaving = (move for move in moves if move.planned and not move.is_same_server)
+    return [mount for move in leaving for mount in move.mounts if mount.version == 4]
+
+
+def _is_calling(manager: Service) -> bool:
+    """Under a hold, a call waits in its socket."""
+    return any(sockets.awaiting_acknowledgement(routes.family(manager.address), manager.port))
 
 
 def _write_verifier(mount: Mount, known: _Evidence) -> bytes:

@@ -79,6 +79,7 @@ class Mover:
         ):
             for last_look in filter(None, (move.last_look for move in moves)):
                 last_look()
+            self.locking.require_free(moves, is_held)
             if repointed:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
             if redirected:

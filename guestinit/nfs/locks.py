@@ -1,11 +1,13 @@
 """Calls to the services behind version 3 locks: the lock manager, and statd."""
 
+import os
 import random
 from contextlib import closing
+from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from guestinit.model import PORTMAPPER_PORT
+from guestinit.model import PORTMAPPER_PORT, ROOT_USER, User
 from guestinit.nfs.dialect import NULL
 from guestinit.nfs.rpc import Connection, UnavailableError
 from guestinit.nfs.v3 import LOCK_MANAGER, find_port
@@ -14,9 +16,15 @@ from guestinit.runtime.store import read_text
 
 _STATD = 100024
 _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
-_CANCEL, _NOTIFY = 3, 6
-_GRACE_PERIOD = 4
+_TEST, _CANCEL, _NOTIFY = 1, 3, 6
+_GRANTED, _DENIED, _GRACE_PERIOD = 0, 1, 4
 _TIMEOUT = 2
+
+
+class Holder(Enum):
+    NOBODY = auto()
+    UNNAMED = auto()  # a rival, or anybody at all on Linux's server, which names no holder
+    US = auto()  # or there is no telling
 
 
 class Service(NamedTuple):
@@ -25,9 +33,9 @@ class Service(NamedTuple):
     program: int
     version: int
 
-    def call(self, procedure: int = NULL, arguments: bytes = b"") -> Reader:
+    def call(self, procedure: int = NULL, arguments: bytes = b"", user: User = ROOT_USER) -> Reader:
         with closing(Connection(self.address, self.port, _TIMEOUT)) as connection:
-            return connection.call(self.program, self.version, procedure, arguments)
+            return connection.call(self.program, self.version, procedure, arguments, user)
 
 
 def lock_manager(address: str) -> Service:
@@ -43,10 +51,20 @@ def is_in_grace(manager: Service, root: bytes) -> bool:
 
     Ganesha looks at the handle first, so it must be a real one.
     """
-    lock = opaque(b"guestinit") + opaque(root) + opaque(b"guestinit") + u32(0) + u64(0) * 2
-    reply = manager.call(_CANCEL, opaque(b"ask") + u32(0, 0) + lock)
+    reply = manager.call(_CANCEL, opaque(b"ask") + u32(0, 0) + _lock(root, 0))
     reply.opaque()
     return reply.u32() == _GRACE_PERIOD
+
+
+def test(manager: Service, file: bytes, user: User, byte: int) -> Holder:
+    """Who has a lock on that byte."""
+    reply = manager.call(_TEST, opaque(b"ask") + u32(1) + _lock(file, byte), user)
+    reply.opaque()
+    if (status := reply.u32()) != _DENIED:
+        return Holder.NOBODY if status == _GRANTED else Holder.US
+    reply.take(8)  # whether it is exclusive, and the holder's number
+    is_ours = reply.opaque().endswith(b"@" + os.fsencode(os.uname().nodename))
+    return Holder.US if is_ours else Holder.UNNAMED
 
 
 def announce_restart(monitor: Service, host: str) -> None:
@@ -67,6 +85,12 @@ def monitored(system: Path) -> dict[str, str]:
 def reclaim(system: Path, address: str) -> None:
     """Has the kernel ask again for its locks on the server that it believes to be there."""
     announce_restart(statd("127.0.0.1"), monitored(system).get(address, address))
+
+
+def _lock(file: bytes, byte: int) -> bytes:
+    """For an owner whose number the kernel, which counts from 0, has not given out."""
+    owner = opaque(b"guestinit") + u32(0x7FFFFFFF)
+    return opaque(b"guestinit") + opaque(file) + owner + u64(byte) + u64(1)
 
 
 def _find(name: str, address: str, program: int, version: int) -> Service:

@@ -1,8 +1,9 @@
-"""Version 3 locks: a planned move waits for them, and stranded ones are freed after the rest."""
+"""Locks: a planned move waits for those that it would harm, and stranded ones are freed."""
 
+from collections.abc import Iterable
 from typing import Optional
 
-from guestinit.model import Mount, Verdict
+from guestinit.model import Mount, MountTable, Verdict
 from guestinit.plan.data import Action, Decision
 from guestinit.plan.facts import Facts
 
@@ -11,22 +12,34 @@ _STRANDED = "its move may have stranded version 3 locks on the server"
 
 def mind_locks(facts: Facts, decision: Decision, mount: Mount) -> Decision:
     table, action = facts.observed.table, decision.action
-    if not (table.stranded or table.locked):
+    if not (table.stranded or table.locked or table.lost_locks):
         return decision
-    members = facts.groups[mount.group].values()
+    members = [*facts.groups[mount.group].values()]
     # Mounts that are not ours were taken along, and have nobody else to look after them.
     ours = (mount, *(member for member in members if not facts.volume_of(member)))
     stranded = next((each for each in ours if each.device in table.stranded), None)
-    decision = decision._replace(stranded=bool(stranded))
+    lost = dict.fromkeys(filter(None, (table.lost_locks.get(each.device) for each in ours)))
+    decision = decision._replace(
+        stranded=bool(stranded),
+        lost_locks="; ".join(lost) or None,
+        awaits_locks=bool(lost) or any(each.device in table.recovering for each in ours),
+    )
     here = facts.ask_about_mount(mount, mount.address)
     is_well = decision.state == "mounted" and here and here.verdict is Verdict.SAME
     if stranded and is_well and mount.mountpoint not in facts.observed.in_upkeep:
         action = Action("unlock", mount.address, _STRANDED, (stranded,))
         decision = decision._replace(reason=_STRANDED, action=action)
+        members = [member for member in members if member.version == stranded.version]
     elif not (action and action.planned):
         return decision
-    held: Optional[str] = next(filter(None, (table.locked.get(m.device) for m in members)), None)
+    held = in_the_way(table, members, action.is_same_server)
     return waiting(decision, action, held)._replace(action=None) if held else decision
+
+
+def in_the_way(table: MountTable, mounts: Iterable[Mount], is_same_server: bool) -> Optional[str]:
+    """Who holds a lock that a move would harm. Version 4 keeps them on the same running server."""
+    harmed = (mount for mount in mounts if mount.version == 3 or not is_same_server)
+    return next(filter(None, (table.locked.get(mount.device) for mount in harmed)), None)
 
 
 def waiting(decision: Decision, action: Action, held: str) -> Decision:
@@ -34,6 +47,8 @@ def waiting(decision: Decision, action: Action, held: str) -> Decision:
     if action.kind == "unlock":
         step = "let the holder release its locks, or restart it; guestinit then frees them"
         return decision._replace(reason=f"{_STRANDED}, and {held}", next=step)
-    reason = f"the move to {action.address} waits, since it would strand a lock: {held}"
+    is_version_3 = action.is_same_server or all(mount.version == 3 for mount in action.mounts)
+    harm = "strand" if is_version_3 else "lose"
+    reason = f"the move to {action.address} waits, since it would {harm} a lock: {held}"
     step = "keep the old address; the move is made once the holder releases its locks for a moment"
     return decision._replace(state="blocked", reason=reason, next=step)

@@ -23,6 +23,7 @@ if TYPE_CHECKING:  # to read a status, none of them need be loaded
 
 FORMAT = 1
 OVERDUE_AFTER = 30  # seconds, after which a move that is not made needs attention
+_RESTART_THE_HOLDER = "restart the holder, and check the file: another client may have written it"
 Row = Mapping[str, Optional[str]]
 
 
@@ -49,6 +50,7 @@ class VolumeStatus(_FirstVolumeStatus, total=False):
     """With the fields that an earlier release's status file lacks."""
 
     stranded_locks: bool
+    lost_locks: Optional[str]
     pending: Optional[PendingStatus]
     overdue: bool
     relayed_from: Optional[str]
@@ -143,18 +145,20 @@ def volume_status(
         why = decision.reason or decision.state
         why = f"it is paused; {why}" if decision.state == "paused" else why
         pending = PendingStatus(address=decision.pending.address, since=pending_since, reason=why)
+    step = decision.next or (_RESTART_THE_HOLDER if decision.lost_locks else None)
     return VolumeStatus(
         name=decision.name,
         mountpoint=decision.mountpoint or None,
         state=decision.state,
         address=mount.address if mount else None,
         origin=decision.origin,
-        reason=decision.reason,
-        next=decision.next,
+        reason=reason(decision),
+        next=step,
         ready=decision.has_its_export and not decision.trouble and decision.state != "moving",
         moves=moves,
         stall_seconds=round(stall_seconds, 2),
         stranded_locks=decision.stranded,
+        lost_locks=decision.lost_locks,
         pending=pending,
         overdue=is_overdue,
         relayed_from=mount.first_address if mount and mount.is_relayed else None,
@@ -163,12 +167,18 @@ def volume_status(
     )
 
 
+def reason(decision: "Decision") -> Optional[str]:
+    return "; ".join(filter(None, [decision.lost_locks, decision.reason])) or None
+
+
 def is_settled(decision: "Decision") -> bool:
-    return decision.state == "mounted" and not (decision.pending or decision.stranded)
+    is_owed = decision.pending or decision.stranded or decision.lost_locks
+    return decision.state == "mounted" and not is_owed
 
 
 def needs_attention(volume: VolumeStatus) -> bool:
-    return volume["state"] != "mounted" or any(map(volume.get, ("stranded_locks", "overdue")))
+    troubles = ("stranded_locks", "lost_locks", "overdue")
+    return volume["state"] != "mounted" or any(map(volume.get, troubles))
 
 
 def problems(
@@ -248,7 +258,7 @@ def plan(
         "actions": [*actions, *addresses.actions],
         "problems": found,
         "held": [
-            {"volume": decision.name, "state": decision.state, "reason": decision.reason}
+            {"volume": decision.name, "state": decision.state, "reason": reason(decision)}
             for decision in decisions
             if not decision.action and not is_settled(decision) and decision.state != "invalid"
         ],

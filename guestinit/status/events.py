@@ -28,7 +28,7 @@ _POLL = 0.5
 _FOLDED_AFTER = 3  # like events, with no long gap between them
 _FOLDED_FOR, _FORGOTTEN_AFTER = 300, 900  # seconds
 # The daemon logs these for as long as they last, with their next steps.
-_LOGGED_AS_WARNINGS = ("unreachable", "refused", "blocked", "stale", "stranded")
+_LOGGED_AS_WARNINGS = ("unreachable", "refused", "blocked", "stale", "stranded", "lost")
 
 Event = dict[str, Any]
 _Key = tuple[str, str, str]

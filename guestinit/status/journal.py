@@ -39,7 +39,7 @@ class Journal:
         for decision in decisions:
             self._follow_announcement(decision, before.get(decision.name))
             for kind, address, why in self._conditions(decision, fenced):
-                self._told.add(key := (decision.name, kind, address))
+                self._told.add(key := (decision.name, kind, why if kind == "lost" else address))
                 if key not in told:
                     self._events.add(kind, decision.name, why, address=address or None)
             # While it is being asked again, or acted on, nothing new is known.
@@ -101,6 +101,8 @@ class Journal:
             yield "fenced", here, f"the kernel is kept from {here} until it is proven again"
         if decision.stranded and decision.next:
             yield "stranded", here, why
+        if decision.lost_locks:
+            yield "lost", here, decision.lost_locks
         if decision.pending and self._is_overdue(decision):
             address = decision.pending.address
             yield "overdue", address, f"it is not at {address} after {OVERDUE_AFTER} s: {why}"

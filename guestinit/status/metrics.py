@@ -49,6 +49,9 @@ def render(report: Status) -> str:
         ("volume_stranded_locks", "1 if a move may have stranded version 3 locks."): _each(
             "volume", volumes, "stranded_locks"
         ),
+        ("volume_lost_locks", "1 while a program holds a lock that its server has lost."): [
+            ({"volume": name}, bool(volume.get("lost_locks"))) for name, volume in volumes.items()
+        ],
         ("volume_relayed", "1 while a zone reaches the volume through its relay."): [
             ({"volume": name}, bool(volume.get("relayed_from"))) for name, volume in volumes.items()
         ],

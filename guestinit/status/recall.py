@@ -47,4 +47,5 @@ def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry
     is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
+    is_lasting &= earlier.get("lost_locks") == decision.lost_locks
     return earlier if is_lasting and earlier["address"] == entry["address"] else entry

@@ -187,7 +187,9 @@ def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, 
         assert volume.writer.longest_gap() > 75
     # The kernel fails the writer rather than let it write without its lock.
     assert "Input/output error" in lab.wait_until(rivalled.writer.errors)[0]
-    assert "locks may be lost, if the outage outlasted" in lab.daemon.log()
+    lost = lab.wait_until(lambda: scenario.status(rivalled)["lost_locks"])
+    assert f"({rivalled.writer.pid})" in lost and "ran out" in lost
+    assert not any(scenario.status(volume)["lost_locks"] for volume in volumes)
     scenario.verify(*volumes)
 
 
