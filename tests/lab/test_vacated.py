@@ -20,7 +20,7 @@ def mount_and_write(source, version, path="/mnt/new", by_call=False):
     if by_call:
         address, _, export = source.rpartition(":")
         source, options = f"-i :{export}", f"addr={address},vers={version},nolock"
-    mount = f"mount --mkdir -t nfs -o {options} {source} {path}"
+    mount = f"mount -t nfs -o {options},X-mount.mkdir {source} {path}"
     return f"{mount} && echo hi >{path}/new && umount -i {path}"
 
 
@@ -167,7 +167,7 @@ def test_what_does_not_mean_another_server_goes_on_working(lab):
             assert "new" in export.listdir()
         lab.run(f"""
             echo sub >/mnt/{version}/nested/sub
-            mount --mkdir --bind /mnt/{version} /srv/view; echo bound >/srv/view/bound
+            mkdir -p /srv/view; mount --bind /mnt/{version} /srv/view; echo bound >/srv/view/bound
             unshare --mount sh -c 'echo copied >/mnt/{version}/copied'
             umount -i /srv/view
             mount -i -o remount,addr={vacated[version]} /mnt/{version}
