@@ -2,6 +2,7 @@
 
 import copy
 import threading
+import time
 from contextlib import closing
 
 import pytest
@@ -12,6 +13,7 @@ from guestinit.nfs.dialect import NotReadyError
 from guestinit.nfs.export import Export
 from guestinit.nfs.handles import has_random_id
 from guestinit.nfs.proof import judge
+from guestinit.nfs.receipts import Effort
 from guestinit.nfs.rpc import Connection
 from guestinit.nfs.server import Server
 from guestinit.nfs.v3 import Version3
@@ -266,3 +268,14 @@ def test_a_silent_server_holds_up_no_other_proof():
         assert submit(Export(well, PATH).top).result(60).fileid
     finally:
         released.set()
+
+
+def test_sdc_nfs_gives_receipts_though_it_lists_no_attributes(triton1):
+    (triton1.folder / "in").mkdir()
+    (triton1.folder / "in/new").write_text("ours")
+    question = Question("127.0.0.1", triton1.port, "data", "/", (3,), Mount("/mnt", "/", "127.0.0.1", "0:50"))
+    with closing(Server("127.0.0.1", triton1.port)) as server:
+        notes = triton1.notes._replace(changed=time.time_ns())
+        taken = server.take_receipts(question, Knowledge(notes), Effort(8, commits=True), 5)
+    stable = {each.path: each.stable for each in taken.receipts}
+    assert stable[""] and stable["in"] == (triton1.folder / "in").stat().st_ctime_ns
