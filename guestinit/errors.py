@@ -18,7 +18,7 @@ class BusyError(GuestinitError):
 
 
 class LockedError(GuestinitError):
-    """A version 3 lock is held, and the change has to wait for a moment with none."""
+    """A lock is held, and the change has to wait for a moment with none."""
 
 
 class HungError(GuestinitError):

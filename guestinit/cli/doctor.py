@@ -169,4 +169,4 @@ def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
     if mount and documents.is_settled(decision):
         return Check(name, True, f"mounted, and {mount.address} answers")
     fix = decision.next or f"guestinit explain {decision.name}"
-    return Check(name, False, decision.reason or decision.state, fix)
+    return Check(name, False, documents.reason(decision) or decision.state, fix)

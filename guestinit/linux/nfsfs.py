@@ -1,4 +1,4 @@
-"""The NFS client's tables in /proc: its superblocks and locks."""
+"""The NFS client's tables in /proc: its mounts and superblocks."""
 
 import os
 import re
@@ -16,7 +16,6 @@ _SUPERBLOCK = re.compile(
     r"^v([0-9]) +([0-9a-f]{32}|[0-9a-f]{8}) +([0-9a-f]+) +([0-9]+:[0-9]+) +([0-9a-f]+):([0-9a-f]+)",
     re.MULTILINE,
 )
-_LOCK = re.compile(r"(?:POSIX|FLOCK|OFDLCK) .* (-?[0-9]+) ([0-9a-f]+):([0-9a-f]+):([0-9]+ .*)")
 
 
 class Superblock(NamedTuple):
@@ -24,12 +23,6 @@ class Superblock(NamedTuple):
     first_address: str  # a move does not change it
     port: int
     fsid: tuple[int, int]
-
-
-class Lock(NamedTuple):
-    device: str
-    pid: int  # -1 for a lock that belongs to an open file, and not to a process
-    extent: str  # the inode and the bytes
 
 
 class Tables(NamedTuple):
@@ -92,11 +85,3 @@ def _placed(mount: Mount, block: Superblock, address: str) -> Mount:
     return mount._replace(
         address=address, version=version, port=port or NFS_PORT, first_address=first
     )
-
-
-def parse_locks(text: str) -> set[Lock]:
-    """`/proc/locks`."""
-    return {
-        Lock(f"{int(major, 16)}:{int(minor, 16)}", int(pid), extent)
-        for pid, major, minor, extent in _LOCK.findall(text)
-    }

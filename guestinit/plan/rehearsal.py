@@ -17,6 +17,7 @@ from guestinit.model import (
 )
 from guestinit.plan.data import Observed
 from guestinit.plan.facts import Facts, export_question, where
+from guestinit.plan.locks import in_the_way
 
 Cause = Literal[
     "no-route",
@@ -151,9 +152,9 @@ def _warnings(
     if action == "move":
         for anchor in facts.anchors(volume, mount):
             yield f"{anchor.name} shares the connection, so {anchor.origin} must move it too"
-        for held in dict.fromkeys(facts.observed.table.locked.get(m.device) for m in group):
-            if held:
-                yield f"the move would wait for as long as {held}"
+        proof = facts.finding_on(mount, address)
+        if held := in_the_way(facts.observed.table, group, bool(proof and proof.is_same_server)):
+            yield f"the move would wait for as long as {held}"
     devices = {member.device for member in group}
     for other in facts.observed.table.nfs:
         follows = (listed := facts.volume_of(other)) and facts.lists(listed, address)
