@@ -343,7 +343,8 @@ class Agent:
             self.identities.keep_only({decision.name for decision in self.plan.decisions})
         self.identities.keep_mounted(self._table.nfs)
         self.identities.save()
-        self.scribe.follow(self.prober.findings, self._table.nfs)
+        findings = {q: self.prober.findings.get(q) for q in self.plan.questions}
+        self.scribe.follow(findings, self._table.nfs)
 
     def _notice_stalls(self, now: float) -> bool:
         stalls, stalled = self.brand.stalls, set[str]()

@@ -157,7 +157,9 @@ def _lag(export: Export, kernel: Optional[Identity], notes: Optional[Identity]) 
     ]
     times = [(each.stable, there) for each, there in pairs]
     is_behind = any(each.is_undone_by(there) for each, there in pairs)
-    if kernel and kernel.changed and (kernel.root or export.path):
+    # On version 4 the kernel's time for the root may be one that the receipts have seen pass.
+    passed = max((each.latest for each in receipts if not each.path), default=0)
+    if kernel and kernel.changed and kernel.changed > passed and (kernel.root or export.path):
         times.append((kernel.changed, export.top().changed))
         is_behind |= export.top().changed < kernel.changed
     if not is_behind:

@@ -126,7 +126,7 @@ class Identities:
         self.learn_instance(question.mount, question.address, notes.instance)
         if not question.name:
             self._others[_anywhere(question.mount)] = notes._replace(instance=Instance())
-        elif self._noted(question):
+        elif (noted := self._noted(question)) and noted.root == notes.root:
             self._known[question.name] = self._known[question.name]._replace(
                 receipts=notes.receipts
             )

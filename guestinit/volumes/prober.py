@@ -106,6 +106,7 @@ class Prober:
         self._targets: dict[_Target, dict[Question, _Progress]] = {}
         self._servers: dict[_Target, Server] = {}
         self._silent: dict[str, float] = {}  # addresses in use, and since when
+        self._met: set[str] = set()  # the devices that have been asked about
         self._reconnected, self._vouch_for = reconnected, vouch_for
         # Each attempt would keep the mount busy while it waits.
         self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
@@ -367,9 +368,14 @@ class Prober:
             if question.mount and finding.instance:
                 self._identities.learn_instance(question.mount, question.address, finding.instance)
             is_new = question.is_current and progress.connection != server.connections
-            # One that rested may yet find an older copy there.
-            is_vouched = (is_new and len(findings) == len(asked)) or (settles_doubt and not is_new)
-            if is_vouched and finding.verdict is Verdict.SAME:
+            # One that rested may yet find an older copy there. At a mount's first proof no reset
+            # is awaiting an answer, so vouching could only undo one that has come since.
+            is_awaited = (
+                len(findings) == len(asked)
+                and question.mount
+                and question.mount.device in self._met
+            )
+            if (is_awaited if is_new else settles_doubt) and finding.verdict is Verdict.SAME:
                 self._vouch_for(question.address)
             if is_new and finding.verdict is Verdict.SAME:
                 progress.connection = server.connections
@@ -382,6 +388,7 @@ class Prober:
             if was_well and not finding.verdict.is_acceptable:
                 failed[question.mount] = finding.verdict
             self._schedule(question, finding.verdict, started, routine)
+        self._met |= {question.mount.device for question in findings if question.mount}
         if settles_doubt or (silence and probe.target.watching):
             self.doubted.pop(server.address, None)
         if failed:

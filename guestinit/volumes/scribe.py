@@ -25,7 +25,9 @@ from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs
 from guestinit.volumes.identities import Identities
 
-_OFTEN, _SELDOM, _AFRESH, _SAVE_AFTER, _TIMEOUT = 0.5, 10, 120, 5, 1  # seconds
+# Seconds between looks: while files change, and without a count of changes, while they do not.
+_OFTEN, _SELDOM = 0.5, 1.5
+_BLINDLY, _AFRESH, _SAVE_AFTER, _TIMEOUT = 10, 120, 5, 1  # seconds
 _WRITTEN_BACK = 60  # seconds after which a server has made a write stable unasked
 # Searches for a change that no receipt shows get a fiftieth of the time, and may save some up.
 _SEARCH_SHARE, _MOST_SAVED = 1 / 50, 10
@@ -52,6 +54,7 @@ class _Book:
     looked: float = -math.inf
     had_news: float = -math.inf
     afresh_at: float = 0
+    searches_at: float = 0  # where there is no count to tell of a change
     uncommitted: Optional[_Uncommitted] = None
 
 
@@ -160,12 +163,15 @@ class Scribe:
         self._books: dict[str, _Book] = {}  # by device
         self._save_at = math.inf
 
-    def follow(self, findings: Mapping[Question, Finding], mounts: Sequence[Mount]) -> None:
-        """Attends to the mounts whose own server is proven."""
+    def follow(
+        self, findings: Mapping[Question, Optional[Finding]], mounts: Sequence[Mount]
+    ) -> None:
+        """Attends to the mounts whose own server is proven, or has notes to be proven by."""
         proven = [
             q
             for q, found in findings.items()
-            if q.name and q.is_current and found.verdict is Verdict.SAME
+            if q.name and q.is_current
+            if (found.verdict is Verdict.SAME if found else self._identities.identity(q))
         ]
         wanted: dict[str, list[Question]] = defaultdict(list)
         for question in _with_companions(proven, mounts):
@@ -225,7 +231,7 @@ class Scribe:
         if book.uncommitted:
             return book.looked + _OFTEN
         if (changes := self._changes(book)) is None:
-            quiet = min(book.looked - book.had_news, 4 * _SELDOM) if book.afresh_at else 0
+            quiet = book.looked - book.had_news
             return min(book.afresh_at, book.looked + in_proportion(quiet, _OFTEN, _SELDOM))
         return book.afresh_at if changes == book.explained else book.looked + _OFTEN
 
@@ -238,7 +244,8 @@ class Scribe:
             is_lapsing = now >= desk.server.signs.renews_at
             return errand._replace(efforts=[None]) if is_lapsing else None
         if changes is None:
-            return errand._replace(efforts=[glance, _NEARBY, *[_FAR] * glance.is_afresh])
+            searches = [_NEARBY] if now >= book.searches_at else []
+            return errand._replace(efforts=[glance, *searches, *[_FAR] * glance.is_afresh])
         # The count lags, so just after news it may tell of changes that the receipts have.
         is_in_doubt = now < book.had_news + 2 * _OFTEN
         if changes != book.explained and desk.savings(now) > _MOST_SAVED / 2 * is_in_doubt:
@@ -257,7 +264,8 @@ class Scribe:
         writes = self._brand.writes(delegated) if delegated else {}
         for errand, outcome in zip(errands, outcomes):
             outcome.writes = writes.get(_mount_of(errand.questions[0]))
-        self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
+        if not any(errand.has_written for errand in errands):
+            self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
         return outcomes
 
     def _attend(
@@ -291,7 +299,7 @@ class Scribe:
         desk.spent_until = now - (desk.savings(now) - searched) / _SEARCH_SHARE
         # A slow server is asked less often, and one that gives nothing seldom.
         is_fruitless = not any(outcome.notes for outcome in outcomes)
-        desk.rests_until = now + (_SELDOM / 5 if is_fruitless else now - began - searched)
+        desk.rests_until = now + (_SELDOM if is_fruitless else now - began - searched)
         for errand, outcome in zip(errands, outcomes):
             self._file(errand, outcome, began)
         self._save_at = min(self._save_at, now + _SAVE_AFTER)
@@ -307,6 +315,8 @@ class Scribe:
             self._identities.file(question, notes)
         if (glance := errand.efforts[0]) and book.questions is errand.questions:
             book.looked = began
+            if _NEARBY in errand.efforts and not outcome.news:
+                book.searches_at = began + in_proportion(began - book.had_news, _OFTEN, _BLINDLY)
             book.afresh_at = began + _AFRESH if glance.is_afresh else book.afresh_at
             book.explained = errand.changes if outcome.news else errand.explains
             if outcome.news:

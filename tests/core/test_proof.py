@@ -273,7 +273,9 @@ def test_a_silent_server_holds_up_no_other_proof():
 def test_sdc_nfs_gives_receipts_though_it_lists_no_attributes(triton1):
     (triton1.folder / "in").mkdir()
     (triton1.folder / "in/new").write_text("ours")
-    question = Question("127.0.0.1", triton1.port, "data", "/", (3,), Mount("/mnt", "/", "127.0.0.1", "0:50"))
+    question = Question(
+        "127.0.0.1", triton1.port, "data", "/", (3,), Mount("/mnt", "/", "127.0.0.1", "0:50")
+    )
     with closing(Server("127.0.0.1", triton1.port)) as server:
         notes = triton1.notes._replace(changed=time.time_ns())
         taken = server.take_receipts(question, Knowledge(notes), Effort(8, commits=True), 5)

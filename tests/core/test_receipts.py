@@ -104,6 +104,12 @@ def test_a_clock_that_was_set_back_is_followed_and_copies_are_still_told(ours):
     assert found == ["same", "behind", "behind"]
 
 
+def test_the_kernels_time_for_the_root_gives_way_to_a_later_receipt(ours):
+    ours.files[""].changed = 10**12
+    notes, kernel = noted(ours), ours.kernel()
+    assert verdict(ours, noted(ours.make("after the step"), notes), kernel) == "same"
+
+
 def test_a_server_that_is_stopping_does_not_wipe_the_receipts(ours):
     notes = noted(ours)
     export = Export(ours, PATH, notes.root)
