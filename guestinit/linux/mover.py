@@ -69,16 +69,15 @@ class Mover:
         redirected, repointed = self._divide(moves)
         working = [mount for move in moves if move.planned for mount in move.mounts]
         asleep = [m for move in moves if move.last_look and not move.planned for m in move.mounts]
+        muting = hold.calls("failover", asleep, _LAST_LOOK)
         holding = hold.held(working, partial(self._traffic, working))
         with (
             self.locking.moving(moves, mounts),
             holding if working and self.has_nft else nullcontext(False) as is_held,
-            hold.calls("failover", asleep, _LAST_LOOK)
-            if asleep and self.has_nft
-            else nullcontext(),
+            muting if asleep and self.has_nft else nullcontext(),
         ):
-            for last_look in filter(None, (move.last_look for move in moves)):
-                last_look()
+            for move in moves:
+                self._look_last(move)
             self.locking.require_free(moves, is_held)
             if repointed:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
@@ -113,6 +112,15 @@ class Mover:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
+
+    def _look_last(self, move: Move) -> None:
+        """A look counts only if the old server did nothing meanwhile. It may have, with no hold or
+        one that has lapsed."""
+        if move.last_look:
+            before = self._traffic(move.mounts).received
+            move.last_look()
+            if self._traffic(move.mounts).received != before:
+                raise GuestinitError("it was in use while the two servers were compared")
 
     def _hurry(self, servers: set[sockets.Server]) -> None:
         """Cuts TCP's backoff short for the connections that are being made. Destroying one makes

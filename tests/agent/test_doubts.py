@@ -64,7 +64,7 @@ def test_a_move_that_waits_for_a_lock_is_not_set_off(guest, moves):
     guest.locked[guest.mounts[0].device] = "a lock is held by app (7)"
     guest.agent.look_again()
     guest.run(0)
-    guest.move_server(A, B, keeps_old=True)
+    guest.servers[B], guest.names["data"] = dict(guest.servers[A]), B  # a node without the lock
     guest.run()
     miss_a_call(guest)
     guest.run()

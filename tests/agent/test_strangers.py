@@ -144,7 +144,7 @@ def test_a_proof_from_before_the_old_address_failed_is_not_relied_on(guest, disk
     guest.locked[guest.mounts[0].device] = "a lock is held by app (7)"
     guest.agent.look_again()
     guest.run(0)
-    guest.move_server(A, B, keeps_old=True)
+    guest.servers[B], guest.names["data"] = dict(guest.servers[A]), B  # a node without the lock
     guest.run(31)  # to between two proofs
     server = guest.servers.pop(A)
     del guest.servers[B]
