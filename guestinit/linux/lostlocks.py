@@ -38,7 +38,7 @@ _CAUSES = {
     Change.NONE: "their lease at {} ran out",
     Change.RESTART: "{} is a new instance of the server, and its grace period was over",
     Change.SERVER: "{} is another server, which does not know them",
-    Change.UNKNOWN: "{} no longer knows them, and has no grace period in which to reclaim them",
+    Change.UNKNOWN: "{} no longer knows them, and it is too late to reclaim them",
 }
 
 
@@ -64,7 +64,7 @@ class _Loss(NamedTuple):
 
 
 class _Stored(NamedTuple):
-    watches: dict[str, _Watch]  # by device
+    watches: dict[str, _Watch]  # by device, whose numbers the kernel reuses
     losses: list[_Loss]
     line: Optional[int]  # the last of the kernel's complaints that has been looked into
 
@@ -138,6 +138,7 @@ class LostLocks:
             if change is Change.SERVER and mount.minor_version and mount.device in self._moved:
                 self._lose(mount, held, change)
             self._moved.discard(mount.device)
+            now = now or watch.run
             if not self._table.held([mount]):
                 self._watches[mount.device] = _Watch(now)
             else:
@@ -181,7 +182,6 @@ class LostLocks:
         with self._noting:
             held = self._table.held(table.nfs) if self._causes else ()
             self._causes = {lock: why for lock, why in self._causes.items() if lock in held}
-            self._watches = {at: watch for at, watch in self._watches.items() if at in mounts}
             locked = {lock.device for lock in lasting if lock not in self._causes}
             if self._is_acting:
                 self._settle([mounts[device] for device in locked])

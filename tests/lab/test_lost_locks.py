@@ -61,6 +61,12 @@ def add_each_version(lab, scenario, flavour="default", versions=VERSIONS):
     ]
 
 
+def start(lab, scenario):
+    """Returns once the daemon has met the servers, and so can tell later whether they changed."""
+    scenario.start()
+    lab.daemon.refresh()
+
+
 def events(lab, kind):
     lines = map(json.loads, lab.read("/var/lib/guestinit/events.jsonl").splitlines())
     return {event["subject"]: event["why"] for event in lines if event["kind"] == kind}
@@ -129,7 +135,7 @@ def test_locks_that_another_node_does_not_know_are_named_until_their_holders_end
     # that, new ones get one slot, with which the client deadlocks as it recovers.
     node = lab.server()
     node.stop(), node.start(grace=False)
-    scenario.start()
+    start(lab, scenario)
     for volume in volumes:
         node.serve(volume.export)
 
@@ -153,7 +159,7 @@ def test_locks_that_another_node_does_not_know_are_named_until_their_holders_end
 @pytest.mark.parametrize("flavour", ["default", pytest.param("ganesha", marks=pytest.mark.slow)])
 def test_a_move_after_the_grace_period_says_so_even_if_a_rival_has_the_lock(lab, scenario, flavour):
     server, volumes = add_each_version(lab, scenario, flavour)
-    scenario.start()
+    start(lab, scenario)
     lab.spawn("while :; do flock /mnt/v4.2/busy true; sleep 0.3; done")  # looks like reclaims
     lab.daemon.refresh()
 
@@ -176,7 +182,7 @@ def test_an_outage_that_outlasts_the_lease_loses_only_the_locks_that_a_rival_too
     volumes = [scenario.add(f"v{version}", f"vers={version}") for version in ("4.0", "4.2")]
     server = volumes[0].server
     kept = scenario.add("kept", "vers=3", server.export("/exports/kept"))
-    scenario.start()
+    start(lab, scenario)
 
     for volume in volumes:
         volume.server.black_hole()
@@ -196,7 +202,7 @@ def test_an_outage_that_outlasts_the_lease_loses_only_the_locks_that_a_rival_too
 @pytest.mark.slow
 def test_a_loss_while_the_daemon_is_stopped_is_found_and_not_laid_on_a_later_holder(lab, scenario):
     server, volumes = add_each_version(lab, scenario)
-    scenario.start()
+    start(lab, scenario)
     lab.daemon.stop()
 
     server.stop()
@@ -216,7 +222,7 @@ def test_reclaimed_locks_are_not_called_lost_although_the_kernel_counts_a_waiter
     server, volumes = add_each_version(lab, scenario)
     if not server.remembers_clients:
         pytest.skip("this server lets no version 4 client reclaim")
-    scenario.start()
+    start(lab, scenario)
     waiters = [lab.spawn(f"exec flock {volume.mountpoint}/records true") for volume in volumes]
     lab.wait_until(lambda: all(len(lab.listdir(f"/proc/{w.pid}/fd")) > 3 for w in waiters))
 
