@@ -110,7 +110,8 @@ def _examine(
         return noted
     if (known := facts.ask_about_mount(replacing, address)) is None:
         return None
-    if known.verdict is Verdict.BEHIND or (noted.verdict is Verdict.UNPROVEN and not noted.detail):
+    is_open = noted.verdict is Verdict.UNPROVEN
+    if known.verdict is Verdict.BEHIND or (is_open and (known.is_same_server or not noted.detail)):
         return noted._replace(verdict=known.verdict, detail=known.detail)
     return noted
 

@@ -22,12 +22,14 @@ AT_A = Mount("/mnt/data", "/data", A, "1")
 SAME, BEHIND = Finding(Verdict.SAME, offer=Offer(3)), Finding(Verdict.BEHIND, "15 s", Offer(3))
 
 
-def decide(request, mounts=(AT_A,), by_notes=BEHIND):
+def decide(request, mounts=(AT_A,), by_notes=BEHIND, by_mount=BEHIND):
     candidates = {"data": Candidates((Candidate(B, "dns"),))}
     seen = Observed(MountTable(mounts), candidates, remounts={"data": request} if request else {})
     for _ in range(3):
         made = plan(Wanted((DATA,)), seen)
-        seen = seen._replace(findings={q: BEHIND if q.mount else by_notes for q in made.questions})
+        seen = seen._replace(
+            findings={q: by_mount if q.mount else by_notes for q in made.questions}
+        )
     return made.decisions[0]
 
 
@@ -45,3 +47,10 @@ def test_a_live_name_does_not_lead_a_first_mount_to_it():
     refused = decide(None, mounts=())
     assert (refused.state, refused.action) == ("blocked", None) and "15 s" in refused.reason
     assert decide(Remount(accepts=ANYTHING), mounts=()).action.kind == "mount"
+
+
+def test_the_server_in_use_needs_no_consent_though_the_notes_are_out_of_date():
+    unproven = Finding(Verdict.UNPROVEN, "we know none of its files", Offer(3))
+    running = Finding(Verdict.SAME, is_same_server=True)
+    action = decide(Remount(), by_notes=unproven, by_mount=running).action
+    assert (action.kind, action.replaces) == ("remount", "")
