@@ -29,17 +29,20 @@ class Soak:
         lab, scenario = self.lab, self.scenario
         lab.configure(SETTINGS)
         lab.dns.set_ttl(5)
-        scenario.add("v3", "vers=3", named=True)
-        scenario.add("nconnect", "vers=3,nconnect=4")
-        scenario.add("v4", "vers=4.1")
-        scenario.add("six", "vers=4.2", lab.server(subnet="ipv6").export(), named=True)
-        self.triton = scenario.add(
-            "triton", "vers=3", lab.server("ganesha").export(STORAGE_VM), True
-        )
+        self.add("v3", "vers=3", lab.server(), named=True)
+        self.add("nconnect", "vers=3,nconnect=4", lab.server(), named=False)
+        self.add("v4", "vers=4.1", lab.server(), named=False)
+        self.add("six", "vers=4.2", lab.server(subnet="ipv6"), named=True)
+        self.triton = self.add("triton", "vers=3", lab.server("ganesha"), True, path=STORAGE_VM)
         self.twin = stranger_for(lab, scenario.volumes)
+        flavours = sorted({volume.server.flavour for volume in scenario.volumes})
+        self.spares = {flavour: lab.server(flavour) for flavour in flavours}
+        for spare in self.spares.values():
+            spare.add_address(subnet="ipv6")
         scenario.start()
         kinds = [self.move] * 3 + [self.planned_move, self.outage, self.source_fault, self.stranger]
         kinds += [self.restart, self.new_fsid, self.migration, self.lose_state, self.clock_step]
+        kinds += [self.older_copy, self.power_cut, self.stalled_node]
         deck = []
         for number in range(1, events + 1):
             deck = deck or self.random.sample(kinds, len(kinds))
@@ -55,6 +58,9 @@ class Soak:
         self.records += scenario.verify()
         assert_unvisited(self.twin)
         self.check_flat()
+
+    def add(self, name, options, server, named, **export):
+        return self.scenario.add(name, options, server.export(has_journal=True, **export), named)
 
     def subnet(self, volume):
         return "ipv6" if ":" in volume.server.address else self.random.choice(["main", "other"])
@@ -89,14 +95,72 @@ class Soak:
         return is_settled and syncs[1:] and self.lab.now() - syncs[-2] < 1
 
     def restart(self, volume, new_fsid=False):
-        """Locks can be reclaimed only in the grace period, which is a sixth of Triton's here. So
-        the sources are up, and the daemon is told to look."""
         self.settle(volume)
         volume.server.restart(self.random.random() < 0.5, new_fsid, self.subnet(volume))
+        self.reclaim(volume)
+
+    def power_cut(self, volume):
+        self.settle(volume)
+        volume.server.cut_power()
+        if self.random.random() < 0.5:
+            volume.server.move(subnet=self.subnet(volume))
+        volume.server.restore_power()
+        self.reclaim(volume)
+
+    def reclaim(self, volume):
+        """Locks can be reclaimed only in the grace period, which is a sixth of Triton's here. So
+        the sources are up, and the daemon is told to look."""
         self.scenario.announce(volume, volume.server.address)
         self.lab.daemon.refresh()
         self.lab.wait_until(lambda: volume.export.locks("records"), f"{volume.name}'s lock")
         self.scenario.arrived(volume)
+
+    def spare_for(self, volume):
+        """A server of the same kind, and its address of the same family."""
+        spare = self.spares[volume.server.flavour]
+        return spare, spare.addresses[":" in volume.server.address]
+
+    def older_copy(self, volume):
+        """It is announced, or takes the server's addresses. The server then turns up elsewhere."""
+        self.settle(volume)
+        spare, address = self.spare_for(volume)
+        copy = spare.serve(volume.export.snapshot())
+        before, own, vacated = copy.fingerprint(), spare.addresses, volume.server.addresses
+        time.sleep(self.random.uniform(2, 4))
+        volume.server.move(subnet=self.subnet(volume))
+        if self.random.random() < 0.5:
+            spare.set_addresses([*own, *vacated])
+        else:
+            self.scenario.announce(volume, address)
+        self.lab.daemon.refresh()
+
+        def status():
+            return str(self.scenario.status(volume))
+
+        self.lab.wait_until(lambda: "older copy" in status(), status)
+        self.scenario.announce(volume, volume.server.address)
+        self.lab.daemon.refresh()
+        self.scenario.arrived(volume)
+        assert copy.fingerprint() == before, f"a copy of {volume.name} was written to"
+        spare.set_addresses(own)
+        copy.remove()
+
+    def stalled_node(self, _):
+        """A second node is listed, while the one in use sits on a write for less than a lease."""
+        volume = self.random.choice([volume for volume in self.scenario.volumes if volume.named])
+        self.settle(volume)
+        (spare, address), home = self.spare_for(volume), volume.server.address
+        node, seconds = spare.serve(volume.export), self.random.randint(3, 7)
+        self.scenario.announce(volume, home, address)
+        self.lab.daemon.refresh()
+        volume.server.stall(seconds)
+        time.sleep(seconds)
+        volume.server.wake()
+        volume.writer.wait_for_progress()
+        assert self.scenario.status(volume)["address"] == home, f"{volume.name} failed over"
+        self.scenario.announce(volume, home)
+        self.lab.daemon.refresh()
+        node.remove(keep_disk=True)
 
     def new_fsid(self, _):
         self.restart(self.triton, new_fsid=True)

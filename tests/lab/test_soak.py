@@ -5,8 +5,8 @@ from tests.lab.soak import Soak
 
 def test_a_short_soak(lab):
     soak = Soak(lab, seed=2)
-    soak.run(events=13)
-    assert soak.records and len(soak.counts) == 11  # every kind of event
+    soak.run(events=16)
+    assert soak.records and len(soak.counts) == 14  # every kind of event
 
 
 @pytest.mark.parametrize("leak", [{"KiB": 33000}, {"descriptors": 19}, {"pid": 8}])
