@@ -12,7 +12,11 @@ from guestinit.linux.lostlocks import Calls, is_lost, parse_calls
 from guestinit.model import Mount, MountTable
 from guestinit.nfs import translation
 from guestinit.nfs.lockstate import Change, Run, compare
+from guestinit.plan import Decision
 from guestinit.plan.locks import in_the_way
+from guestinit.sources import MetadataReport
+from guestinit.status import documents, metrics
+from tests.cli.schemas import validate
 
 LOCKS = """\
 1: POSIX  ADVISORY  WRITE 283 00:2f:12 1073741824 1073742335
@@ -135,3 +139,13 @@ def test_only_version_4_on_the_same_server_moves_under_a_lock(version, is_same_s
 def test_the_address_must_be_known_to_be_ours_alone(clients, is_neighbour, doubt):
     found = translation.weigh("10.0.0.2", clients, is_neighbour)
     assert doubt in found if doubt else found is None
+
+
+@pytest.mark.parametrize(("lost", "health"), [(None, "ok"), ("they are lost", "degraded")])
+def test_a_lost_lock_shows_in_the_status_and_the_metrics(lost, health):
+    volume = documents.volume_status(Decision("data", "/mnt", "mounted", lost_locks=lost))
+    status = documents.status("kvm", [volume], [], [], MetadataReport(), MountTable())
+
+    validate("status", status)
+    assert (status["health"], volume["lost_locks"], volume["reason"]) == (health, lost, lost)
+    assert f'guestinit_volume_lost_locks{{volume="data"}} {bool(lost):d}' in metrics.render(status)
