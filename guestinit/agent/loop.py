@@ -16,7 +16,17 @@ from guestinit.addresses import Outcome, floating
 from guestinit.addresses.floating import Floating
 from guestinit.brands.base import Brand
 from guestinit.config import Config
-from guestinit.model import PIN, Candidates, Check, Identity, MountTable, Question, Volume, Wanted
+from guestinit.model import (
+    PIN,
+    Candidates,
+    Check,
+    Identity,
+    Mount,
+    MountTable,
+    Question,
+    Volume,
+    Wanted,
+)
 from guestinit.plan import Action, Decision, Observed, Plan, plan
 from guestinit.plan.data import Remount
 from guestinit.plan.facts import where
@@ -315,8 +325,8 @@ class Agent:
                 self.fencer.reconnect(mount)
 
     def _candidates(self, volumes: Iterable[Volume]) -> dict[str, Candidates]:
-        doubted = self.prober.doubted
-        in_outage = {d.name for d in self.plan.decisions if d.mount and d.mount.address in doubted}
+        unwell = self.prober.unwell()
+        in_outage = {d.name for d in self.plan.decisions if d.mount and d.mount.address in unwell}
         in_outage.update(self.outages.trouble)
         return {
             v.name: self.identities.freshen(v, self.sources.candidates(v, v.name in in_outage))
@@ -365,10 +375,18 @@ class Agent:
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
         if question.mount:
+            self._adopt(question.mount, question.address)
             root = notes.root.handle if notes.root else b""  # version 4.0 may have none
             name = question.name or where(question.mount)
             told = partial(self.outages.reclaiming, name, question.address)
             self.upkeep.reclaim_locks(question.mount, root, told, self.look_again)
+
+    def _adopt(self, mount: Mount, address: str) -> None:
+        """A server with no signs must prove itself on each connection. Once the mount writes there
+        it could fail that for a clock that was set back, so its receipts are taken anew."""
+        if not self.identities.has_signs(mount, address):
+            self.identities.unsettle(mount)
+            self.scribe.forget(mount.device)
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self.look_again()
@@ -381,8 +399,11 @@ class Agent:
                 self.users.refused(decision.mountpoint)
             return self.prober.hurry(lambda question: question.name == decision.name)
         self.prober.forget(decision.name)
-        if done.identity:
-            self.scribe.forget(decision.name)
+        for mount in action.mounts:
+            if action.kind == "move":
+                self._adopt(mount, action.address)
+            elif action.kind == "remount":
+                self.scribe.forget(mount.device)
         if action.replaces or action.renews:
             self.identities.forget_receipts(decision.name)
         if decision.volume and done.identity:

@@ -17,6 +17,11 @@ def _renewal(client: ClientId) -> float:
     return client.made + max(client.lease / 3, 1)
 
 
+def is_telling(verifier: bytes) -> bool:
+    """Ganesha's is the second in which it started, which two nodes can share."""
+    return any(verifier[:4]) and any(verifier[4:])
+
+
 def _follows(later: ClientId, earlier: ClientId) -> bool:
     """Linux's server numbers clients by the second in which it started, and a count that begins at
     random. That still tells when the earlier one has lapsed."""
@@ -48,9 +53,7 @@ class Signs:
             return False
         if client and (latest := self.client()) and _follows(latest, client):
             return True
-        # Ganesha's is the second in which it started, which two nodes can share.
-        is_telling = any(verifier[:4]) and any(verifier[4:])
-        return is_telling and receipts.commit(export, notes.receipts)[1] == verifier
+        return is_telling(verifier) and receipts.commit(export, notes.receipts)[1] == verifier
 
     def take(self, export: Export, notes: Optional[Identity]) -> Instance:
         """Before the mount writes there. Later, a clock that was set back looks like a copy."""

@@ -148,10 +148,8 @@ def _lag(export: Export, kernel: Optional[Identity], notes: Optional[Identity]) 
     """How far it is behind what this guest was told is stable, or "" if it is not."""
     receipts = [each for each in notes.receipts if each.stable] if notes else []
     found = export.present({each.handle: each.owner for each in receipts})
-    # The kernel sees a clock go back before we do. On version 4 a delegation keeps it from seeing.
-    seen = {w.fileid: w.changed for w in kernel.witnesses} if kernel and kernel.version == 3 else {}
     pairs = [
-        (each._replace(stable=min(each.stable, seen.get(each.fileid, each.stable))), there.changed)
+        (each, there.changed)
         for each in receipts
         if (there := found.get(each.handle)) and there.fileid == each.fileid
     ]

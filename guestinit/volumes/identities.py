@@ -17,6 +17,7 @@ from guestinit.model import (
     Witness,
     former,
 )
+from guestinit.nfs.instance import is_telling
 from guestinit.plan import Action
 from guestinit.runtime.store import Store
 
@@ -130,6 +131,22 @@ class Identities:
             self._known[question.name] = self._known[question.name]._replace(
                 receipts=notes.receipts
             )
+
+    def has_signs(self, mount: Mount, address: str) -> bool:
+        running = self._instances.get(_place(mount, address))
+        return bool(running and (running.client or is_telling(running.verifier)))
+
+    def unsettle(self, mount: Mount) -> None:
+        """Keeps its receipts' files, and lets their times count for nothing."""
+
+        def void(receipts: Sequence[Receipt]) -> tuple[Receipt, ...]:
+            return tuple(each._replace(changed=0, stable=0, latest=0) for each in receipts)
+
+        for name, known in self._known.items():
+            if known.device == mount.device:
+                self._known[name] = known._replace(receipts=void(known.receipts))
+        if notes := self._others.get(_anywhere(mount)):
+            self._others[_anywhere(mount)] = notes._replace(receipts=void(notes.receipts))
 
     def forget_receipts(self, name: str) -> None:
         if known := self._known.get(name):

@@ -179,6 +179,11 @@ class Prober:
         failing = next((self._progress[q].failing_since for q in self._watching(mount)), None)
         return failing or self.doubted.get(mount.address)
 
+    def unwell(self) -> set[str]:
+        """The addresses in use that are in doubt, or have been found at fault."""
+        failing = (q for q, each in self._progress.items() if each.failing_since is not None)
+        return {*self.doubted, *(question.address for question in failing if question.is_current)}
+
     def is_proven(self, mount: Mount) -> bool:
         return any(self.findings[q].verdict is Verdict.SAME for q in self._watching(mount))
 

@@ -186,10 +186,11 @@ class Scribe:
             place = questions[0].address, questions[0].port
             self._desks.setdefault(place, _Desk(Server(*place), [])).books.append(book)
 
-    def forget(self, name: str) -> None:
-        """After a new mount, even receipts that are on their way are out of date."""
-        books = self._books.items()
-        self._books = {at: b for at, b in books if all(q.name != name for q in b.questions)}
+    def forget(self, device: str) -> None:
+        """Even receipts that are on their way are out of date."""
+        gone = self._books.pop(device, None)
+        for desk in self._desks.values():
+            desk.books = [book for book in desk.books if book is not gone]
 
     def start(self) -> None:
         now = time.monotonic()

@@ -3,6 +3,7 @@
 import pytest
 
 from guestinit.model import LEASE
+from tests.agent.world import Nfs
 
 A, B = "192.0.2.1", "192.0.2.2"
 
@@ -54,6 +55,24 @@ def test_a_power_cut_that_takes_only_uncommitted_writes_is_followed(guest, disk)
     guest.servers, guest.names["data"] = {B: {"/data": disk}}, B
     guest.run()
     assert state(guest) == ("mounted", B)
+
+
+def test_a_server_with_no_signs_may_come_back_with_an_earlier_clock(guest, monkeypatch):
+    monkeypatch.setattr(Nfs, "register", lambda _: None)
+    disk = guest.serve("data", A)
+    disk.verifier, disk.files["file"].changed = bytes(8), 10**12
+    guest.want("data", A)
+    guest.run()
+    guest.servers, guest.names["data"] = {B: {"/data": disk}}, B
+    guest.fault = lambda step: step == "after move" and disk.touch("file")
+    guest.run()
+    assert (state(guest), guest.fenced) == (("mounted", B), set())
+
+    copy = disk.snapshot()
+    write(guest, disk)
+    guest.servers = {B: {"/data": copy}}
+    guest.run()
+    assert state(guest) == ("stale", B)
 
 
 def test_a_boot_waits_for_consent_to_an_older_copy(guest, disk):

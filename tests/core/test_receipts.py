@@ -62,6 +62,13 @@ def test_it_says_how_far(ours):
     assert "15 s older" in judge(before, PATH, None, noted(ours)).detail
 
 
+def test_a_kernel_that_was_never_told_a_files_new_time_excuses_nothing(ours):
+    """sdc-nfs sends no attributes with a write."""
+    kernel, before = ours.kernel("a/b/file")._replace(version=3), ours.snapshot()
+    ours.touch("a/b/file")
+    assert verdict(before, noted(ours)._replace(version=3), kernel) == "behind"
+
+
 def test_an_open_file_is_found_without_a_search(ours):
     before = ours.snapshot()
     ours.touch("a/b/file")

@@ -343,6 +343,8 @@ def test_a_mount_in_another_namespace_would_go_along_to_another_volume(lab):
     hidden = copies.each(lambda volume: volume.server.export("/exports/hidden"))
     nodes = copies.second_nodes()
     copies.start(writers=False)
+    for volume in copies.volumes:  # or it would rightly be remounted there by itself
+        lab.spawn(f"cd {volume.mountpoint}; exec sleep infinity")
 
     def contain(volume, export, node):
         container = lab.spawn(CONTAINER.format(options=volume.options, source=export.source))

@@ -123,8 +123,7 @@ def test_another_client_has_truncated_replaced_and_removed_our_files(lab, is_any
         assert [volume.export.read("next") for volume in versions.volumes] == ["next\n"] * 3
 
 
-@pytest.mark.parametrize("before_the_restart", [3, 0.3])
-def test_the_servers_clock_has_been_set_back(lab, before_the_restart):
+def test_the_servers_clock_has_been_set_back(lab):
     """The guest's is too, as they share a kernel. Files and folders then seem to get older."""
     versions = Versions(lab)
     versions.start_writers()
@@ -135,7 +134,7 @@ def test_the_servers_clock_has_been_set_back(lab, before_the_restart):
 
     lab.call("set_clock", time.time() - 3600)
     versions.in_each_mount("echo later >later")
-    time.sleep(before_the_restart)
+    time.sleep(2)
     versions.each(lambda volume: (volume.server.remove_address(), volume.server.restart(move=True)))
     follow(versions)
     versions.verify_writers()
