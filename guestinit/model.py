@@ -279,7 +279,8 @@ class Receipt(NamedTuple):
 
     def is_undone_by(self, changed: int) -> bool:
         """Whether a ctime is from before the one that the server promised to keep."""
-        return changed < self.stable or (self.changed + self.latest) // 2 < changed <= self.latest
+        step = self.latest - self.changed  # before which it may have changed once more, unseen
+        return changed < self.stable or -step // 2 < changed - self.latest <= step // 100
 
 
 class Writes(NamedTuple):

@@ -100,7 +100,9 @@ def test_another_client_may_truncate_replace_or_remove_our_file(ours, change):
 
 def test_a_clock_that_was_set_back_is_followed_and_copies_are_still_told(ours):
     ours.files["old"].changed = ours.files["a/b/file"].changed = 10**12
-    notes, before_the_step = noted(ours), ours.snapshot()
+    notes = noted(ours)
+    ours.files["a/b/file"].changed += 10**8
+    before_the_step = ours.snapshot()
     ours.touch("a/b/file")
     assert verdict(ours, notes, is_same_server=True) == "same"
     notes, before = noted(ours, notes), ours.snapshot()
