@@ -74,6 +74,7 @@ class Daemon:
                 self._report_failure(error)
                 time.sleep(1)
         child.kill_all()
+        self._agent.scribe.close()
         self._publisher.publish(last=True)
         if failures >= _MOST_FAILED_PASSES:
             raise GuestinitError(f"{failures} passes in a row have failed, so the daemon ends")

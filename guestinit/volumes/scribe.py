@@ -55,6 +55,7 @@ class _Book:
     had_news: float = -math.inf
     afresh_at: float = 0
     searches_at: float = 0  # where there is no count to tell of a change
+    had_written: bool = False  # by the last look, so that one more is due
     uncommitted: Optional[_Uncommitted] = None
 
 
@@ -78,6 +79,7 @@ class _Errand(NamedTuple):
     explains: int  # the count of changes that is dealt with, even if none does
     changes: int
     has_written: bool  # since the last look, for all we know
+    is_amid_writes: bool  # and before that one too
 
 
 @dataclass
@@ -229,7 +231,7 @@ class Scribe:
         )
 
     def _due_for(self, book: _Book) -> float:
-        if book.uncommitted:
+        if book.uncommitted or book.had_written:
             return book.looked + _OFTEN
         if (changes := self._changes(book)) is None:
             quiet = book.looked - book.had_news
@@ -238,9 +240,9 @@ class Scribe:
 
     def _errand(self, desk: _Desk, book: _Book, now: float) -> Optional[_Errand]:
         changes, glance = self._changes(book), Effort(is_afresh=now >= book.afresh_at)
-        errand = _Errand(
-            book, book.questions, [glance], book.explained, changes or 0, changes != book.explained
-        )
+        has_written = changes != book.explained
+        written = has_written, has_written and book.had_written
+        errand = _Errand(book, book.questions, [glance], book.explained, changes or 0, *written)
         if now < self._due_for(book):
             is_lapsing = now >= desk.server.signs.renews_at
             return errand._replace(efforts=[None]) if is_lapsing else None
@@ -265,7 +267,7 @@ class Scribe:
         writes = self._brand.writes(delegated) if delegated else {}
         for errand, outcome in zip(errands, outcomes):
             outcome.writes = writes.get(_mount_of(errand.questions[0]))
-        if not any(errand.has_written for errand in errands):
+        if not any(errand.is_amid_writes for errand in errands):
             self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
         return outcomes
 
@@ -316,6 +318,7 @@ class Scribe:
             self._identities.file(question, notes)
         if (glance := errand.efforts[0]) and book.questions is errand.questions:
             book.looked = began
+            book.had_written = errand.has_written and errand.changes > 0
             if _NEARBY in errand.efforts and not outcome.news:
                 book.searches_at = began + in_proportion(began - book.had_news, _OFTEN, _BLINDLY)
             book.afresh_at = began + _AFRESH if glance.is_afresh else book.afresh_at

@@ -7,6 +7,7 @@ import uuid
 import pytest
 
 from tests.lab.scenario import BOOT_DROP_IN, BRIEF_BOOT
+from tests.lab.servers import LEASE
 from tests.lab.versions import REAL_LEASE, Versions
 from tests.lab.zone import entry
 
@@ -34,8 +35,8 @@ exec unshare --mount --propagation slave sh -ec '
 
 
 class Copies(Versions):
-    def __init__(self, lab, flavour=None, **options):
-        super().__init__(lab, flavour, REAL_LEASE, **options)
+    def __init__(self, lab, flavour=None, lease=REAL_LEASE, **options):
+        super().__init__(lab, flavour, lease, **options)
         self.homes = [volume.server.address for volume in self.volumes]
         self.fingerprints = []
 
@@ -339,7 +340,7 @@ def test_only_the_last_of_301_files_that_are_open_for_writing_is_missing(lab):
 
 def test_a_mount_in_another_namespace_would_go_along_to_another_volume(lab):
     """The candidate is a second node for the volume, and has another disk at the other path."""
-    copies = Copies(lab)
+    copies = Copies(lab, lease=LEASE)  # which a 4.0 writer waits out as it closes a delegated file
     hidden = copies.each(lambda volume: volume.server.export("/exports/hidden"))
     nodes = copies.second_nodes()
     copies.start(writers=False)
