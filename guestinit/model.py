@@ -324,6 +324,10 @@ class Identity(NamedTuple):
     receipts: tuple[Receipt, ...] = ()  # the latest change first
     instance: Instance = Instance()  # the one that the mount is using
 
+    @property
+    def has_files(self) -> bool:
+        return bool(self.witnesses) or any(each.path for each in self.receipts)
+
 
 class Offer(NamedTuple):
     """How a server lets an export be mounted."""

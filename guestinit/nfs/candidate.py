@@ -50,7 +50,7 @@ def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Fi
     finding = judge(dialect, path, None, notes, is_same_server=True) if is_same else None
     if not (finding and finding.verdict is Verdict.SAME):
         finding = judge(dialect, path, known.evidence(), notes, True, known.cached, is_same)
-    if is_same and finding.verdict is Verdict.UNPROVEN and not notes.witnesses:
+    if is_same and finding.verdict is Verdict.UNPROVEN and not notes.has_files:
         finding = Finding(Verdict.SAME, is_same_server=True)
     if finding.verdict is not Verdict.SAME:
         return finding

@@ -17,7 +17,11 @@ def _renewal(client: ClientId) -> float:
     return client.made + max(client.lease / 3, 1)
 
 
-def is_telling(verifier: bytes) -> bool:
+def has_signs(instance: Instance) -> bool:
+    return bool(instance.client) or _is_telling(instance.verifier)
+
+
+def _is_telling(verifier: bytes) -> bool:
     """Ganesha's is the second in which it started, which two nodes can share."""
     return any(verifier[:4]) and any(verifier[4:])
 
@@ -53,7 +57,7 @@ class Signs:
             return False
         if client and (latest := self.client()) and _follows(latest, client):
             return True
-        return is_telling(verifier) and receipts.commit(export, notes.receipts)[1] == verifier
+        return _is_telling(verifier) and receipts.commit(export, notes.receipts)[1] == verifier
 
     def take(self, export: Export, notes: Optional[Identity]) -> Instance:
         """Before the mount writes there. Later, a clock that was set back looks like a copy."""

@@ -23,7 +23,7 @@ from guestinit.nfs import receipts
 from guestinit.nfs.candidate import Knowledge, vet
 from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
 from guestinit.nfs.export import Export
-from guestinit.nfs.instance import Signs
+from guestinit.nfs.instance import Signs, has_signs
 from guestinit.nfs.proof import is_of_another_mount, judge
 from guestinit.nfs.receipts import Effort
 from guestinit.nfs.rpc import (
@@ -120,10 +120,7 @@ class Server:
         with self._speaking(mount.version, timeout) as dialect:
             is_trusted = self._trusted_from.get(question, math.inf) <= time.monotonic()
             if not is_trusted or (effort and effort.is_afresh):
-                # The kernel's evidence has just been weighed for the probe, and is slow to gather.
-                is_first = notes and question not in self._trusted_from
-                proof = Knowledge(notes) if is_first else known
-                notes = _amended(notes, self._watch(dialect, question, proof))
+                notes = _amended(notes, self._admit(dialect, question, known, is_trusted))
             if notes is None:
                 return None
             files, verifier = notes.receipts, notes.instance.verifier
@@ -181,6 +178,23 @@ class Server:
                 dialect.require_minor_version(minor)
             self._offers.add((mount.version, minor))
 
+    def _admit(
+        self, dialect: Dialect, question: Question, known: Knowledge, is_trusted: bool
+    ) -> Finding:
+        """For receipts. Whether a volume's server may be another one is for its probe to say."""
+        notes, path = known.notes, question.export
+        if is_trusted or not (notes and question.name):
+            return self._watch(dialect, question, known)
+        if not has_signs(notes.instance):
+            finding = judge(dialect, path, None, notes, moving=False)
+        elif self.signs.show(Export(dialect, path, notes.root), notes):
+            finding = _SAME_SERVER
+        else:
+            finding = Finding(Verdict.UNPROVEN)
+        if finding.verdict is Verdict.SAME:
+            self._trusted_from[question] = time.monotonic()
+        return finding
+
     def _watch(self, dialect: Dialect, question: Question, known: Knowledge) -> Finding:
         """Checks the address that a mount is using, and keeps its identity up to date."""
         now, path, notes = time.monotonic(), question.export, known.notes
@@ -209,7 +223,7 @@ class Server:
             self._trusted_from[question] = now + _TRUST_AFTER
             return finding
         # A volume that was empty can never prove itself, and new notes cost it nothing.
-        if finding.verdict is Verdict.UNPROVEN and notes and notes.witnesses and not trusted:
+        if finding.verdict is Verdict.UNPROVEN and notes and notes.has_files and not trusted:
             return finding
         root = next((each.root for each in (kernel, notes) if each and each.root), None)
         export = Export(dialect, path, root)

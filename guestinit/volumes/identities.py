@@ -17,7 +17,7 @@ from guestinit.model import (
     Witness,
     former,
 )
-from guestinit.nfs.instance import is_telling
+from guestinit.nfs.instance import has_signs
 from guestinit.plan import Action
 from guestinit.runtime.store import Store
 
@@ -133,8 +133,7 @@ class Identities:
             )
 
     def has_signs(self, mount: Mount, address: str) -> bool:
-        running = self._instances.get(_place(mount, address))
-        return bool(running and (running.client or is_telling(running.verifier)))
+        return has_signs(self._instances.get(_place(mount, address), Instance()))
 
     def unsettle(self, mount: Mount) -> None:
         """Keeps its receipts' files, and lets their times count for nothing."""

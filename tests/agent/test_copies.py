@@ -75,6 +75,22 @@ def test_a_server_with_no_signs_may_come_back_with_an_earlier_clock(guest, monke
     assert state(guest) == ("stale", B)
 
 
+def test_taking_receipts_never_makes_a_stranger_the_volumes_server(guest):
+    disk = guest.serve("data", A)
+    disk.remove("file")
+    guest.want("data", A)
+    guest.run()
+    guest.mounts[0].cached = disk.make("held").kernel("held")
+    guest.run(2)
+    guest.serve("stranger", A)
+    guest.servers[A] = dict(guest.servers[A])
+    for _ in range(3):  # so that receipts are due before the probe is
+        disk.touch("held")
+        guest.run(2)
+    guest.run(20)
+    assert (state(guest), guest.fenced) == (("stale", A), {A})
+
+
 def test_a_boot_waits_for_consent_to_an_older_copy(guest, disk):
     copy = disk.snapshot()
     write(guest, disk)
