@@ -373,13 +373,8 @@ class Prober:
             if question.mount and finding.instance:
                 self._identities.learn_instance(question.mount, question.address, finding.instance)
             is_new = question.is_current and progress.connection != server.connections
-            # One that rested may yet find an older copy there. At a mount's first proof no reset
-            # is awaiting an answer, so vouching could only undo one that has come since.
-            is_awaited = (
-                len(findings) == len(asked)
-                and question.mount
-                and question.mount.device in self._met
-            )
+            # One that rested may yet find an older copy there.
+            is_awaited = len(findings) == len(asked) and self._may_await_reset(question.mount)
             if (is_awaited if is_new else settles_doubt) and finding.verdict is Verdict.SAME:
                 self._vouch_for(question.address)
             if is_new and finding.verdict is Verdict.SAME:
@@ -408,6 +403,11 @@ class Prober:
             gather = partial(self._brand.evidence, [], since)
             self._jobs.start("evidence", None, gather, lambda _: False)
         return has_news
+
+    def _may_await_reset(self, mount: Optional[Mount]) -> bool:
+        """Not at its first proof, unless a move was cut short. Vouching for its address could then
+        only undo a stranger's reset that has come since."""
+        return bool(mount and (mount.torn or mount.device in self._met))
 
     def _schedule(self, question: Question, verdict: Verdict, asked: float, routine: float) -> None:
         """When to ask it again, after this answer."""
