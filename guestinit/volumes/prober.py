@@ -330,8 +330,12 @@ class Prober:
         clients = (notes.instance.client for notes in asked.values() if notes)
         if silent_for >= max([LEASE, *(client.lease for client in clients if client)]):
             return Threat.NONE
+        # A change that has been answered since shows that it is waking, and is no reason to leave.
+        found = filter(None, map(self.findings.get, asked))
+        was_owed = any(finding.threat is Threat.MAY_WRITE for finding in found)
         mounts = [question.mount for question in asked if question.mount]
-        return Threat.MAY_WRITE if self._brand.has_unanswered_change(mounts) else Threat.ASLEEP
+        is_owed = was_owed or self._brand.has_unanswered_change(mounts)
+        return Threat.MAY_WRITE if is_owed else Threat.ASLEEP
 
     def _cached(self, mount: Mount, name: str) -> Optional[Witness]:
         with self._lock:

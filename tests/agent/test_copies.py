@@ -135,6 +135,17 @@ def test_a_node_that_may_still_write_is_left_only_after_a_lease(guest, disk, cas
     assert state(guest) == ("mounted", B)
 
 
+def test_a_node_that_answers_the_kernel_before_our_probe_is_not_left(guest, disk):
+    guest.servers[B], guest.stand_bys, guest.is_owed_a_change = {"/data": disk}, {"data": B}, True
+    stalled = guest.servers.pop(A)
+    guest.run(25)
+    guest.is_owed_a_change = False
+    guest.run(5)
+    guest.servers[A] = stalled
+    guest.run()
+    assert state(guest) == ("mounted", A)
+
+
 def test_a_change_that_begins_as_a_failover_does_stops_it(guest, disk):
     guest.servers[B], guest.stand_bys = {"/data": disk}, {"data": B}
     del guest.servers[A]
