@@ -407,7 +407,7 @@ class Agent:
         if action.replaces or action.renews:
             self.identities.forget_receipts(decision.name)
         if decision.volume and done.identity:
-            self.identities.learn(decision.name, decision.volume.export, done.identity, None)
+            self.identities.learn_new_mount(decision.volume, action.address, done.identity)
         if done.made_directory:
             self.identities.directories[decision.mountpoint] = True
         return self.outages.acted(decision, action, self.plan.decisions)

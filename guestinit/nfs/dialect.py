@@ -106,6 +106,10 @@ class Dialect(ABC):
     def knows(self, client: ClientId) -> bool:
         return False
 
+    def calls_back_for_times(self) -> bool:
+        """Whether it asks the holder of a write delegation for a file's ctime."""
+        return False
+
     def lease(self) -> Optional[int]:
         return None
 

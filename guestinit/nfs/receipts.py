@@ -139,12 +139,19 @@ def lost_right(export: Export, receipts: Sequence[Receipt], mode: str) -> str:
             for user, had in dict(zip((ROOT_USER, each.owner), each.rights)).items():
                 lost = had & ~export.dialect.rights(each.handle, user)
                 lost &= ~WRITING_RIGHTS if mode == "ro" else lost
-                if lost and export.attributes(each.handle, each.owner).terms == each.terms:
+                if lost and _is_on_same_terms(export, each):
                     who = "root" if user == ROOT_USER else f"user {user[0]}"
                     what = "change" if lost & WRITING_RIGHTS else "read"
                     where = ascii(each.path) if each.path else "the volume's top folder"
                     return f"it would not let {who} {what} {where}, as the present address does"
     return ""
+
+
+def _is_on_same_terms(export: Export, receipt: Receipt) -> bool:
+    """The owner is asked for apart, since the versions spell it differently."""
+    mode = export.attributes(receipt.handle, receipt.owner).terms[:4]
+    is_owned_alike = export.dialect.owner(receipt.handle) == receipt.owner
+    return mode == receipt.terms[:4] and is_owned_alike
 
 
 def times(receipts: Iterable[Receipt]) -> set[tuple[bytes, int]]:

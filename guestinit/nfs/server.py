@@ -15,6 +15,7 @@ from guestinit.model import (
     Mount,
     Offer,
     Question,
+    Receipt,
     Threat,
     Verdict,
     Witness,
@@ -78,6 +79,7 @@ class Server:
         self._trusted_from: dict[Question, float] = {}
         self._offers: set[tuple[int, Optional[int]]] = set()  # versions, as seen on it
         self._threat = Threat.ASLEEP
+        self._is_calling_back: Optional[bool] = None  # for a delegated file's times
 
     def answer(self, question: Question, known: Knowledge, timeout: float) -> Finding:
         reused = self._connection is not None
@@ -126,6 +128,8 @@ class Server:
             files, verifier = notes.receipts, notes.instance.verifier
             if effort:
                 export = Export(dialect, question.export, notes.root)
+                if mount.minor_version and self._calls_back(dialect):
+                    export, files, effort = self._without_callbacks(export, notes, effort)
                 kernel = known.evidence() if effort.in_open_files else None
                 files = receipts.renew(export, files, effort, kernel.witnesses if kernel else ())
                 has_new_file = any(not (f.is_folder or f in notes.receipts) for f in files)
@@ -147,6 +151,7 @@ class Server:
         self._trusted_from.clear()
         self._offers.clear()
         self.signs.doubt()
+        self._is_calling_back = None
 
     def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
@@ -178,15 +183,37 @@ class Server:
                 dialect.require_minor_version(minor)
             self._offers.add((mount.version, minor))
 
+    def _calls_back(self, dialect: Dialect) -> bool:
+        if self._is_calling_back is None:
+            self._is_calling_back = dialect.calls_back_for_times()
+        return self._is_calling_back
+
+    def _without_callbacks(
+        self, export: Export, notes: Identity, effort: Effort
+    ) -> tuple[Export, tuple[Receipt, ...], Effort]:
+        """A callback that a move makes fail costs the guest its delegation, and the locks under it.
+        Version 3 makes none, and Linux's handles serve for both. Else only folders are asked."""
+        older = Export(Version3(export.dialect.connection), export.path, notes.root)
+        with suppress(RefusedError, UnavailableError):
+            if notes.root and older.top().fileid == notes.root.fileid:
+                return older, notes.receipts, effort
+        folders = tuple(each for each in notes.receipts if each.is_folder)
+        return export, folders, Effort(is_afresh=effort.is_afresh)
+
     def _admit(
         self, dialect: Dialect, question: Question, known: Knowledge, is_trusted: bool
     ) -> Finding:
         """For receipts. Whether a volume's server may be another one is for its probe to say."""
         notes, path = known.notes, question.export
-        if is_trusted or not (notes and question.name):
+        if notes is None:  # somebody else's mount, which only the kernel can vouch for
+            finding = judge(dialect, path, known.evidence(), None, moving=False)
+            is_proven = finding.verdict is Verdict.SAME
+            return self._watch(dialect, question, known) if is_proven else finding
+        if is_trusted:
             return self._watch(dialect, question, known)
-        if not has_signs(notes.instance):
-            finding = judge(dialect, path, None, notes, moving=False)
+        if not (question.name and has_signs(notes.instance)):
+            is_same = self.signs.show(Export(dialect, path, notes.root), notes)
+            finding = judge(dialect, path, None, notes, False, is_same_server=is_same)
         elif self.signs.show(Export(dialect, path, notes.root), notes):
             finding = _SAME_SERVER
         else:
@@ -202,12 +229,13 @@ class Server:
         trusted = self._trusted_from.setdefault(question, now + _TRUST_AFTER) <= now
         export = Export(dialect, path, notes.root if notes else None)
         is_same = trusted or bool(notes and self.signs.show(export, notes))
+        same = _SAME_SERVER._replace(instance=notes.instance if notes and not trusted else None)
         if is_same and notes and _is_unchanged(export, notes):
             self._trusted_from[question] = now
-            return _SAME_SERVER
+            return same
         if is_same and notes and _is_ours(export, notes):
             self._trusted_from[question] = now
-            return _SAME_SERVER._replace(identity=export.survey())
+            return same._replace(identity=export.survey())
 
         dialect.ping()
         # The kernel's evidence can take longer to gather than a reset keeps the fence closed.
@@ -259,6 +287,7 @@ class Server:
                     self.has_answered, dialect.mountd_port = True, question.mountd_port
                     root, offer = dialect.open_export(question.export)
                     found = Export(dialect, question.export, Witness(root, 0)).survey()
+                    found = found._replace(instance=Instance(self.signs.client()))
                 path = offer.leads_to or question.export
                 finding = self._compare(path, found, remembered, timeout)
                 return finding._replace(offer=offer, identity=found)

@@ -34,6 +34,7 @@ _CHANNEL = u32(0, 8192, 2 * _PAGE_SIZE, 1024, 8, 1, 0)
 _NO_CALLBACKS = u32(0) + opaque(b"tcp") + opaque(b"0.0.0.0.0.0") + u32(0)
 
 _TYPE, _FSID, _LEASE, _ERROR, _FILEID, _MODE, _OWNER, _GROUP = 1, 8, 10, 11, 20, 33, 36, 37
+_SUPPORTED, _OPEN_ARGUMENTS = 0, 86
 _TIMES = _TIME_ACCESS, _TIME_METADATA = 47, 52
 _PLAIN = _TYPE, _FSID, _FILEID, _MODE, _OWNER, _GROUP
 # In bytes, or 0 for a string.
@@ -79,9 +80,13 @@ def _bitmap(*attributes: int) -> bytes:
     return u32(2, wanted & 0xFFFFFFFF, wanted >> 32)
 
 
-def _values(reply: Reader) -> _Values:
+def _read_bitmap(reply: Reader) -> int:
     words = Reader(reply.take(4 * (count := reply.u32())))
-    given = sum(words.u32() << 32 * index for index in range(count))
+    return sum(words.u32() << 32 * index for index in range(count))
+
+
+def _values(reply: Reader) -> _Values:
+    given = _read_bitmap(reply)
     if given & ~sum(1 << attribute for attribute in _SIZES):
         raise MalformedError("its reply has attributes that were not asked for")
     data, sizes = Reader(reply.opaque()), sorted(_SIZES.items())
@@ -107,8 +112,9 @@ def _new_owner() -> bytes:
 class Version4(Dialect):
     version = 4
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Connection, session_minor: int = 1) -> None:
         super().__init__(connection)
+        self._minor = session_minor
         self._client = b""
         self._session: Optional[bytes] = None
         self._sequence = 0
@@ -154,7 +160,7 @@ class Version4(Dialect):
         with suppress(RefusedError, UnavailableError, NotReadyError):
             if client.minor_version:
                 with suppress(RefusedError):  # if it has been confirmed before
-                    self._send(1, u32(_DESTROY_SESSION) + self._create_session(client))
+                    self._send(self._minor, u32(_DESTROY_SESSION) + self._create_session(client))
                 again, is_confirmed = self._exchange_id(client.owner)
                 return is_confirmed and again.number == client.number
             with suppress(RefusedError):
@@ -162,6 +168,19 @@ class Version4(Dialect):
             self._send(0, u32(_RENEW) + client.number)
             return self._set_client_id(client.owner).number == client.number
         return False
+
+    def calls_back_for_times(self) -> bool:
+        """Those do that know RFC 9754, as Linux's server has since 6.14."""
+        newest = Version4(self.connection, session_minor=2)
+        try:
+            with suppress(RefusedError, UnavailableError):
+                newest._session = newest._open_session()
+                reply = newest._compound(u32(_PUTROOTFH), u32(_GETATTR) + _bitmap(_SUPPORTED))
+                _read_bitmap(reply)
+                return bool(_read_bitmap(Reader(reply.opaque())) >> _OPEN_ARGUMENTS & 1)
+            return False
+        finally:
+            newest.finish()
 
     def lease(self) -> Optional[int]:
         values = _values(self._compound(u32(_PUTROOTFH), u32(_GETATTR) + _bitmap(_LEASE)))
@@ -215,8 +234,8 @@ class Version4(Dialect):
         session, self._session = self._session, None
         if session:
             with suppress(GuestinitError):
-                self._send(1, u32(_DESTROY_SESSION) + session)
-                self._send(1, u32(_DESTROY_CLIENTID) + self._client)
+                self._send(self._minor, u32(_DESTROY_SESSION) + session)
+                self._send(self._minor, u32(_DESTROY_CLIENTID) + self._client)
 
     def _getattr(self, handle: bytes, user: User, *attributes: int) -> _Values:
         return _values(self._on(handle, user, u32(_GETATTR) + _bitmap(*attributes)))
@@ -232,7 +251,7 @@ class Version4(Dialect):
                 self._session = self._open_session()
         self._sequence += 1
         sequence = u32(_SEQUENCE) + self._session + u32(self._sequence, 0, 0, 0)
-        return self._send(1, sequence, *operations, user=user)
+        return self._send(self._minor, sequence, *operations, user=user)
 
     def _open_session(self) -> bytes:
         client, _ = self._exchange_id(_new_owner())
@@ -245,12 +264,12 @@ class Version4(Dialect):
 
     def _exchange_id(self, owner: bytes) -> tuple[ClientId, bool]:
         """And whether the server has it as confirmed."""
-        reply = self._send(1, u32(_EXCHANGE_ID) + owner + u32(0, 0, 0))
+        reply = self._send(self._minor, u32(_EXCHANGE_ID) + owner + u32(0, 0, 0))
         return ClientId(1, owner, reply.take(8), reply.take(4)), bool(reply.u32() & _CONFIRMED)
 
     def _create_session(self, client: ClientId) -> bytes:
         request = client.number + client.confirmation + u32(0) + _CHANNEL * 2 + u32(0, 1, 0)
-        return self._send(1, u32(_CREATE_SESSION) + request).take(16)
+        return self._send(self._minor, u32(_CREATE_SESSION) + request).take(16)
 
     def _send(self, minor: int, *operations: bytes, user: User = ROOT_USER) -> Reader:
         """Returns a reader that stands at the last operation's result."""

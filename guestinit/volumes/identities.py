@@ -80,6 +80,7 @@ class Identities:
         self._known, self._platform, self.directories = stored
         self._run_store = Store(config.run_dir, machine.boot)
         (self._instances,) = self._run_store.read(_INSTANCES, _Running) or _Running({})
+        self._mounted_from: dict[tuple[str, str], Instance] = {}  # by name, until it has a device
         self._others: dict[Mount, Identity] = {}  # of mounts that are none of our volumes
 
     def identity(self, question: Question) -> Optional[Identity]:
@@ -91,6 +92,8 @@ class Identities:
             else self._noted(question)
         )
         running = self._instances.get(_place(mount, mount.address)) if mount else None
+        if mount and not running:
+            running = self._mounted_from.get((question.name, mount.address))
         return notes._replace(instance=running) if notes and running else notes
 
     def _noted(self, question: Question) -> Optional[Identity]:
@@ -118,6 +121,10 @@ class Identities:
         device = mount.device if mount else None
         self._known[name] = _Known(export, notes, self._boot, device, receipts)
 
+    def learn_new_mount(self, volume: Volume, address: str, identity: Identity) -> None:
+        self.learn(volume.name, volume.export, identity, None)
+        self._mounted_from[volume.name, address] = identity.instance
+
     def learn_instance(self, mount: Mount, address: str, instance: Instance) -> None:
         self._instances[_place(mount, address)] = instance
 
@@ -125,12 +132,12 @@ class Identities:
         """Keeps the receipts that a mount's own server has just given."""
         assert question.mount
         self.learn_instance(question.mount, question.address, notes.instance)
+        self._mounted_from.pop((question.name, question.address), None)
         if not question.name:
             self._others[_anywhere(question.mount)] = notes._replace(instance=Instance())
         elif (noted := self._noted(question)) and noted.root == notes.root:
-            self._known[question.name] = self._known[question.name]._replace(
-                receipts=notes.receipts
-            )
+            known, device = self._known[question.name], question.mount.device
+            self._known[question.name] = known._replace(device=device, receipts=notes.receipts)
 
     def has_signs(self, mount: Mount, address: str) -> bool:
         return has_signs(self._instances.get(_place(mount, address), Instance()))
@@ -162,7 +169,7 @@ class Identities:
         if known and action.replaces:
             self._known[former(volume.name)] = known
         if action.finding and action.finding.identity and action.finding.verdict.is_acceptable:
-            self.learn(volume.name, volume.export, action.finding.identity, None)
+            self.learn_new_mount(volume, action.address, action.finding.identity)
         elif known and action.kind == "remount" and not (action.asked or action.renews):
             self._known[volume.name] = known._replace(device=None)
 

@@ -374,7 +374,7 @@ class Prober:
             if question.mount and question.name and finding.identity:
                 listed, has_news = question.listed_export or question.export, True
                 self._identities.learn(question.name, listed, finding.identity, question.mount)
-            if question.mount and finding.instance:
+            if question.mount and finding.instance and (question.name or not question.is_current):
                 self._identities.learn_instance(question.mount, question.address, finding.instance)
             is_new = question.is_current and progress.connection != server.connections
             # One that rested may yet find an older copy there.

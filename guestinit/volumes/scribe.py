@@ -4,6 +4,7 @@ It has connections of its own, since a commit can be slow and must not pass for 
 """
 
 import itertools
+import logging
 import math
 import time
 from collections import defaultdict
@@ -23,7 +24,10 @@ from guestinit.nfs.rpc import SilentError
 from guestinit.nfs.server import Server
 from guestinit.runtime.backoff import in_proportion
 from guestinit.runtime.jobs import Jobs
+from guestinit.runtime.logs import cause
 from guestinit.volumes.identities import Identities
+
+log = logging.getLogger(__name__)
 
 # Seconds between looks: while files change, and without a count of changes, while they do not.
 _OFTEN, _SELDOM = 0.5, 1.5
@@ -112,14 +116,7 @@ def _may_be_delegated(brand: Brand, mount: Mount) -> bool:
 def _take(
     brand: Brand, server: Server, question: Question, known: Knowledge, effort: Optional[Effort]
 ) -> Optional[Identity]:
-    """Asking a delegated file's times can make its server call the kernel, and after a repoint a
-    version 4.1 mount refuses such calls. Then only folders are asked."""
-    mount, notes = _mount_of(question), known.notes
-    has_moved = mount.first_address not in ("", mount.address)
-    if effort and mount.minor_version and has_moved and brand.strategy(mount) == "repoint":
-        folders = tuple(each for each in notes.receipts if each.is_folder) if notes else ()
-        known = known._replace(notes=notes and notes._replace(receipts=folders))
-        effort = Effort(is_afresh=effort.is_afresh)
+    mount = _mount_of(question)
     if effort and mount.mode == "rw" and not _may_be_delegated(brand, mount):
         effort = effort._replace(commits=True)
     return server.take_receipts(question, known, effort, _TIMEOUT)
@@ -297,7 +294,9 @@ class Scribe:
     def _finish(
         self, desk: _Desk, errands: Sequence[_Errand], began: float, done: "Future[list[_Outcome]]"
     ) -> bool:
-        now, outcomes = time.monotonic(), [] if done.exception() else done.result()
+        if error := done.exception():
+            log.warning("%s gives no receipts: %s", desk.server.address, cause(error))
+        now, outcomes = time.monotonic(), [] if error else done.result()
         searched = sum(outcome.searched for outcome in outcomes)
         desk.spent_until = now - (desk.savings(now) - searched) / _SEARCH_SHARE
         # A slow server is asked less often, and one that gives nothing seldom.

@@ -226,7 +226,8 @@ def test_reclaimed_locks_are_not_called_lost_although_the_kernel_counts_a_waiter
     waiters = [lab.spawn(f"exec flock {volume.mountpoint}/records true") for volume in volumes]
     lab.wait_until(lambda: all(len(lab.listdir(f"/proc/{w.pid}/fd")) > 3 for w in waiters))
 
-    lab.run(": >>/mnt/v4.2/log; : >>/mnt/v4.2/log")
+    volumes[-1].export.write("log", "")
+    lab.run("test -w /mnt/v4.2/log")  # an open might bring a delegation, and the next need no call
     server.remove_address()
     # The server refuses this open at first, as it would refuse a reclaim.
     opener = lab.spawn(": >>/mnt/v4.2/log")
