@@ -22,7 +22,7 @@ from typing import Optional
 from guestinit.errors import GuestinitError
 from guestinit.linux import bpf, btf, gatecode, libc, mover
 from guestinit.linux.gatecode import VACATED
-from guestinit.model import ANY_SOURCE, Check, Mount, Move, Vacancy
+from guestinit.model import Check, Mount, Move, Vacancy
 from guestinit.runtime import child
 from guestinit.runtime.logs import cause
 
@@ -113,7 +113,9 @@ class Gate:
                 ways = {way for mount in move.mounts for way in _ways_to(mount)} - {move.address}
                 leaving |= ways
                 for address in ways if self._open(load=not self._failure) else ():
-                    self._close(address, move)
+                    # What a look has admitted holds for as long as the server is the same.
+                    kept_out = {address} if move.is_same_server else None
+                    self._write(address, {VACATED: _NEVER}, replacing=kept_out)
             self._moving.append(leaving)
         try:
             if late := newcomer(moves, self._mounts()):
@@ -151,14 +153,6 @@ class Gate:
             if self._parts and is_current and not any(address in each for each in self._moving):
                 standing = dict.fromkeys(standing_words(address, vacancy.mounts), _NEVER)
                 self._write(address, {**standing, **leases})
-
-    def _close(self, address: str, move: Move) -> None:
-        """A server that is left for another of its own addresses is still the one at this one."""
-        words = {}
-        if move.planned and move.is_same_server and address == move.mounts[0].address:
-            words[ANY_SOURCE] = time.monotonic_ns() + _LAPSE
-        words[VACATED] = _NEVER
-        self._write(address, words, replacing={address} if move.is_same_server else None)
 
     def _write(
         self, address: str, words: Mapping[str, int], replacing: Optional[Collection[str]] = None

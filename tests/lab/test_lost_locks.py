@@ -217,7 +217,16 @@ def test_a_loss_while_the_daemon_is_stopped_is_found_and_not_laid_on_a_later_hol
     assert all(holder.running() for holder in later)
 
 
+@pytest.fixture
+def no_delegations(lab):
+    """Under one the kernel keeps a lock to itself, and a `flock` would not wait for it."""
+    lab.run("echo 0 >/proc/sys/fs/leases-enable")
+    yield
+    lab.run("echo 1 >/proc/sys/fs/leases-enable")
+
+
 @pytest.mark.core
+@pytest.mark.usefixtures("no_delegations")
 def test_reclaimed_locks_are_not_called_lost_although_the_kernel_counts_a_waiter(lab, scenario):
     server, volumes = add_each_version(lab, scenario)
     if not server.remembers_clients:
@@ -227,7 +236,7 @@ def test_reclaimed_locks_are_not_called_lost_although_the_kernel_counts_a_waiter
     lab.wait_until(lambda: all(len(lab.listdir(f"/proc/{w.pid}/fd")) > 3 for w in waiters))
 
     volumes[-1].export.write("log", "")
-    lab.run("test -w /mnt/v4.2/log")  # an open might bring a delegation, and the next need no call
+    lab.run("test -w /mnt/v4.2/log")
     server.remove_address()
     # The server refuses this open at first, as it would refuse a reclaim.
     opener = lab.spawn(": >>/mnt/v4.2/log")

@@ -211,6 +211,9 @@ def test_a_server_that_only_got_another_address_is_mounted_by_the_old_one_while_
             assert other.listdir() == ["new"]
             lab.run(["rm", other.on_disk("new")])
 
+    for version in VERSIONS:  # once guestinit has seen who is at the old address
+        again = partial(write_through, lab, sources[version], version)
+        lab.wait_until(lambda again=again: again().returncode == 0, "the gate to open", 10)
     all_are_mounted()
     lab.daemon.restart()
     time.sleep(LAPSE + 2)
