@@ -95,8 +95,8 @@ def is_lost(change: Change, before: Calls, now: Calls) -> Optional[bool]:
     """
     if now.recoveries == before.recoveries or is_reclaimed(change, before, now):
         return False
-    if change is Change.RESTART and now.refused == before.refused:  # it is still reclaiming
-        return False
+    if change is Change.RESTART:  # it may still be reclaiming, whatever it has been refused
+        return None if now.refused > before.refused else False
     return None if change is not Change.NONE and now.locks > before.locks else True
 
 

@@ -90,7 +90,7 @@ def test_the_counters_of_version_4_mounts_are_read():
         (Change.NONE, Calls(2, 1, 0, 9), True),  # the lease
         (Change.RESTART, Calls(2, 0, 0, 1), False),  # it has not got to its files yet
         (Change.RESTART, Calls(2, 1, 0, 2), False),  # reclaimed
-        (Change.RESTART, Calls(2, 1, 1, 1), True),  # refused
+        (Change.RESTART, Calls(2, 1, 1, 1), None),  # a reclaim was refused, or an open meanwhile
         (Change.RESTART, Calls(2, 1, 1, 2), None),  # a busy mount
         (Change.UNKNOWN, Calls(2, 1, 0, 2), False),
         (Change.UNKNOWN, Calls(2, 0, 0, 1), True),
