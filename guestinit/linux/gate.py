@@ -47,7 +47,7 @@ def vacated(mounts: Sequence[Mount]) -> dict[str, tuple[Mount, ...]]:
 def standing_words(address: str, moved: Sequence[Mount]) -> set[str]:
     """A redirect takes every connection. After a repoint, a mount that gets a client of its own,
     as one of another version does, really reaches the address."""
-    is_taken = any(mount.torn or _redirected_from(mount) == address for mount in moved)
+    is_taken = any(mount.torn or mover.redirected_from(mount) == address for mount in moved)
     return {VACATED} if is_taken else {VACATED, address}
 
 
@@ -59,11 +59,7 @@ def newcomer(moves: Sequence[Move], mounts: Sequence[Mount]) -> Optional[Mount]:
 
 
 def _ways_to(mount: Mount) -> set[str]:
-    return {mount.first_address, _redirected_from(mount)} - {""}
-
-
-def _redirected_from(mount: Mount) -> str:
-    return mount.group.rpartition(" ")[2] if mover.strategy(mount) == "redirect" else ""
+    return {mount.first_address, mover.redirected_from(mount)} - {""}
 
 
 @contextmanager

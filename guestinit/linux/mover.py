@@ -91,15 +91,15 @@ class Mover:
             jobs.submit(partial(self._recover_replies, move))
 
     def reconnect(self, mount: Mount) -> None:
-        servers = {(_redirected_from(mount) or mount.address, mount.port)}
+        servers = {(redirected_from(mount) or mount.address, mount.port)}
         old = sockets.established(servers)
         self._hurry(servers)
         sockets.drop(old)
         self._stalls.expect_a_connection()  # which a last reset of the old one may have fenced
 
     def prepare(self, mounts: Sequence[Mount]) -> None:
-        for mount in filter(_redirected_from, mounts):
-            self.redirects.prepare(_redirected_from(mount), mount.port)
+        for mount in filter(redirected_from, mounts):
+            self.redirects.prepare(redirected_from(mount), mount.port)
 
     def tidy(self) -> None:
         self.repointer.save()
@@ -140,7 +140,7 @@ class Mover:
         believed = {m.device: m.address for m in mounts if m.mountpoint}
         for move in moves:
             original = believed.get(move.mounts[0].device, move.mounts[0].address)
-            if _redirected_from(move.mounts[0]):
+            if redirected_from(move.mounts[0]):
                 redirected[original] = move
             elif move.address == original or move.address not in self._rules():
                 members = (
@@ -164,7 +164,7 @@ class Mover:
             if m.mountpoint
         }
         counters = self._stalls.counters(set(clients.values()))
-        believed = {_redirected_from(mount) or mount.address for mount in mounts}
+        believed = {redirected_from(mount) or mount.address for mount in mounts}
         pending = sunrpc.pending(self._root / sunrpc.SWITCHES, believed)
         return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
 
@@ -185,10 +185,10 @@ class Mover:
 
 
 def strategy(mount: Mount) -> str:
-    return "redirect" if _redirected_from(mount) else "repoint" if mount.group else "remount"
+    return "redirect" if redirected_from(mount) else "repoint" if mount.group else "remount"
 
 
-def _redirected_from(mount: Mount) -> str:
+def redirected_from(mount: Mount) -> str:
     """The address that the kernel believes in, or "" for a mount that moves by repointing."""
     return mount.group.partition(_REDIRECTED)[2]
 

@@ -160,3 +160,11 @@ def guest(tmp_path, monkeypatch):
     yield guest
     guest.kill()
     assert guest.harm == []
+
+
+@pytest.fixture
+def disk(guest):
+    disk = guest.serve("data", "192.0.2.1")
+    guest.want("data", "192.0.2.1")
+    guest.run()
+    return disk

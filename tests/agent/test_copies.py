@@ -8,14 +8,6 @@ from tests.agent.world import Nfs
 A, B = "192.0.2.1", "192.0.2.2"
 
 
-@pytest.fixture
-def disk(guest):
-    disk = guest.serve("data", A)
-    guest.want("data", A)
-    guest.run()
-    return disk
-
-
 def write(guest, disk):
     disk.touch("file")
     guest.run(1.5)

@@ -9,14 +9,6 @@ from guestinit.plan import plan
 A, B = "192.0.2.1", "192.0.2.2"
 
 
-@pytest.fixture
-def disk(guest):
-    disk = guest.serve("data", A)
-    guest.want("data", A)
-    guest.run()
-    return disk
-
-
 def test_a_silent_address_is_fenced_until_the_right_server_is_back(guest, disk):
     assert guest.fenced == set()
     server = guest.servers.pop(A)

@@ -32,14 +32,14 @@ def transports(switches: Path) -> dict[str, str]:
 
 def pending(switches: Path, addresses: Container[str]) -> Optional[int]:
     """How many calls to these servers wait for a reply. None on a kernel that does not say."""
-    names = [name for name, address in transports(switches).items() if address in addresses]
+    names = _leading_to(switches, addresses)
     counts = _PENDING.findall("".join(read_text(switches / name / "xprt_info") for name in names))
     return sum(map(int, counts)) if counts else None
 
 
 def is_busy(switches: Path, addresses: Container[str]) -> Optional[bool]:
     """Whether any call to these servers is under way. None on a kernel that does not say."""
-    names = [name for name, address in transports(switches).items() if address in addresses]
+    names = _leading_to(switches, addresses)
     return any(_has_calls(switches / name) for name in names) if names else None
 
 
@@ -87,6 +87,10 @@ def restart_connecting(switches: Path, addresses: Container[str]) -> set[str]:
         elif "CONNECTING" in state:
             _rewrite(switches / name, address)
     return locked
+
+
+def _leading_to(switches: Path, addresses: Container[str]) -> list[str]:
+    return [name for name, address in transports(switches).items() if address in addresses]
 
 
 def _has_calls(transport: Path) -> bool:
