@@ -4,7 +4,7 @@ import math
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Callable, Container, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from functools import cache, partial
@@ -26,6 +26,7 @@ from guestinit.model import (
     Witness,
 )
 from guestinit.nfs.candidate import Evidence, Knowledge
+from guestinit.nfs.instance import has_signs
 from guestinit.nfs.server import Server
 from guestinit.runtime import child
 from guestinit.runtime.backoff import in_proportion
@@ -402,11 +403,16 @@ class Prober:
         if not silence and any(question.is_current for question in asked):
             self._silent.pop(server.address, None)
         elif silence and has_fallen_silent:
-            # What the proof will need is gathered while there is nothing else to do.
-            since = self._silent[server.address] = started
+            self._silent[server.address] = started
+            self._gather_ahead(asked, started)
+        return has_news
+
+    def _gather_ahead(self, questions: Iterable[Question], since: float) -> None:
+        """A server that cannot be known again by its signs will be asked for the open files."""
+        notes = map(self._identities.identity, questions)
+        if not all(each and has_signs(each.instance) for each in notes):
             gather = partial(self._brand.evidence, [], since)
             self._jobs.start("evidence", None, gather, lambda _: False)
-        return has_news
 
     def _may_await_reset(self, mount: Optional[Mount]) -> bool:
         """Not at its first proof, unless a move was cut short. Vouching for its address could then
