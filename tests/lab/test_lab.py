@@ -7,6 +7,17 @@ import pytest
 from tests.lab.waiting import LabError
 from tests.lab.writer import expected
 
+LATE_WRITER = """
+import os, time
+file = os.open("/mnt/first/records", os.O_WRONLY | os.O_CREAT | os.O_SYNC)
+os.write(file, b"first\\n")
+print("open")
+while not os.path.exists("/tmp/go"):
+    time.sleep(0.05)
+print("writing")
+os.pwrite(file, b"early\\n", 0)
+"""
+
 
 def test_a_stock_mount_hangs_while_its_server_is_away(lab):
     export = lab.server().export()
@@ -106,15 +117,18 @@ def test_a_stalled_node_undoes_what_was_written_through_a_second_one(lab, flavou
     second = lab.server(flavour).serve(export)
     lab.mount(export.source, "/mnt/first", "vers=3")
     lab.mount(second.source, "/mnt/second", "vers=3")
-    writer = lab.writer("/mnt/first", kind="overwrite", lock=False)
+    writer = lab.spawn(["exec", "python3", "-SIuc", LATE_WRITER])
+    lab.wait_until(lambda: writer.output() == "open\n", writer.output)
 
     export.server.stall(5)
+    lab.write("/tmp/go", "")
+    lab.wait_until(lambda: "writing" in writer.output(), writer.output)
     time.sleep(0.5)
-    writer.ask_to_stop()
     lab.run("echo later >/mnt/second/records")
     assert export.read("records") == "later\n"
     export.server.wake()
-    writer.verify(export)
+    writer.wait()
+    assert export.read("records") == "early\n"
 
 
 def test_an_export_can_give_one_network_fewer_rights(lab):
