@@ -361,8 +361,22 @@ def test_a_mount_in_another_namespace_would_go_along_to_another_volume(lab):
     copies.verify_writers(hidden)
 
 
+def test_a_snapshot_of_the_volume_while_it_was_empty(lab):
+    """It shares no file with the volume, so it may as well be called another one."""
+    copies = Copies(lab)
+    copies.start(writers=False)
+    old = copies.serve(copies.snapshots())
+    copies.in_each_mount("echo later >lost")
+    lab.daemon.refresh()
+    time.sleep(2)
+    copies.leave()
+    copies.assert_refused(old, ELSEWHERE, as_older=False)
+    copies.assert_next_file_lands_at_home(ELSEWHERE)
+
+
 def test_remount_accepts_an_older_copy_only_with_yes(lab):
     copies = Copies(lab)
+    copies.on_each_disk("echo image >old")
     copies.start(writers=False)
     old = copies.serve(copies.snapshots())
     copies.in_each_mount("echo later >lost")
@@ -377,7 +391,7 @@ def test_remount_accepts_an_older_copy_only_with_yes(lab):
     copies.each(lambda v: lab.guestinit("remount", v.name, "--force", "--yes", check=True))
     copies.arrive_at(old)
     copies.in_each_mount("echo next >next")
-    assert [copy.listdir() for copy in old] == [["next"]] * 3
+    assert [copy.listdir() for copy in old] == [["next", "old"]] * 3
     assert lab.daemon.refresh()["health"] == "ok"
 
 
