@@ -222,6 +222,7 @@ class Mount(NamedTuple):
     is_tcp: bool = True
     security: str = "sys"
     namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
+    disturbed: bool = False  # it is torn because the firewall lost or changed its redirect
 
 
 class Vacancy(NamedTuple):

@@ -102,6 +102,7 @@ class Kvm(Brand):
         return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        self._mover.keep_redirects()  # a saved firewall may have brought back an old one
         mounting.mount(volume, address, offer, self.staging)
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
@@ -207,6 +208,7 @@ class Kvm(Brand):
 
     def _free_addresses(self) -> None:
         """A redirect must go before the gate that guards it."""
+        self._mover.keep_redirects()
         if self._gate.is_in_use():
             self._mover.tidy()
             self._gate.keep()

@@ -26,7 +26,7 @@ class Mover:
     def __init__(
         self, root: Path, store: Store, stalls: Stalls, tables: Callable[[], nfsfs.Tables]
     ) -> None:
-        self.repointer, self.redirects = Repointer(root, store), redirect.Redirects()
+        self.repointer, self.redirects = Repointer(root, store), redirect.Redirects(root, store)
         self.locking = Locking(root, store)
         self.has_nft = bool(shutil.which("nft", path=child.search_path()))
         self.can_redirect = redirect.is_installed()
@@ -59,7 +59,11 @@ class Mover:
                 return other._replace(address=rule.target, torn=True) if rule else other
             redirected = mount._replace(group=_REDIRECTED + mount.address)
             if rule:
-                return redirected._replace(address=rule.target, torn=rule.unconfirmed)
+                is_torn = rule.state is not redirect.State.WORKING
+                is_disturbed = rule.state is redirect.State.DISTURBED
+                return redirected._replace(
+                    address=rule.target, torn=is_torn, disturbed=is_disturbed
+                )
             return redirected if can_redirect else mount
 
         return tuple(placed(mount) if mount.is_tcp else mount for mount in mounts)
@@ -104,14 +108,18 @@ class Mover:
     def tidy(self) -> None:
         self.repointer.save()
         self.locking.save()
+        self.keep_redirects()
         mounts = self._kernels()
-        if self._rules():
-            self.redirects.keep_only({mount.address for mount in mounts})
         in_use = {(mount.address, mount.port) for mount in mounts}
         if in_use:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
+
+    def keep_redirects(self) -> None:
+        """Those that a mount needs, and no others."""
+        if self.can_redirect:
+            self.redirects.keep_only({mount.address for mount in self._kernels()})
 
     def _look_last(self, move: Move) -> None:
         """A look counts only if the old server did nothing meanwhile. It may have, with no hold or
@@ -179,9 +187,7 @@ class Mover:
         return self._tables().mounts
 
     def _rules(self) -> Mapping[str, redirect.Rule]:
-        # Asking would load the module into a kernel that has never had a rule.
-        in_use = (self._root / "sys/module/nft_nat").exists() or self.redirects.subscription
-        return self.redirects.rules() if self.can_redirect and in_use else {}
+        return self.redirects.rules() if self.can_redirect else {}
 
 
 def strategy(mount: Mount) -> str:

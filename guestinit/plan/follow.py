@@ -9,6 +9,8 @@ from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, behind, misled, rem
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
 
+_RELOADED = "the firewall lost or changed its redirect, as a reload does"
+
 
 class _Passage(NamedTuple):
     """What stands between a group of mounts and an address."""
@@ -126,9 +128,8 @@ class Follower:
             step = f"`guestinit check {volume.name} {proven[0].address}` shows each mount's cause"
             return standing._replace(state="blocked", reason=reason, next=step)
         if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
-            action = Action(
-                "move", mount.address, "finishing a move", tuple(self._facts.sharing(mount))
-            )
+            why = _RELOADED if mount.disturbed else "finishing a move"
+            action = Action("move", mount.address, why, tuple(self._facts.sharing(mount)))
             return standing._replace(state="moving", reason=action.why, action=action)
         findings = {mount.address: here, **{c.address: found for c, found in answers.items()}}
         if address := self._renewed_at(volume, mount, findings):

@@ -56,7 +56,11 @@ class Outages:
         if action.kind == "move":
             moved = {mount.device for mount in action.mounts}
             for volume, mount in ((other.volume, other.mount) for other in others):
-                if volume and mount and mount.device in moved:
+                if not (volume and mount and mount.device in moved):
+                    continue
+                if mount.disturbed and mount.address == action.address:
+                    self._record("restored", volume.name, why, self.trouble.pop(volume.name, None))
+                else:
                     self._moved("moved", volume.name, why, action.address)
         elif action.kind == "unlock":
             self._add_event("unlocked", name, f"{action.address} has no stranded locks any more")

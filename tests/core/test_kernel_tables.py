@@ -214,7 +214,7 @@ def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeyp
 def test_redirect_rules_can_be_read_back_from_their_own_text():
     rules = {
         A: redirect.Rule(B, frozenset({2049})),
-        "::1": redirect.Rule("::2", frozenset({1, 2}), True),
+        "::1": redirect.Rule("::2", frozenset({1, 2}), redirect.State.UNCONFIRMED),
     }
     assert redirect.parse(redirect.render("ip", rules) + redirect.render("ip6", rules)) == rules
 

@@ -11,12 +11,15 @@ from guestinit.linux import nfsfs, redirect
 from guestinit.model import Mount, Move
 from guestinit.nfs import confirm
 from guestinit.runtime import child
+from guestinit.runtime.store import Store
 
 RULES = {"192.0.2.1": redirect.Rule("192.0.2.2", frozenset({2049}))}
 
 
-def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(monkeypatch):
-    redirects, works, written = redirect.Redirects(), False, []
+def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(
+    monkeypatch, tmp_path
+):
+    redirects, works, written = redirect.Redirects(tmp_path, Store(tmp_path, "boot")), False, []
     redirects.subscription = SimpleNamespace(has_news=lambda: True)
 
     def nft(argv, *_):
