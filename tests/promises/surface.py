@@ -1,4 +1,4 @@
-"""What a release offers to programs. `released.json` is this module's output at commit 2f17725."""
+"""What a release offers to programs. `released.json` is this module's output at commit de17204."""
 
 import json
 import re
