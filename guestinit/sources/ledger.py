@@ -2,16 +2,26 @@
 
 import os
 import time
-from typing import Callable, Optional
+from typing import Callable, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime.locks import locked
-from guestinit.runtime.store import Store
+from guestinit.runtime.store import Store, recast
 from guestinit.sources import budget
 from guestinit.sources.budget import Bucket, Limit, Purpose
 
 _LOCK_TIMEOUT, LOCK_RETRY = 2, 0.25
+
+
+class _Stored(NamedTuple):
+    tokens: float
+    boot: str
+    at: float
+    since_command: float
+    since_fetch: float
+    spare: float
+    machine: str
 
 
 class Ledger:
@@ -61,11 +71,11 @@ class Ledger:
                 return wait
             # A refused boot is recorded too, or a loop of short boots would never earn a token.
             after = bucket if wait else budget.spend(bucket, purpose, cost)
-            if self._state.write(self._name, after):
+            if self._state.write(self._name, recast(after, _Stored)):
                 return wait
             if not fallen_back and bucket.tokens >= 1:
                 wait, after = 0, budget.spend(budget.single(self._machine, now), purpose, cost)
-            if not self._run.write(self._spare, after):
+            if not self._run.write(self._spare, recast(after, _Stored)):
                 self._memory = after
             return wait
 
@@ -83,7 +93,7 @@ class Ledger:
         return min(credited, key=lambda bucket: bucket.tokens), bool(spares), this_boot
 
     def _load(self, store: Store, name: str, now: float) -> Optional[Bucket]:
-        bucket = store.read(name, Bucket)
-        if bucket and bucket.machine != self._machine.identity:
+        stored = store.read(name, _Stored)
+        if stored and stored.machine != self._machine.identity:
             return budget.full(self._limit, self._machine, now)
-        return bucket
+        return recast(stored, Bucket) if stored else None

@@ -7,7 +7,8 @@ from typing import NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
-from guestinit.runtime.store import Store
+from guestinit.runtime.store import Store, recast
+from guestinit.sources.budget import Purpose
 from guestinit.sources.dns.rotation import History
 from guestinit.sources.schedule import Attempt
 
@@ -37,6 +38,52 @@ class Record(NamedTuple):
         return other.attempt is None or self.attempt.ended > other.attempt.ended
 
 
+class _Attempt(NamedTuple):
+    purpose: Purpose
+    started: float
+    ended: float
+    failures: int
+    retry_after: float
+    ttl: Optional[float]
+
+
+class _Sighting(NamedTuple):
+    given: int
+    answers: int
+    missed: int
+    is_foreign: bool
+
+
+class _History(NamedTuple):
+    sightings: Mapping[str, _Sighting]
+    rotates: bool
+    cached_until: float
+
+
+class _Lifetime(NamedTuple):
+    asked: float
+    expires: float
+
+
+class _Latest(NamedTuple):
+    """The file in `run_dir`."""
+
+    values: Mapping[str, str]
+    faults: Mapping[str, str]
+    read: frozenset[str]
+    attempt: Optional[_Attempt]
+    answered: Optional[float]
+    error: Optional[str]
+    lifetimes: Mapping[str, _Lifetime] = {}
+    histories: Mapping[str, _History] = {}
+
+
+class _Lasting(NamedTuple):
+    """The file in `state_dir`."""
+
+    values: Mapping[str, str]
+
+
 class Archive:
     """The whole record goes to `run_dir`. Only values outlive the boot, written as they change."""
 
@@ -55,18 +102,14 @@ class Archive:
         return status.st_ino, status.st_mtime_ns, status.st_size
 
     def load(self) -> Optional[Record]:
-        # A record's fields and its answer's share a file. Were it replaced between the two reads,
-        # the old attempt would only bring a fetch sooner.
-        record = self.current.read(self._record, Record)
-        answer = self.current.read(self._record, Answer)
+        latest = self.current.read(self._record, _Latest)
         # A time in the future would put off every fetch.
-        if record and answer and record.attempt and record.attempt.ended <= time.monotonic():
-            return record._replace(answer=answer)
-        kept = self.lasting.read(self._values, Answer)
-        return Record(kept) if kept else None
+        if latest and latest.attempt and latest.attempt.ended <= time.monotonic():
+            return recast(latest, Record, answer=recast(latest, Answer))
+        kept = self.lasting.read(self._values, _Lasting)
+        return Record(Answer(kept.values)) if kept else None
 
     def save(self, record: Record) -> None:
         if not record.error:
-            self.lasting.write(self._values, {"values": record.answer.values})
-        fields = record._asdict()
-        self.current.write(self._record, {**fields.pop("answer")._asdict(), **fields})
+            self.lasting.write(self._values, _Lasting(record.answer.values))
+        self.current.write(self._record, recast(record.answer, _Latest, **record._asdict()))
