@@ -7,12 +7,17 @@ from typing import NamedTuple, Optional
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime import child
-from guestinit.runtime.store import Store
+from guestinit.runtime.store import WRONG_SHAPE, Store, decode
 from guestinit.status.documents import Status
 
 FILE = "status.json"
 HEARTBEAT = 15  # seconds after which a daemon writes it again, changed or not
 _DEAD_AFTER = 4 * HEARTBEAT
+# A volume's fields that the file lacks, if an earlier release wrote it.
+_UNSAID = {
+    **dict.fromkeys(["stranded_locks", "overdue", "followed"], False),
+    **dict.fromkeys(["lost_locks", "pending", "relayed_from", "unprotected"]),
+}
 
 
 class _Stamp(NamedTuple):
@@ -28,9 +33,12 @@ def write(config: Config, machine: Machine, status: Status, daemon: bool) -> Non
 def read(config: Config, machine: Machine) -> Optional[Status]:
     """The status as it was written, with its times brought up to date. `daemon` says whether its
     writer still stands behind it."""
-    store = Store(config.run_dir, machine.boot)
-    stamp, status = store.read(FILE, _Stamp), store.read(FILE, Status)
-    if stamp is None or status is None:
+    fields = Store(config.run_dir, machine.boot).read(FILE, dict) or {}
+    try:
+        volumes = [{**_UNSAID, **volume} for volume in fields["volumes"]]
+        status: Status = decode(Status, {"servers": {}, **fields, "volumes": volumes})
+        stamp: _Stamp = decode(_Stamp, fields)
+    except WRONG_SHAPE:
         return None
     elapsed, metadata = time.monotonic() - stamp.written, status["metadata"]
     status["daemon"] = elapsed < _DEAD_AFTER and child.is_alive(stamp.pid or 0)

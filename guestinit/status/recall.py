@@ -33,7 +33,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
         problems.append({"subject": "metadata", "message": message})
     volumes = [_recall(d, earlier.get((d.name, d.mountpoint))) for d in decisions]
     for volume in volumes:
-        if volume.get("pending"):  # and nobody is there to make the move
+        if volume["pending"]:  # and nobody is there to make the move
             volume["overdue"] = True
     status = documents.status(brand.name, volumes, addresses.statuses, problems, report, table)
     return {**status, "age": last["age"] if last else None}
@@ -47,5 +47,5 @@ def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry
     is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
-    is_lasting &= earlier.get("lost_locks") == decision.lost_locks
+    is_lasting &= earlier["lost_locks"] == decision.lost_locks
     return earlier if is_lasting and earlier["address"] == entry["address"] else entry
