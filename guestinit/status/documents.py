@@ -33,7 +33,7 @@ class PendingStatus(TypedDict):
     reason: str
 
 
-class _FirstVolumeStatus(TypedDict):
+class VolumeStatus(TypedDict):
     name: str
     mountpoint: Optional[str]
     state: str
@@ -44,11 +44,6 @@ class _FirstVolumeStatus(TypedDict):
     ready: bool
     moves: int
     stall_seconds: float
-
-
-class VolumeStatus(_FirstVolumeStatus, total=False):
-    """With the fields that an earlier release's status file lacks."""
-
     stranded_locks: bool
     lost_locks: Optional[str]
     pending: Optional[PendingStatus]
@@ -76,7 +71,7 @@ class SourceStatus(TypedDict):
     error: Optional[str]
 
 
-class _FirstStatus(TypedDict):
+class Status(TypedDict):
     format: int
     brand: str
     health: str
@@ -87,9 +82,6 @@ class _FirstStatus(TypedDict):
     sources: dict[str, SourceStatus]
     daemon: bool
     age: Optional[float]
-
-
-class Status(_FirstStatus, total=False):
     servers: dict[str, int]
 
 
