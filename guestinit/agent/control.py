@@ -11,7 +11,6 @@ from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.runtime.locks import Lock
 
 _LOCK, _SOCKET = "lock", "control/sock"
-_LINK = "control.sock"  # commands connect here, where an older daemon has the socket itself
 _MOST_BYTES = 4096
 _ERRORS = {"usage": ConfigError, "unconfirmed": UnconfirmedError}
 
@@ -27,24 +26,22 @@ class Listener:
     """
 
     def __init__(self, run_dir: Path) -> None:
-        self._path, self._link = run_dir / _SOCKET, run_dir / _LINK
+        self._path = run_dir / _SOCKET
         self._socket: Optional[socket.socket] = None
         self._bound: Optional[os.stat_result] = None
 
     def open(self) -> None:
         """Binds it, or binds it again if its file is gone. Only for the holder of the lock."""
         with suppress(OSError):
-            if self._bound and os.path.samestat(self._bound, self._link.stat()):
+            if self._bound and os.path.samestat(self._bound, self._path.stat()):
                 return
         self.close()
         listener = socket.socket(socket.AF_UNIX)
         try:
             self._path.parent.mkdir(exist_ok=True)
             self._path.parent.chmod(0o700)
-            for path in (self._path, self._link):
-                path.unlink(missing_ok=True)
+            self._path.unlink(missing_ok=True)
             listener.bind(str(self._path))
-            self._link.symlink_to(_SOCKET)
             listener.listen(64)
             listener.setblocking(False)
             self._socket, self._bound = listener, self._path.stat()
@@ -89,7 +86,7 @@ def ask(run_dir: Path, request: dict[str, Any], timeout: float) -> Optional[dict
     with socket.socket(socket.AF_UNIX) as client:
         client.settimeout(timeout)
         try:
-            client.connect(str(run_dir / _LINK))
+            client.connect(str(run_dir / _SOCKET))
             client.sendall(json.dumps(request).encode() + b"\n")
             with client.makefile("rb") as stream:
                 answer: dict[str, Any] = json.load(stream)

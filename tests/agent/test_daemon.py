@@ -60,7 +60,7 @@ def test_when_every_pass_fails_it_says_so_answers_commands_and_ends(guest, serve
     def each_rest(*_):
         health.append(published(guest)["health"])
         clients.append(client := socket.socket(socket.AF_UNIX))
-        client.connect(str(guest.config.run_dir / "control.sock"))
+        client.connect(str(guest.config.run_dir / "control/sock"))
         client.sendall(b'{"command": "refresh", "timeout": 600}\n')
 
     with pytest.raises(GuestinitError, match="passes in a row"):
@@ -83,7 +83,7 @@ def test_a_pause_outlasts_damage_to_its_file_and_the_socket_is_in_a_private_fold
     serve(lambda: damaged, each_rest)
     assert seen[-1] == guest.config._replace(overrides_error="damaged")
     assert (published(guest)["health"], serve.notes) == ("degraded", ["WATCHDOG=1"])
-    folder = (guest.config.run_dir / "control.sock").resolve().parent
+    folder = (guest.config.run_dir / "control/sock").parent
     assert (folder != guest.config.run_dir, stat.S_IMODE(folder.stat().st_mode)) == (True, 0o700)
 
 
