@@ -7,7 +7,7 @@ from tests.lab.waiting import wait_until
 
 UNITS = "guestinit.service guestinit-boot.service"
 CGROUP = "/sys/fs/cgroup/system.slice/guestinit.service"
-SOCKET = "/run/guestinit/control.sock"
+SOCKET = "/run/guestinit/control/sock"
 CURSOR = "/var/lib/lab/journal-cursor"
 
 

@@ -151,7 +151,7 @@ def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario)
     volume = scenario.add()
     scenario.start()
     lab.run("rm -r /run/guestinit /var/lib/guestinit")
-    lab.wait_until(lambda: lab.exists("/run/guestinit/control.sock"))
+    lab.wait_until(lambda: lab.exists("/run/guestinit/control/sock"))
 
     second = lab.guestinit("run")
     assert (second.returncode, "another guestinit daemon" in second.stderr) == (1, True)

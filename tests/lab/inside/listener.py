@@ -117,7 +117,7 @@ def shut_down_file_system(path):
 
 def ask_daemon(request):
     with socket.socket(socket.AF_UNIX) as daemon:
-        daemon.connect("/run/guestinit/control.sock")
+        daemon.connect("/run/guestinit/control/sock")
         daemon.sendall(json.dumps(request).encode() + b"\n")
         return json.load(daemon.makefile("rb"))
 
