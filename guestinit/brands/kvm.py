@@ -56,7 +56,6 @@ class Kvm(Brand):
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
-        libc.use_one_heap()
         self._evidence = evidence.Evidence(root / "proc")
         self.stalls: Stalls = Stalls(root / "proc")
         self._changes = changes.Changes(root, self.stalls.counters)

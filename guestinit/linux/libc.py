@@ -20,7 +20,7 @@ _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and i
 _STATX = struct.Struct("=20xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
 _MS_BIND = 0x1000
-_PR_SET_PDEATHSIG, _M_ARENA_MAX = 1, -8
+_PR_SET_PDEATHSIG = 1
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
 _GET_FLAGS, _SET_FLAGS = 0x80000001 | _FLAGS_IOCTL, 0x40000002 | _FLAGS_IOCTL
@@ -92,12 +92,6 @@ def sync_file_system(path: str) -> None:
 def die_with_parent() -> None:
     """For a child whose late success would come as a surprise to the next agent."""
     _libc.prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def use_one_heap() -> None:
-    """glibc gives each thread its own, and Python's threads take turns anyway."""
-    if hasattr(_libc, "mallopt"):
-        _libc.mallopt(_M_ARENA_MAX, 1)
 
 
 def set_immutable(directory: str, immutable: bool) -> None:
