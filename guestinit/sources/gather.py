@@ -53,25 +53,19 @@ class MetadataReport(NamedTuple):
 
 
 class Sources:
-    """Reads only caches until `poll`, which starts fetches on threads. Those call `wake`.
-
-    A caller that has `jobs` of its own collects them itself.
-    """
+    """Reads only caches until `poll`, which starts fetches in `jobs`. The caller collects them."""
 
     def __init__(
         self,
         config: Config,
         machine: Machine,
         transport: str,
-        wake: Callable[[], None],
         caller: Caller,
-        check_addresses: Optional[Callable[[str], None]] = None,
-        jobs: Optional[Jobs] = None,
+        jobs: Jobs,
+        check_addresses: Callable[[str], None],
     ) -> None:
         self._config = config
         self._caller = caller
-        self._own_jobs = Jobs(lambda: None if self._is_closed else wake())
-        jobs = jobs or self._own_jobs
         self._purpose = Purpose.COMMAND if caller is Caller.COMMAND else Purpose.BOOT
         self._dns = DnsFeed(config, machine, jobs)
         self._metadata: Optional[MetadataFeed] = None
@@ -80,22 +74,20 @@ class Sources:
         self._cloudapi = config.cloudapi and CloudApiFeed(config.cloudapi, config, machine, jobs)
         for feed in filter(None, (self._metadata, self._cloudapi, self._dns)):
             feed.ledger.is_commands = caller is Caller.COMMAND
-        self._polled = self._is_closed = False
+        self._polled = False
         self._trouble: Mapping[str, float] = {}
         self._urgent: Mapping[str, float] = {}
         self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
         self._assigned: object = None
         self._followed: tuple[Volume, ...] = ()
 
-    def poll(self, trouble: Mapping[str, float], doubts: Mapping[str, float] = {}) -> bool:
+    def poll(self, trouble: Mapping[str, float], doubts: Mapping[str, float]) -> bool:
         """`trouble` gives volumes that need an address the monotonic time when that began.
         `doubts` does so for those that may need one, which is reason enough to ask DNS alone.
 
         True if `wanted`, `candidates` or an error may have changed.
         """
-        changed = self._own_jobs.collect() or not self._polled
-        if self._is_closed:
-            return changed
+        changed = not self._polled
         if not self._polled:
             self._begin()
         self._trouble, self._urgent = dict(trouble), {**doubts, **trouble}
@@ -229,10 +221,6 @@ class Sources:
     def listings(self, name: str) -> list[Listing]:
         """Every list's entry for this volume, as it was written, weakest first."""
         return entries_named(name, self._config, self._answer())
-
-    def close(self) -> None:
-        """Lookups that are under way end by their deadlines, unheard."""
-        self._is_closed = True
 
     def _begin(self) -> None:
         self._polled = True

@@ -44,7 +44,7 @@ class MetadataFeed(Feed):
         machine: Machine,
         transport: str,
         jobs: Jobs,
-        check_addresses: Optional[Callable[[str], None]],
+        check_addresses: Callable[[str], None],
     ) -> None:
         settings = config.metadata
         limit = Limit(settings.burst, settings.refill)
@@ -92,7 +92,7 @@ class MetadataFeed(Feed):
         for key, reply in replies.items():
             try:
                 value = "" if reply is None else _checked(key, reply, values.get(key))
-                if key == ADDRESSES_KEY and self._check_addresses:
+                if key == ADDRESSES_KEY:
                     self._check_addresses(value)
                 values[key] = value
             except text.InputError as error:

@@ -3,11 +3,12 @@
 from typing import Optional
 
 from guestinit.addresses import Addresses, Outcome
-from guestinit.addresses.floating import inputs
+from guestinit.addresses.floating import check_list, inputs
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.plan import Decision, Observed, plan
+from guestinit.runtime.jobs import Jobs
 from guestinit.sources import Caller, Sources
 from guestinit.status import documents
 from guestinit.status.documents import Status, VolumeStatus
@@ -16,7 +17,8 @@ from guestinit.volumes.wanted import complete
 
 
 def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status]) -> Status:
-    sources = Sources(config, machine, brand.transport(), lambda: None, Caller.COMMAND)
+    unused = Jobs(lambda: None)  # nothing is fetched
+    sources = Sources(config, machine, brand.transport(), Caller.COMMAND, unused, check_list)
     report = sources.report()
     table = brand.observe()
     claims = Claims(config, machine)

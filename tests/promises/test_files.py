@@ -18,7 +18,7 @@ from guestinit.nfs.proof import judge
 from guestinit.plan.data import Alias, Claim
 from guestinit.relay.client import Client
 from guestinit.runtime.store import Store
-from guestinit.sources import Caller, Sources
+from guestinit.sources import Caller
 from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.record import Answer, Archive, Lifetime, Record
@@ -28,6 +28,7 @@ from guestinit.status.events import Events
 from guestinit.status.journal import Journal
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.identities import Identities
+from tests.sources.rig import LoneSources
 from tests.standins.disk import BY_NUMBER, PATH, Disk, File
 
 GUEST = Machine("guest", "boot")
@@ -54,7 +55,7 @@ def test_configuration_pins_pauses_and_addresses(config):
 @pytest.mark.parametrize("boot", ["boot", "a later one"])
 def test_cached_lists_and_names(config, boot):
     guest = GUEST._replace(boot=boot)
-    sources = Sources(config._replace(pins={}), guest, "unix:/none", lambda: None, Caller.COMMAND)
+    sources = LoneSources(config._replace(pins={}), guest, "unix:/none", Caller.COMMAND)
     wanted = sources.wanted()
     found = {v.name: [c.address for c in sources.candidates(v).found] for v in wanted.volumes}
     assert (found, wanted.complete) == ({"data": ["192.0.2.10"], "logs": ["192.0.2.12"]}, True)

@@ -11,6 +11,7 @@ import time
 from guestinit.addresses.floating import check_list
 from guestinit.config import Config, DnsSettings, MetadataSettings
 from guestinit.model import Machine
+from guestinit.runtime.jobs import Jobs
 from guestinit.sources import Caller, Sources
 from tests.standins.metadata import MetadataHost
 
@@ -46,6 +47,17 @@ def addresses(sources):
     return [candidate.address for candidate in candidates(sources).found]
 
 
+class LoneSources(Sources):
+    """With no agent's loop around them to collect their jobs."""
+
+    def __init__(self, config, machine, transport, caller):
+        self.jobs = Jobs(lambda: None)
+        super().__init__(config, machine, transport, caller, self.jobs, check_list)
+
+    def poll(self, trouble, doubts=None):
+        return self.jobs.collect() | super().poll(trouble, doubts or {})
+
+
 class Rig:
     def __init__(self, folder):
         self.folder = folder
@@ -70,7 +82,7 @@ class Rig:
         self.config = self.config._replace(**settings)
 
     def open(self, caller=Caller.COMMAND):
-        return Sources(self.config, self.machine, self.transport, lambda: None, caller, check_list)
+        return LoneSources(self.config, self.machine, self.transport, caller)
 
     def look(self, caller=Caller.COMMAND, trouble=None):
         return settle(self.open(caller), trouble)

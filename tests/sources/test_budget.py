@@ -19,10 +19,11 @@ from guestinit.sources.ledger import Ledger
 DEFAULT = Limit(20, 30)
 LOOKER = """
 import pickle, sys, time
-from guestinit.sources import Caller, Sources
+from guestinit.sources import Caller
+from tests.sources.rig import LoneSources
 arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
 for _ in range(25):
-    sources = Sources(*arguments, lambda: None, Caller[sys.argv[2]])
+    sources = LoneSources(*arguments, Caller[sys.argv[2]])
     while sources.busy():
         sources.poll({})
         time.sleep(0.002)

@@ -196,10 +196,11 @@ def test_no_damage_to_a_saved_file_crashes_it_or_reads_as_an_empty_list(rig):
 
 AS_NOBODY = """
 import os, pickle, sys, time
-from guestinit.sources import Caller, Sources
+from guestinit.sources import Caller
+from tests.sources.rig import LoneSources
 arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
 os.setuid(65534)
-sources = Sources(*arguments, lambda: None, Caller.COMMAND)
+sources = LoneSources(*arguments, Caller.COMMAND)
 while sources.busy():
     sources.poll({})
     time.sleep(0.002)

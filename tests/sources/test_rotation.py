@@ -11,10 +11,11 @@ import pytest
 from guestinit.config import Config, DnsSettings, Entry
 from guestinit.model import FOLLOWED, Machine, Volume
 from guestinit.runtime import jobs, names
-from guestinit.sources import Caller, Sources, feed
+from guestinit.sources import Caller, feed
 from guestinit.sources.dns import authority, resolver
 from guestinit.sources.dns.query import Reply
 from tests.fleet.guests import dns_bound
+from tests.sources.rig import LoneSources
 
 A, B, C, D, ELSEWHERE = (f"192.0.2.{number}" for number in range(1, 6))
 NAME, RESOLVER, OWN_SERVER = "nas.site.test", "127.0.0.1", "127.0.0.2"
@@ -76,7 +77,7 @@ class Site:
 
     def restart(self, boot="first"):
         machine = Machine("guest", boot)
-        self.sources = Sources(self.config, machine, "none", lambda: None, Caller.DAEMON)
+        self.sources = LoneSources(self.config, machine, "none", Caller.DAEMON)
         self.settle()
 
     def settle(self):
