@@ -180,7 +180,6 @@ class Agent:
         old = self.config
         self.config = self.brand.config = self.floating.addresses.config = config
         if config._replace(paused=old.paused, addresses=old.addresses) != old:
-            self.sources.close()
             self.sources = self._open_sources()
         self.floating.hurry()
         self.look_again()
@@ -223,13 +222,12 @@ class Agent:
         return self.floating.addresses.preview(*floating.inputs(self.sources, self._table))
 
     def close(self) -> None:
-        self.sources.close()
         self.prober.close()
         self.scribe.close()
 
     def _open_sources(self) -> Sources:
         guest = (self.config, self.machine, self.brand.transport())
-        return Sources(*guest, self.waker.wake, self._caller, floating.check_list, self.jobs)
+        return Sources(*guest, self._caller, self.jobs, floating.check_list)
 
     def _observe(self) -> None:
         """In a job, since a brand may have to run a program."""

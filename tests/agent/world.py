@@ -247,9 +247,6 @@ class Sources:
     def demand(self):
         pass
 
-    def close(self):
-        pass
-
 
 class Connection:
     """To whoever has the address now. It breaks when they leave."""
