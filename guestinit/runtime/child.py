@@ -12,22 +12,23 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from functools import partial
-from typing import Any, Callable, NamedTuple, NoReturn, Optional, TypeVar, cast
+from typing import Any, Callable, NamedTuple, Optional, TypeVar, Union, cast
 
 from guestinit.errors import GuestinitError, HungError
+from guestinit.runtime import jobs, programs
 
 T = TypeVar("T")
 
 # `call` says what makes forking beside threads safe.
 warnings.filterwarnings("ignore", ".*fork", DeprecationWarning, __name__)
 
-_PATH = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _GRACE = 0.2  # seconds that a killed child gets to go
 _INTERRUPTS = (signal.SIGINT, signal.SIGTERM)
 _MOST_OUTPUT = 1 << 25
 _MARK = "guestinit reply "
+_NOT_STARTED = "guestinit could not start it: "
 
 # Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
 _stuck: dict[str, Callable[[], bool]] = {}
@@ -40,9 +41,33 @@ class Result(NamedTuple):
     output: str  # standard output and error together
 
 
-def search_path() -> str:
-    """Init may start us with a PATH that lacks the administrator's programs."""
-    return os.pathsep.join(filter(None, [os.environ.get("PATH"), _PATH]))
+class _Forked:
+    """A copy of this process, which does some work and exits. As much of a Popen as we need."""
+
+    def __init__(self, work: Callable[[], object], kept: Container[Optional[int]]) -> None:
+        """Of our descriptors it has only those `kept`, so that a stuck one holds no lock."""
+        self.returncode: Optional[int] = None
+        try:
+            # Python would swallow an interrupt that came while its fork hooks ran.
+            signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
+            self.pid = os.fork()
+            if self.pid == 0:
+                try:
+                    _detach(kept)
+                    work()
+                finally:
+                    os._exit(1)
+        finally:
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
+
+    def poll(self) -> Optional[int]:
+        if self.returncode is None:
+            pid, status = os.waitpid(self.pid, os.WNOHANG)
+            self.returncode = os.waitstatus_to_exitcode(status) if pid else None
+        return self.returncode
+
+
+_Process = Union[_Forked, "subprocess.Popen[bytes]"]
 
 
 def run(
@@ -51,28 +76,46 @@ def run(
     task: Optional[str] = None,
     before: Optional[Callable[[], None]] = None,
     grace: float = 0,
+    is_hook: bool = False,
+    stdin: Optional[int] = None,
 ) -> Result:
-    """Runs a program without a shell. `task` names it in errors and keeps it from piling up."""
-    task = task or " ".join(argv)
-    _refuse_if_stuck(task)
-    try:
-        process = subprocess.Popen(
+    """Runs a program without a shell. `task` names it in errors and keeps it from piling up.
+
+    Only a hook is looked for on remote file systems, and then by its child. The child calls
+    `before`, under the rules of `call`.
+    """
+    search = programs.Search()
+    program = argv[0] if is_hook or "/" in argv[0] else search.find(argv[0])
+    if program is None:
+        raise GuestinitError(f"cannot run {argv[0]}: it is in no local folder of PATH")
+    environment = search.environment(is_hook)
+
+    def start(output: int) -> _Process:
+        if before or is_hook or not search.is_local_binary(program):
+            folder = None if is_hook else "/"
+            become = partial(_become, program, argv, environment, folder, stdin, output, before)
+            return _Forked(become, (stdin, output))
+        # This takes a third of the time, which a move's pause would feel. But it waits for the
+        # start with no deadline, and may stop our other threads meanwhile.
+        return subprocess.Popen(
             argv,
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.STDOUT,
-            env={**os.environ, "PATH": search_path(), "LC_ALL": "C"},
+            executable=program,
+            stdin=subprocess.DEVNULL if stdin is None else stdin,
+            stdout=output,
+            stderr=output,
+            cwd="/",
+            env=environment,
             start_new_session=True,
-            preexec_fn=before,
         )
+
+    try:
+        status, output = _supervise(task or " ".join(argv), start, timeout, grace)
     except OSError as error:
         raise GuestinitError(f"cannot run {argv[0]}: {error.strerror}") from error
-    assert process.stdout is not None
-    with process.stdout as pipe:
-        output = _await(
-            task, process.pid, pipe.fileno(), lambda: process.poll() is not None, timeout, grace
-        )
-    return Result(process.returncode, output.decode(errors="replace").strip())
+    text = output.decode(errors="replace").strip()
+    if text.startswith(_NOT_STARTED):
+        raise GuestinitError(f"cannot run {argv[0]}: {text.removeprefix(_NOT_STARTED)}")
+    return Result(status, text)
 
 
 def call(task: str, timeout: float, function: Callable[..., T], *arguments: object) -> T:
@@ -80,32 +123,25 @@ def call(task: str, timeout: float, function: Callable[..., T], *arguments: obje
 
     Other threads' locks are copied as they stand, so the function must neither log nor import.
     """
-    _refuse_if_stuck(task)
-    reader, writer = os.pipe()
-    try:
-        try:
-            # Python would swallow an interrupt that came while its fork hooks ran.
-            signal.pthread_sigmask(signal.SIG_BLOCK, _INTERRUPTS)
-            pid = os.fork()
-            if pid == 0:
-                _serve(partial(function, *arguments), writer, timeout)
-        finally:
-            os.close(writer)
-            signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
-        reply = _await(task, pid, reader, lambda: os.waitpid(pid, os.WNOHANG)[0] != 0, timeout)
-    finally:
-        os.close(reader)
+
+    def start(output: int) -> _Process:
+        return _Forked(partial(_serve, partial(function, *arguments), output, timeout), [output])
+
+    _, reply = _supervise(task, start, timeout)
     return cast(T, _unpack(reply, f"{task} was killed"))
 
 
 def call_fresh(task: str, timeout: float, function: str, argument: object) -> Any:
-    """Calls "MODULE:NAME" in a new interpreter, so that its libraries stay out of the daemon."""
+    """Calls "MODULE:NAME" in a new interpreter, since its libraries would slow our forks."""
     # It finds modules where we do, and never in the current directory.
     path = list(filter(None, sys.path))
     program = f"import sys; sys.path[:] = {path!r}; from {__name__} import _main; _main()"
-    output = run(
-        [sys.executable, "-c", program, function, pickle.dumps(argument).hex()], timeout, task
-    ).output
+    reader, writer = os.pipe()
+    jobs.submit(partial(_send, writer, pickle.dumps(argument)))  # it may not fit in the pipe
+    try:
+        output = run([sys.executable, "-c", program, function], timeout, task, stdin=reader).output
+    finally:
+        os.close(reader)
     # Libraries' warnings share the output, so the reply is the line that is marked.
     reply = bytes.fromhex(output.partition(_MARK)[2].partition("\n")[0])
     last = output.rpartition("\n")[2] or "the process was killed"
@@ -151,7 +187,7 @@ def _refuse_if_stuck(task: str) -> None:
 
 def _main() -> None:
     function = pkgutil.resolve_name(sys.argv[1])
-    argument = pickle.loads(bytes.fromhex(sys.argv[2]))
+    argument = pickle.load(sys.stdin.buffer)
     # To unpack any other error, the daemon might have to import the library that defines it.
     print(_MARK + _pack(partial(function, argument), GuestinitError).hex(), flush=True)
 
@@ -173,31 +209,76 @@ def _unpack(reply: bytes, if_lost: str) -> object:
     return value
 
 
-def _serve(function: Callable[[], object], writer: int, timeout: float) -> NoReturn:
+def _send(descriptor: int, content: bytes) -> None:
+    with open(descriptor, "wb") as pipe:
+        pipe.write(content)
+
+
+def _detach(kept: Container[Optional[int]]) -> None:
+    # A collected file object would close a descriptor number that is in use again.
+    gc.disable()
+    signal.set_wakeup_fd(-1)
+    os.setsid()
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
+    for descriptor in map(int, os.listdir("/proc/self/fd")):
+        if descriptor not in kept:
+            with contextlib.suppress(OSError):
+                os.close(descriptor)
+
+
+def _serve(function: Callable[[], object], output: int, timeout: float) -> None:
+    # If the agent is killed, nobody else will keep the deadline.
+    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    signal.setitimer(signal.ITIMER_REAL, timeout + 1)
+    _send(output, _pack(function, Exception))
+
+
+def _become(
+    program: str,
+    argv: Sequence[str],
+    environment: Mapping[str, str],
+    folder: Optional[str],
+    stdin: Optional[int],
+    output: int,
+    before: Optional[Callable[[], None]],
+) -> None:
     try:
-        # A collected file object would close a descriptor number that is in use again.
-        gc.disable()
-        signal.set_wakeup_fd(-1)
-        os.setsid()
-        signal.pthread_sigmask(signal.SIG_UNBLOCK, _INTERRUPTS)
-        # If the agent is killed, nobody else will keep the deadline.
-        signal.signal(signal.SIGALRM, signal.SIG_DFL)
-        signal.setitimer(signal.ITIMER_REAL, timeout + 1)
-        # A stuck child must not hold our locks or keep our output open.
-        os.closerange(0, writer)
-        for descriptor in map(int, os.listdir("/proc/self/fd")):
-            if descriptor > writer:
-                with contextlib.suppress(OSError):
-                    os.close(descriptor)
-        reply = _pack(function, Exception)
-        with open(writer, "wb") as pipe:
-            pipe.write(reply)
+        source = os.open(os.devnull, os.O_RDWR) if stdin is None else stdin
+        for standard, descriptor in enumerate([source, output, output]):
+            os.set_inheritable(os.dup2(descriptor, standard), True)
+        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+            signal.signal(ignored_by_python, signal.SIG_DFL)
+        if folder:
+            os.chdir(folder)
+        if before:
+            before()
+        os.execvpe(program, list(argv), environment)
+    except (OSError, ValueError) as error:
+        os.write(output, f"{_NOT_STARTED}{getattr(error, 'strerror', error)}".encode())
+
+
+def _supervise(
+    task: str, start: Callable[[int], _Process], timeout: float, grace: float = 0
+) -> tuple[int, bytes]:
+    """The exit status of the child, and what it wrote to the descriptor that `start` is given."""
+    _refuse_if_stuck(task)
+    reader, writer = os.pipe()
+    try:
+        try:
+            process = start(writer)
+        finally:
+            os.close(writer)
+        output = _await(
+            task, process.pid, reader, lambda: process.poll() is not None, timeout, grace
+        )
     finally:
-        os._exit(0)
+        os.close(reader)
+    assert process.returncode is not None
+    return process.returncode, output
 
 
 def _await(
-    task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float, grace: float = 0
+    task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float, grace: float
 ) -> bytes:
     deadline = time.monotonic() + timeout
     output = bytearray()

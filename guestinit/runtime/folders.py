@@ -1,11 +1,15 @@
-"""Reaches a folder without following a symlink, which a user could have put in the way."""
+"""Walks paths with care: a symlink on the way could be a user's, or lead to a dead server."""
 
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
 
+# File systems besides NFS whose calls may never return, by the start of their type's name.
+MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
+
+_MOST_LINKS = 40
 _FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Linux's, which needs no right to read: a folder on the way may be on a volume that squashes root.
 _ON_THE_WAY = getattr(os, "O_PATH", 0)
@@ -43,3 +47,30 @@ def is_roots(path: str) -> bool:
         return False
     is_closed = all(not each.st_mode & 0o022 or each.st_mode & stat.S_ISVTX for each in above)
     return is_closed and all(each.st_uid == 0 for each in (own, *above))
+
+
+def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
+    """The real path, and the links on the way. Reads nothing remote, since that could block."""
+    resolved: list[str] = []
+    ahead = path.split("/")[::-1]
+    links: list[str] = []
+    while ahead:
+        part = ahead.pop()
+        if part == "..":
+            del resolved[-1:]
+        elif part not in ("", "."):
+            resolved.append(part)
+            here = "/" + "/".join(resolved)
+            if len(links) < _MOST_LINKS and not is_within(here, remote):
+                with suppress(OSError):
+                    target = os.readlink(here)
+                    links.append(here)
+                    resolved = [] if target.startswith("/") else resolved[:-1]
+                    ahead += target.split("/")[::-1]
+    return "/" + "/".join(resolved), links
+
+
+def is_within(path: str, mountpoints: Container[str]) -> bool:
+    while path and path not in mountpoints:
+        path = path.rpartition("/")[0]
+    return bool(path)

@@ -8,7 +8,7 @@ import pytest
 
 from guestinit.errors import GuestinitError, HungError
 from guestinit.runtime import child
-from guestinit.volumes.mountpoints import follow
+from guestinit.runtime.folders import follow
 
 
 def test_a_call_returns_its_value_or_raises_its_error(tmp_path):
@@ -79,3 +79,42 @@ except KeyboardInterrupt:
 @pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
 def test_an_interrupt_during_the_fork_is_not_lost(name):
     assert child.run([sys.executable, "-c", INTERRUPTED.format(name=name)], 60) == (130, "")
+
+
+@pytest.fixture(params=["binary", "script", "hook"])
+def shell(request, tmp_path):
+    """Runs shell commands, in each of the ways that a program is started."""
+    script = tmp_path / "script"
+    script.write_text('#!/bin/sh\neval "$2"\n')
+    script.chmod(0o755)
+    program = str(script) if request.param == "script" else "sh"
+    return lambda code: child.run([program, "-c", code], 60, is_hook=request.param == "hook")
+
+
+def test_a_program_has_no_input_and_both_its_outputs_are_kept(shell):
+    assert shell("cat; echo out; echo error >&2; exit 3") == (3, "out\nerror")
+    assert shell("kill -TERM $$").status == -15
+
+
+def test_a_program_has_neither_our_descriptors_nor_our_deafness_to_signals(shell, tmp_path):
+    with open(tmp_path / "lock", "w") as file:
+        os.set_inheritable(file.fileno(), True)
+        assert file.name not in shell("ls -l /proc/$$/fd").output
+    assert shell("kill -PIPE $$").status == -13
+
+
+def test_a_program_that_cannot_be_started_says_why(tmp_path):
+    (tmp_path / "text").touch()
+    with pytest.raises(GuestinitError, match=r"cannot run \S+text: Permission denied"):
+        child.run([f"{tmp_path}/text"], 60)
+    with pytest.raises(GuestinitError, match="cannot run no-such-hook: No such file"):
+        child.run(["no-such-hook"], 60, is_hook=True)
+
+
+def test_the_deadline_covers_a_programs_start():
+    with pytest.raises(HungError, match="true did not finish"):
+        child.run(["true"], 0.05, before=lambda: time.sleep(600))
+
+
+def test_a_new_interpreter_takes_an_argument_of_any_size():
+    assert child.call_fresh("counting", 60, "builtins:len", bytes(1 << 20)) == 1 << 20
