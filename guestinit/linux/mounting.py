@@ -2,7 +2,6 @@
 
 import errno
 import os
-import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -14,7 +13,7 @@ from guestinit.errors import BusyError, GuestinitError
 from guestinit.inputs.options import describe_unknown, is_known, split
 from guestinit.linux import libc
 from guestinit.model import Check, Mount, Offer, Volume, is_address, nfs_source
-from guestinit.runtime import child, folders, names
+from guestinit.runtime import child, folders, names, programs
 from guestinit.runtime.store import read_text
 
 _MOUNT_TIMEOUT = 25
@@ -37,8 +36,7 @@ def checks(root: Path) -> list[Check]:
 
 
 def program(root: Path = Path("/")) -> Optional[str]:
-    places = (root / folder.lstrip("/") for folder in child.search_path().split(":"))
-    return shutil.which("mount.nfs", path=":".join(map(str, places)))
+    return programs.find("mount.nfs", root)
 
 
 def options(volume: Volume, offer: Offer) -> list[str]:

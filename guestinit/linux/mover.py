@@ -1,6 +1,5 @@
 """Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
 
-import shutil
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
@@ -14,7 +13,7 @@ from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import Mount, Move
 from guestinit.nfs import confirm
-from guestinit.runtime import child, jobs, routes
+from guestinit.runtime import child, jobs, programs, routes
 from guestinit.runtime.store import Store
 
 _REDIRECTED = "redirected from "
@@ -28,7 +27,7 @@ class Mover:
     ) -> None:
         self.repointer, self.redirects = Repointer(root, store), redirect.Redirects()
         self.locking = Locking(root, store)
-        self.has_nft = bool(shutil.which("nft", path=child.search_path()))
+        self.has_nft = bool(programs.find("nft"))
         self.can_redirect = redirect.is_installed()
         self._root = root
         self._stalls = stalls

@@ -4,7 +4,6 @@ The table is its own record: each rule's comment says what it is for.
 """
 
 import re
-import shutil
 import threading
 from collections.abc import Callable, Collection, Mapping
 from typing import NamedTuple, Optional
@@ -12,7 +11,7 @@ from typing import NamedTuple, Optional
 from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack, nft, sockets, subscriptions
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS, Move
-from guestinit.runtime import child
+from guestinit.runtime import child, programs
 
 PROGRAMS = ("nft", "conntrack")
 
@@ -28,7 +27,7 @@ class Rule(NamedTuple):
 
 
 def is_installed() -> bool:
-    return all(shutil.which(program, path=child.search_path()) for program in PROGRAMS)
+    return all(map(programs.find, PROGRAMS))
 
 
 def parse(listing: str) -> dict[str, Rule]:

@@ -190,7 +190,7 @@ class Performer:
     def _hook(self, volume: Volume, which: str) -> None:
         if volume.hooks and (argv := getattr(volume.hooks, which)):
             task = f"the {which} hook of {volume.name}"
-            result = child.run(argv, volume.hooks.timeout, task, grace=_HOOK_GRACE)
+            result = child.run(argv, volume.hooks.timeout, task, grace=_HOOK_GRACE, is_hook=True)
             if result.status:
                 raise GuestinitError(f"{task} exited with {result.status}: {result.output[-200:]}")
 

@@ -1,7 +1,7 @@
 """The directories that volumes are mounted on."""
 
 import os
-from collections.abc import Collection, Container
+from collections.abc import Collection
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -13,8 +13,6 @@ from guestinit.model import InvalidVolume, MountTable, Problem, Volume, Wanted
 from guestinit.runtime import child, folders
 
 _TIMEOUT = 5
-_MOST_LINKS = 40
-_MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
 
 
 class Prepared(NamedTuple):
@@ -28,7 +26,7 @@ def resolve(wanted: Wanted, table: MountTable, displaced: Collection[str] = ()) 
     volumes: dict[str, Volume] = {}
     invalid = []
     for volume in wanted.volumes:
-        path, links = follow(volume.mountpoint, remote)
+        path, links = folders.follow(volume.mountpoint, remote)
         doubtful = next((link for link in links if not folders.is_roots(link)), None)
         try:
             if path in volumes:
@@ -64,34 +62,13 @@ def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) ->
             "again, or in /etc/vfstab turn the line back on or delete the note above it",
         )
         for path in sorted(displaced)
-        if follow(path, _remote(table))[0] not in covered
+        if folders.follow(path, _remote(table))[0] not in covered
     ]
 
 
 def _remote(table: MountTable) -> set[str]:
-    others = {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
+    others = {path for path, kind in table.others.items() if kind.startswith(folders.MAY_BLOCK)}
     return others | {mount.mountpoint for mount in table.nfs}
-
-
-def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
-    """The real path, and the links on the way. Reads nothing remote, since that could block."""
-    resolved: list[str] = []
-    ahead = path.split("/")[::-1]
-    links: list[str] = []
-    while ahead:
-        part = ahead.pop()
-        if part == "..":
-            del resolved[-1:]
-        elif part not in ("", "."):
-            resolved.append(part)
-            prefixes = ["/" + "/".join(resolved[: n + 1]) for n in range(len(resolved))]
-            if len(links) < _MOST_LINKS and not any(prefix in remote for prefix in prefixes):
-                with suppress(OSError):
-                    target = os.readlink(prefixes[-1])
-                    links.append(prefixes[-1])
-                    resolved = [] if target.startswith("/") else resolved[:-1]
-                    ahead += target.split("/")[::-1]
-    return "/" + "/".join(resolved), links
 
 
 def prepare(brand: Brand, path: str) -> Prepared:

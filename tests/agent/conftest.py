@@ -144,7 +144,7 @@ class Guest(World):
         self.step(task.split()[0])
         return function(*arguments)
 
-    def _run_hook(self, argv, *_, grace):
+    def _run_hook(self, argv, *_, grace, is_hook):
         """A hook is `stop PATH` or `start PATH`."""
         which, path = argv
         self.step(f"before {which}")
