@@ -15,7 +15,7 @@ from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.plan.data import Remount, Replacement
 from guestinit.runtime import child, jobs
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from guestinit.status import documents
 from guestinit.status.documents import Explanation, Plan, Shutdown, Status, Verification
 from guestinit.volumes.claims import Claims

@@ -7,12 +7,13 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Optional
 
-from guestinit.addresses import Addresses, Outcome, listing
+from guestinit.addresses import listing
+from guestinit.addresses.reconciler import Addresses, Outcome
 from guestinit.config import Config
 from guestinit.model import ADDRESSES_KEY, NICS_KEY, MountTable, Problem
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
-from guestinit.sources import Sources
+from guestinit.sources.gather import Sources
 
 _EVERY, _MOST_REST = 60, 5
 _SPACING = 0.2  # our own changes wake us too

@@ -18,7 +18,7 @@ from guestinit.errors import ConfigError, GuestinitError
 from guestinit.runtime import child
 from guestinit.runtime.locks import Lock
 from guestinit.runtime.logs import cause
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 
 log = logging.getLogger(__name__)
 

@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Optional
 
-from guestinit.addresses import Outcome, floating
+from guestinit.addresses import floating
 from guestinit.addresses.floating import Floating
+from guestinit.addresses.reconciler import Outcome
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import (
@@ -33,7 +34,7 @@ from guestinit.plan.facts import where
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
-from guestinit.sources import Caller, Sources
+from guestinit.sources.gather import Caller, Sources
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
 from guestinit.volumes.apply import Done, Performer

@@ -17,9 +17,9 @@ from guestinit.model import (
 )
 
 if TYPE_CHECKING:  # to read a status, none of them need be loaded
-    from guestinit.addresses import Outcome
+    from guestinit.addresses.reconciler import Outcome
     from guestinit.plan import Decision, Observed
-    from guestinit.sources import MetadataReport
+    from guestinit.sources.gather import MetadataReport
 
 FORMAT = 1
 OVERDUE_AFTER = 30  # seconds, after which a move that is not made needs attention

@@ -2,14 +2,14 @@
 
 from typing import Optional
 
-from guestinit.addresses import Addresses, Outcome
 from guestinit.addresses.floating import check_list, inputs
+from guestinit.addresses.reconciler import Addresses, Outcome
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.plan import Decision, Observed, plan
 from guestinit.runtime.jobs import Jobs
-from guestinit.sources import Caller, Sources
+from guestinit.sources.gather import Caller, Sources
 from guestinit.status import documents
 from guestinit.status.documents import Status, VolumeStatus
 from guestinit.volumes.claims import Claims

@@ -10,7 +10,7 @@ import threading
 import time
 from pathlib import Path
 
-from guestinit.addresses import Addresses
+from guestinit.addresses.reconciler import Addresses
 from guestinit.config import Config
 
 CLONE_NEWNET = 0x40000000

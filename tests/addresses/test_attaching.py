@@ -194,7 +194,7 @@ def test_without_root_a_preview_works_and_a_pass_says_what_it_lacks(guest, metho
     before = guest.snapshot()
     program = f"""
 import json, os, sys
-from guestinit.addresses import Addresses
+from guestinit.addresses.reconciler import Addresses
 from guestinit.config import Config
 addresses = Addresses(Config(addresses_enabled=True), "netlink")
 outcome = addresses.{method}({listed(V4, V6)!r}, None, ())

@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from guestinit.addresses import Addresses, Outcome
+from guestinit.addresses.reconciler import Addresses, Outcome
 from guestinit.config import Config
 from tests.addresses.namespaces import actions, listed, states
 from tests.standins.ipadm import Zone

@@ -15,7 +15,7 @@ from guestinit.config import Config
 from guestinit.model import Volume
 from guestinit.nfs import reach, server
 from guestinit.runtime import child, jobs
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from guestinit.status.events import Events
 from tests.agent.world import Connection, Kernel, Killed, Nfs, Sources, World
 from tests.standins.disk import Disk

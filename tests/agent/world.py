@@ -26,7 +26,7 @@ from guestinit.model import (
 )
 from guestinit.nfs.dialect import Dialect, GoneError
 from guestinit.nfs.rpc import SilentError
-from guestinit.sources import MetadataReport
+from guestinit.sources.gather import MetadataReport
 
 
 class Killed(BaseException):

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from guestinit.model import Mount, MountTable, Volume
 from guestinit.plan import Decision
 from guestinit.plan.data import Pending
-from guestinit.sources import MetadataReport
+from guestinit.sources.gather import MetadataReport
 from guestinit.status import documents, metrics
 from tests.cli.test_metrics import RULES, TOP, needs_promtool, promtool
 

@@ -14,7 +14,7 @@ from guestinit.nfs import translation
 from guestinit.nfs.lockstate import Change, Run, compare
 from guestinit.plan import Decision
 from guestinit.plan.locks import in_the_way
-from guestinit.sources import MetadataReport
+from guestinit.sources.gather import MetadataReport
 from guestinit.status import documents, metrics
 from tests.cli.schemas import validate
 

@@ -18,8 +18,8 @@ from guestinit.nfs.proof import judge
 from guestinit.plan.data import Alias, Claim
 from guestinit.relay.client import Client
 from guestinit.runtime.store import Store
-from guestinit.sources import Caller
 from guestinit.sources.budget import Limit, Purpose
+from guestinit.sources.gather import Caller
 from guestinit.sources.ledger import Ledger
 from guestinit.sources.record import Answer, Archive, Lifetime, Record
 from guestinit.sources.schedule import Attempt

@@ -12,7 +12,7 @@ from guestinit.addresses.floating import check_list
 from guestinit.config import Config, DnsSettings, MetadataSettings
 from guestinit.model import Machine
 from guestinit.runtime.jobs import Jobs
-from guestinit.sources import Caller, Sources
+from guestinit.sources.gather import Caller, Sources
 from tests.standins.metadata import MetadataHost
 
 

@@ -6,8 +6,8 @@ import dns.name
 import pytest
 
 from guestinit.model import Candidate
-from guestinit.sources import Caller
 from guestinit.sources.dns import authority
+from guestinit.sources.gather import Caller
 from tests.sources.rig import Dnsmasq, addresses, candidates, listing, settle, until
 
 OLD, NEW = "192.0.2.10", "192.0.2.11"

@@ -19,7 +19,7 @@ from guestinit.sources.ledger import Ledger
 DEFAULT = Limit(20, 30)
 LOOKER = """
 import pickle, sys, time
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from tests.sources.rig import LoneSources
 arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
 for _ in range(25):

@@ -7,7 +7,7 @@ import pytest
 
 from guestinit.config import CloudApiSettings
 from guestinit.model import Candidate
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from tests.sources.rig import addresses, candidates, settle
 from tests.standins.cloudapi import CloudApi, refusal
 

@@ -5,8 +5,8 @@ import pytest
 
 from guestinit.config import Entry
 from guestinit.model import Candidate
-from guestinit.sources import Caller
 from guestinit.sources.dns import cns, resolver
+from guestinit.sources.gather import Caller
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"

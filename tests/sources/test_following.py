@@ -5,7 +5,7 @@ import time
 import pytest
 
 from guestinit.config import Entry
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from tests.sources.rig import addresses, listing, until
 
 VM = "a27c64e1-0d93-4c5f-b8a6-3e9f1720d4cb"

@@ -11,7 +11,7 @@ import pytest
 
 from guestinit.config import Entry
 from guestinit.model import Candidate
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from tests.sources.rig import Rig, addresses, candidates, listing, names, settle, until
 
 LOCAL = Entry("local", {"name": "own", "nfsvolume": "192.0.2.7:/own", "mountpoint": "/mnt/own"})
@@ -196,7 +196,7 @@ def test_no_damage_to_a_saved_file_crashes_it_or_reads_as_an_empty_list(rig):
 
 AS_NOBODY = """
 import os, pickle, sys, time
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from tests.sources.rig import LoneSources
 arguments = pickle.loads(bytes.fromhex(sys.argv[1]))
 os.setuid(65534)

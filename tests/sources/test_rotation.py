@@ -11,9 +11,10 @@ import pytest
 from guestinit.config import Config, DnsSettings, Entry
 from guestinit.model import FOLLOWED, Machine, Volume
 from guestinit.runtime import jobs, names
-from guestinit.sources import Caller, feed
+from guestinit.sources import feed
 from guestinit.sources.dns import authority, resolver
 from guestinit.sources.dns.query import Reply
+from guestinit.sources.gather import Caller
 from tests.fleet.guests import dns_bound
 from tests.sources.rig import LoneSources
 
