@@ -12,8 +12,9 @@ from concurrent.futures import Future
 from functools import partial
 from typing import Optional
 
-from guestinit.addresses import Outcome, floating
+from guestinit.addresses import floating
 from guestinit.addresses.floating import Floating
+from guestinit.addresses.reconciler import Outcome
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import (
@@ -33,7 +34,7 @@ from guestinit.plan.facts import where
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
-from guestinit.sources import Caller, Sources
+from guestinit.sources.gather import Caller, Sources
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
 from guestinit.volumes.apply import Done, Performer
@@ -180,7 +181,6 @@ class Agent:
         old = self.config
         self.config = self.brand.config = self.floating.addresses.config = config
         if config._replace(paused=old.paused, addresses=old.addresses) != old:
-            self.sources.close()
             self.sources = self._open_sources()
         self.floating.hurry()
         self.look_again()
@@ -223,13 +223,12 @@ class Agent:
         return self.floating.addresses.preview(*floating.inputs(self.sources, self._table))
 
     def close(self) -> None:
-        self.sources.close()
         self.prober.close()
         self.scribe.close()
 
     def _open_sources(self) -> Sources:
         guest = (self.config, self.machine, self.brand.transport())
-        return Sources(*guest, self.waker.wake, self._caller, floating.check_list, self.jobs)
+        return Sources(*guest, self._caller, self.jobs, floating.check_list)
 
     def _observe(self) -> None:
         """In a job, since a brand may have to run a program."""

@@ -6,7 +6,6 @@ upgrade, the rules' comments are believed.
 """
 
 import re
-import shutil
 import threading
 from collections.abc import Callable, Collection, Mapping
 from enum import Enum
@@ -16,7 +15,7 @@ from typing import NamedTuple, Optional
 from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack, deadend, nft, sockets, subscriptions
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS, Move
-from guestinit.runtime import child
+from guestinit.runtime import child, programs
 from guestinit.runtime.store import Store
 
 PROGRAMS = ("nft", "conntrack")
@@ -44,7 +43,7 @@ class _Stored(NamedTuple):
 
 
 def is_installed() -> bool:
-    return all(shutil.which(program, path=child.search_path()) for program in PROGRAMS)
+    return all(map(programs.find, PROGRAMS))
 
 
 def parse(listing: str) -> dict[str, Rule]:

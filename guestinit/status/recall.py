@@ -2,13 +2,14 @@
 
 from typing import Optional
 
-from guestinit.addresses import Addresses, Outcome
-from guestinit.addresses.floating import inputs
+from guestinit.addresses.floating import check_list, inputs
+from guestinit.addresses.reconciler import Addresses, Outcome
 from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.plan import Decision, Observed, plan
-from guestinit.sources import Caller, Sources
+from guestinit.runtime.jobs import Jobs
+from guestinit.sources.gather import Caller, Sources
 from guestinit.status import documents
 from guestinit.status.documents import Status, VolumeStatus
 from guestinit.volumes.claims import Claims
@@ -16,7 +17,8 @@ from guestinit.volumes.wanted import complete
 
 
 def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status]) -> Status:
-    sources = Sources(config, machine, brand.transport(), lambda: None, Caller.COMMAND)
+    unused = Jobs(lambda: None)  # nothing is fetched
+    sources = Sources(config, machine, brand.transport(), Caller.COMMAND, unused, check_list)
     report = sources.report()
     table = brand.observe()
     claims = Claims(config, machine)
@@ -33,7 +35,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
         problems.append({"subject": "metadata", "message": message})
     volumes = [_recall(d, earlier.get((d.name, d.mountpoint))) for d in decisions]
     for volume in volumes:
-        if volume.get("pending"):  # and nobody is there to make the move
+        if volume["pending"]:  # and nobody is there to make the move
             volume["overdue"] = True
     status = documents.status(brand.name, volumes, addresses.statuses, problems, report, table)
     return {**status, "age": last["age"] if last else None}
@@ -47,5 +49,5 @@ def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry
     is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
-    is_lasting &= earlier.get("lost_locks") == decision.lost_locks
+    is_lasting &= earlier["lost_locks"] == decision.lost_locks
     return earlier if is_lasting and earlier["address"] == entry["address"] else entry

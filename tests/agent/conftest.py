@@ -15,7 +15,7 @@ from guestinit.config import Config
 from guestinit.model import Volume
 from guestinit.nfs import reach, server
 from guestinit.runtime import child, jobs
-from guestinit.sources import Caller
+from guestinit.sources.gather import Caller
 from guestinit.status.events import Events
 from tests.agent.world import Connection, Kernel, Killed, Nfs, Sources, World
 from tests.standins.disk import Disk
@@ -144,7 +144,7 @@ class Guest(World):
         self.step(task.split()[0])
         return function(*arguments)
 
-    def _run_hook(self, argv, *_, grace):
+    def _run_hook(self, argv, *_, grace, is_hook):
         """A hook is `stop PATH` or `start PATH`."""
         which, path = argv
         self.step(f"before {which}")
