@@ -60,16 +60,48 @@ def test_a_denial_lasts_as_long_as_its_zone_says(ttl, minimum):
     assert ask(replies) == Reply((), 7, "NXDOMAIN", NAME)
 
 
-@pytest.mark.parametrize("length", [12, 20, 30, 41])
-def test_a_reply_that_is_cut_short_gives_no_address(length):
-    found = ask(lambda query: [answer(query, "192.0.2.10")[:length]], timeout=0.3)
-    assert found is None or (found.records, found.code) == ((), "SERVFAIL")
+def truncated(wire):
+    return wire[:2] + bytes([wire[2] | 2]) + wire[3:]
 
 
-def test_a_reply_to_another_query_gives_no_address():
-    for stray in ({"shift": 1}, {"name": "other.test."}):
-        found = ask(lambda query, stray=stray: [answer(query, "192.0.2.66", **stray)], timeout=0.3)
-        assert found is None or (found.records, found.code) == ((), "SERVFAIL")
+STRAYS = {
+    "another id": lambda query: answer(query, "192.0.2.66", shift=1),
+    "another name": lambda query: answer(query, "192.0.2.66", name="other.test."),
+    "another's, truncated": lambda query: truncated(answer(query, "192.0.2.66", shift=1)),
+    "an echo": lambda query: query.to_wire(),
+    **{
+        f"cut at {length}": lambda query, length=length: answer(query, "192.0.2.66")[:length]
+        for length in (0, 5, 12, 20, 30, 41)
+    },
+}
+
+
+@pytest.mark.parametrize("stray", STRAYS.values(), ids=STRAYS)
+def test_what_does_not_answer_the_query_is_ignored(stray):
+    found = ask(lambda query: [stray(query), stray(query), answer(query, "192.0.2.10")])
+    assert found == Reply(("192.0.2.10",), 45, name=NAME)
+    assert ask(lambda query: [stray(query)], timeout=0.1) is None
+
+
+@pytest.mark.parametrize("code", ["SERVFAIL", "REFUSED"])
+def test_a_failure_that_leaves_out_the_question_is_still_a_failure(code):
+    def replies(query):
+        response = dns.message.make_response(query)
+        response.set_rcode(dns.rcode.from_text(code))
+        response.question.clear()
+        yield response.to_wire()
+
+    assert ask(replies).code == code
+
+
+def test_a_truncated_answer_is_asked_for_again_over_tcp(monkeypatch):
+    def over_tcp(query, host, timeout, port):
+        assert (host, port) == server and 0 < timeout <= 60
+        return dns.message.from_wire(answer(query, "192.0.2.10"))
+
+    monkeypatch.setattr("dns.query.tcp", over_tcp)
+    with answering(lambda query: [truncated(answer(query, "192.0.2.66"))]) as server:
+        assert ask_server(server, NAME, "A", 60).records == ("192.0.2.10",)
 
 
 def test_a_closed_port_is_no_answer():

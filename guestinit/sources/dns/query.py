@@ -3,9 +3,13 @@
 import contextlib
 import socket
 import sys
+import time
 from collections.abc import Iterable
 from ipaddress import ip_address
-from typing import NamedTuple, Optional
+from typing import TYPE_CHECKING, NamedTuple, Optional
+
+if TYPE_CHECKING:
+    from dns.message import Message
 
 NEGATIVE_TTL = 30  # CNS's, for a server that gives none
 LONGEST_TTL = 3600
@@ -30,12 +34,11 @@ def ask(server: Server, name: str, kind: str, timeout: float) -> Optional[Reply]
     import dns.query
     import dns.rcode
 
-    dns.query.socket_factory = _socket
     try:
         query = dns.message.make_query(name, kind)
-        response, _ = dns.query.udp_with_fallback(
-            query, server[0], timeout, server[1], ignore_unexpected=True
-        )
+        response = _over_udp(query, server, timeout)
+        if response.flags & dns.flags.TC:
+            response = dns.query.tcp(query, server[0], timeout, server[1])
         code = dns.rcode.to_text(response.rcode())
         if code not in ("NOERROR", "NXDOMAIN"):
             return Reply((), NEGATIVE_TTL, "REFUSED" if code == "REFUSED" else "SERVFAIL")
@@ -60,10 +63,30 @@ def in_order(addresses: Iterable[str]) -> tuple[str, ...]:
     return tuple(str(each) for each in sorted(usable, key=lambda each: (each.version, int(each))))
 
 
-def _socket(family: int, kind: int, protocol: int = 0) -> socket.socket:
-    """One that hears of a closed port, as libc's does, and so need not wait out the timeout."""
-    made = socket.socket(family, kind, protocol)
-    if sys.platform == "linux":
-        with contextlib.suppress(OSError):
-            made.setsockopt(*_RECVERR[family], 1)
-    return made
+def _over_udp(query: "Message", server: Server, timeout: float) -> "Message":
+    """Passes over whatever does not answer the query, which dnspython can do only from 2.6."""
+    import dns.exception
+    import dns.inet
+    import dns.message
+    import dns.query
+
+    family, deadline = dns.inet.af_for_address(server[0]), time.time() + timeout
+    with socket.socket(family, socket.SOCK_DGRAM) as sock:
+        sock.setblocking(False)
+        if sys.platform == "linux":  # as libc does, so as not to wait for an unreachable host
+            with contextlib.suppress(OSError):
+                sock.setsockopt(*_RECVERR[family], 1)
+        sock.connect(dns.inet.low_level_address_tuple(server, family))
+        dns.query.send_udp(sock, query, None, deadline)
+        while time.time() < deadline:
+            try:
+                response: Message = dns.query.receive_udp(
+                    sock, expiration=deadline, raise_on_truncation=True
+                )[0]
+            except dns.message.Truncated as error:
+                response = error.message()  # type: ignore[no-untyped-call]
+            except dns.exception.DNSException:  # it is malformed, or the time is up
+                continue
+            if query.is_response(response):
+                return response
+    raise socket.timeout
