@@ -1,10 +1,11 @@
 """What a command wants of the agent, and when that is done. The same in a daemon and without."""
 
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Generator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from guestinit.agent.loop import Agent
+from guestinit.config import EVERY_VOLUME
 from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
 from guestinit.plan.data import Remount, Replacement
@@ -13,9 +14,11 @@ from guestinit.plan.data import Remount, Replacement
 class Request(NamedTuple):
     deadline: float
     finished: Callable[[], bool]  # raises GuestinitError if it has failed
+    end: Callable[[], None] = lambda: None  # due when its command has ended, in whatever way
 
     def is_over(self) -> bool:
-        return self.finished() or time.monotonic() >= self.deadline
+        is_late = time.monotonic() >= self.deadline  # first, so that `finished` sees it too
+        return self.finished() or is_late
 
 
 def begin(agent: Agent, request: Mapping[str, Any]) -> Request:
@@ -28,7 +31,7 @@ def begin(agent: Agent, request: Mapping[str, Any]) -> Request:
     if request["command"] == "remount":
         asked = Remount(request["force"] is True, str(request.get("accepts", "")))
         remount = _remount(agent, str(request["volume"]), asked, since, deadline)
-        return Request(deadline, remount.__next__)
+        return Request(deadline, remount.__next__, remount.close)
     return Request(deadline, lambda: agent.is_settled(since))
 
 
@@ -59,27 +62,54 @@ def _has_booted(agent: Agent) -> bool:
 
 def _remount(
     agent: Agent, name: str, asked: Remount, since: float, deadline: float
-) -> Iterator[bool]:
+) -> Generator[bool, None, None]:
     """Yields False until it is done. It first asks the sources where the volume is now."""
-    while agent.sources.busy() or not agent.is_current():
+    was_paused = _is_paused(agent, name)
+
+    def check_wanted() -> None:
+        """A pause from before the command does not stop it, and a later one does."""
+        nonlocal was_paused
+        if _is_paused(agent, name) and not was_paused:
+            raise GuestinitError(f"cannot remount {name}: it has been paused meanwhile")
+        if time.monotonic() >= deadline:
+            raise GuestinitError(f"cannot remount {name}: it did not end in time")
+        was_paused = _is_paused(agent, name)
+
+    while agent.sources.busy() or not agent.is_current() or _is_taken(agent, name):
+        check_wanted()
         yield False
+    check_wanted()
     if (decision := decision_on(agent, name)).volume is None:
         raise ConfigError(f"{name} cannot be remounted: {decision.reason}")
     if decision.is_followed:
         raise ConfigError(f"{name} is only followed; whoever mounted it must remount it")
     agent.ask_for_remount(name, asked)
-    while name in agent.remounts:
-        now = (each for each in agent.plan.decisions if each.name == name)
-        decision = next(now, decision._replace(action=None))
-        # A request must not outlive its command, or it could force a mount days later.
-        if (agent.is_settled(since) and not decision.action) or time.monotonic() >= deadline:
+    try:
+        while agent.remounts.get(name) is asked:
+            now = (each for each in agent.plan.decisions if each.name == name)
+            decision = next(now, decision._replace(action=None))
+            is_late = time.monotonic() >= deadline and decision.reason
+            if is_late or (agent.is_settled(since) and not decision.action):
+                if decision.unconfirmed:
+                    raise refusal(name, decision.unconfirmed)
+                raise GuestinitError(f"cannot remount {name}: {decision.reason}")
+            check_wanted()
+            yield False
+    finally:  # a request that outlived its command could force a mount days later
+        if agent.remounts.get(name) is asked:
             del agent.remounts[name]
             agent.look_again()
-            if decision.unconfirmed:
-                raise refusal(name, decision.unconfirmed)
-            raise GuestinitError(f"cannot remount {name}: {decision.reason}")
-        yield False
     if failure := agent.dispatcher.failure_of(decision.mountpoint):
         raise GuestinitError(f"cannot remount {name}: {failure}")
     while True:
         yield agent.is_settled(since)
+
+
+def _is_paused(agent: Agent, name: str) -> bool:
+    return not agent.config.paused.isdisjoint({name, EVERY_VOLUME})
+
+
+def _is_taken(agent: Agent, name: str) -> bool:
+    """Whether another command's remount is to come or under way."""
+    running = (d.action for d in agent.dispatcher.running.values() if d.name == name)
+    return name in agent.remounts or any(action and action.asked for action in running)
