@@ -3,6 +3,7 @@
 import gc
 import logging
 import os
+import select
 import signal
 import socket
 import time
@@ -73,6 +74,8 @@ class Daemon:
                 failures += 1
                 self._report_failure(error)
                 time.sleep(1)
+        for pending in self._requests.values():
+            pending.end()
         child.kill_all()
         self._agent.scribe.close()
         self._publisher.publish(last=True)
@@ -90,10 +93,8 @@ class Daemon:
         if self._publisher.errors.get("guestinit") != cause(error):
             log.error("a pass failed", exc_info=error)
         self._publisher.errors["guestinit"] = cause(error)
-        while self._requests:
-            control.reply(
-                self._requests.popitem()[0], GuestinitError(f"a pass failed: {cause(error)}")
-            )
+        for client in list(self._requests):
+            self._end(client, GuestinitError(f"a pass failed: {cause(error)}"))
         with suppress(Exception):  # which may be what failed
             self._publisher.publish()
         self._agent.look_again()
@@ -108,23 +109,35 @@ class Daemon:
         self._listen()
         while accepted := self._listener.accept():
             self._receive(*accepted)
+        self._end_abandoned()
         if (has_planned := agent.step()) or (agent.is_current() and self._publisher.is_due()):
             self._publisher.publish()
         if has_planned and not agent.outages.trouble:
             gc.collect()  # nothing else empties Python's lists of spare tuples, megabytes of them
         for client, pending in list(self._requests.items()):
             try:
-                if not pending.is_over():
-                    continue
-                control.reply(client, self._publisher.publish())
+                if pending.is_over():
+                    self._end(client, self._publisher.publish())
             except GuestinitError as error:
-                control.reply(client, error)
-            del self._requests[client]
+                self._end(client, error)
+
+    def _end(self, client: socket.socket, answer: object) -> None:
+        self._requests.pop(client).end()
+        control.reply(client, answer)
+
+    def _end_abandoned(self) -> None:
+        """A command sends nothing after its request, so its socket is readable once it has gone."""
+        for client in list(self._requests):
+            poller = select.poll()
+            poller.register(client, select.POLLIN)
+            if poller.poll(0):
+                self._end(client, GuestinitError("the request was withdrawn"))
 
     def _rest(self) -> None:
         if not self._signals and self._lock.hold():
             deadlines = (pending.deadline for pending in self._requests.values())
-            self._agent.wait(min(deadlines, default=float("inf")), self._listener.descriptors())
+            readers = [*self._listener.descriptors(), *(each.fileno() for each in self._requests)]
+            self._agent.wait(min(deadlines, default=float("inf")), readers)
 
     def _listen(self) -> None:
         try:

@@ -67,14 +67,14 @@ class Agent:
         self.fencer = Fencer(brand, jobs)
         self.prober = Prober(brand, self.identities, jobs, self._reconnected, self.fencer.vouch_for)
         self.scribe = Scribe(brand, self.identities, jobs)
-        performer = Performer(brand, self.claims, self.prober.ask_now)
+        self.remounts: dict[str, Remount] = {}  # asked for and not yet done
+        performer = Performer(brand, self.claims, self.prober.ask_now, self.remounts)
         self.dispatcher = Dispatcher(performer, jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
         self.users = Users(brand, jobs)
         self.vacancies = Vacancies(brand, self.identities, self.claims, jobs)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
-        self.remounts: dict[str, Remount] = {}  # asked for and not yet done
         self._network = brand.subscribe_to_network()
         self._table = MountTable()
         self._also_asked: Sequence[Question] = ()
@@ -223,6 +223,7 @@ class Agent:
         return self.floating.addresses.preview(*floating.inputs(self.sources, self._table))
 
     def close(self) -> None:
+        self.remounts.clear()
         self.sources.close()
         self.prober.close()
         self.scribe.close()

@@ -1,7 +1,7 @@
 """Carries out actions. These calls block, so each runs on a worker."""
 
 import logging
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import closing
 from functools import partial
 from typing import NamedTuple, Optional
@@ -54,10 +54,12 @@ class Performer:
         brand: Brand,
         claims: Claims,
         ask: Callable[[Sequence[Question]], Mapping[Question, Finding]],
+        requested: Container[str] = (),  # the volumes for whose remount a command is still waiting
     ) -> None:
         self._ask = ask
         self._brand = brand
         self._claims = claims
+        self._requested = requested
 
     def perform(self, actions: Sequence[Action], volume: Optional[Volume]) -> Done:
         """Several moves, or one action of any kind."""
@@ -145,6 +147,8 @@ class Performer:
         finding = examine(volume, action.address, expected=None)
         claim = self._claims.by_path.get(old.mountpoint)
         ours = action.asked or bool(claim and claim.covers(old))
+        if action.asked:
+            self._require_request(volume)
         self._vacate(
             volume._replace(hooks=None) if action.spares_hooks else volume, old, action.force
         )
@@ -171,6 +175,7 @@ class Performer:
             return self._unmount(mount, force=False)
         except (BusyError, HungError) as error:
             if force:
+                self._require_request(volume)
                 return self._unmount(mount, force=True)
             if isinstance(error, HungError) or not (volume.hooks and volume.hooks.stop):
                 raise
@@ -181,6 +186,10 @@ class Performer:
         except GuestinitError as error:
             self._start(volume)
             raise DisruptedError(f"{error}; it is still mounted, and was started again") from error
+
+    def _require_request(self, volume: Volume) -> None:
+        if volume.name not in self._requested:
+            raise GuestinitError("the command that asked for it has ended")
 
     def _start(self, volume: Volume) -> None:
         if volume.name in self._claims.stopped:
