@@ -23,6 +23,8 @@ LOCAL = "local"
 PIN = "pin"
 FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
+REDIRECTED = "redirected from "  # begins the group of a mount that moves by a redirect
+
 ANY_SOURCE = "*"  # in place of a mount's "host:/export"
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
@@ -222,6 +224,10 @@ class Mount(NamedTuple):
     is_tcp: bool = True
     security: str = "sys"
     namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
+
+    @property
+    def is_redirected(self) -> bool:
+        return self.group.startswith(REDIRECTED) and self.group != REDIRECTED + self.address
 
 
 class Vacancy(NamedTuple):

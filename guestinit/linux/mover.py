@@ -12,12 +12,11 @@ from guestinit.linux.locking import Locking
 from guestinit.linux.repoint import resend, sunrpc
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
-from guestinit.model import Mount, Move
+from guestinit.model import REDIRECTED, Mount, Move
 from guestinit.nfs import confirm
 from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
-_REDIRECTED = "redirected from "
 _LAST_LOOK = 8  # seconds for which calls are kept from a server that may wake
 _SLEEP_AFTER_ABORT = 3  # seconds, a constant in the kernel
 
@@ -57,7 +56,7 @@ class Mover:
             # A redirect needs a route to the address that the kernel believes in.
             if other and not (is_preferred and routes.source_for(mount.address)):
                 return other._replace(address=rule.target, torn=True) if rule else other
-            redirected = mount._replace(group=_REDIRECTED + mount.address)
+            redirected = mount._replace(group=REDIRECTED + mount.address)
             if rule:
                 return redirected._replace(address=rule.target, torn=rule.unconfirmed)
             return redirected if can_redirect else mount
@@ -190,7 +189,7 @@ def strategy(mount: Mount) -> str:
 
 def redirected_from(mount: Mount) -> str:
     """The address that the kernel believes in, or "" for a mount that moves by repointing."""
-    return mount.group.partition(_REDIRECTED)[2]
+    return mount.group.partition(REDIRECTED)[2]
 
 
 def _devices(move: Move) -> set[str]:
