@@ -15,14 +15,21 @@ from guestinit.status.documents import Explanation, Plan, Row, needs_attention
 def status(load: Load, as_json: bool) -> None:
     """Show each volume's state, and what to do about it.
 
-    Makes no request and touches no mount, so it answers even when every server is dead. Needs
-    neither root nor the daemon.
+    Asks no source and touches no mount, so it answers even when every server is dead. Needs
+    neither root nor the daemon. With the daemon stopped it calls each server once, and exits 3 if
+    one is silent or a mount depends on the daemon.
 
     \b
     Example:
       guestinit status --json
     """
-    report.finish(current(load()), as_json)
+    config = load()
+    now = current(config)
+    if not now["daemon"]:
+        from guestinit.status.unwatched import examined
+
+        now = examined(config, now)
+    report.finish(now, as_json)
 
 
 @click.command()

@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import closing
 
 import click
 
@@ -10,14 +9,11 @@ from guestinit import brands, status
 from guestinit.cli import output, progress
 from guestinit.cli.common import Load, no_such_volume, timeout_option, volumes_argument
 from guestinit.config import Config
-from guestinit.errors import GuestinitError
-from guestinit.nfs.dialect import NFS_PROGRAM, NULL
-from guestinit.nfs.rpc import Connection
 from guestinit.runtime.logs import span
 from guestinit.status.documents import Status, VolumeStatus
+from guestinit.status.unwatched import silences
 
 _POLL = 0.25
-_TIMEOUT = 1
 
 
 @click.command()
@@ -83,14 +79,7 @@ def _is_due(volume: VolumeStatus) -> bool:
 def _silent(config: Config, current: Status, names: Sequence[str]) -> Iterator[str]:
     """With no daemon to watch them, being in the mount table does not show that they answer."""
     wanted = (volume for volume in current["volumes"] if not names or volume["name"] in names)
-    checkable = (volume for volume in wanted if volume["ready"] and not volume.get("unprotected"))
-    name_at = {volume["mountpoint"]: volume["name"] for volume in checkable}
-    mounts = brands.load(config).observe().nfs
-    servers = {(m.address, m.port, m.version): m for m in mounts if m.mountpoint in name_at}
-    for (address, port, version), mount in servers.items():
-        try:
-            with closing(Connection(address, port, _TIMEOUT)) as connection:
-                connection.call(NFS_PROGRAM, version, NULL)
-        except GuestinitError as error:
-            yield f"{name_at[mount.mountpoint]} is mounted from {address}, but {error}"
-            return
+    name_at = {volume["mountpoint"]: volume["name"] for volume in wanted if volume["ready"]}
+    mounts = [mount for mount in brands.load(config).observe().nfs if mount.mountpoint in name_at]
+    for mount, why in silences(mounts).items():
+        yield f"{name_at[mount.mountpoint]} is mounted from {mount.address}, but {why}"
