@@ -64,7 +64,8 @@ class Config(NamedTuple):
     addresses: tuple[Entry, ...] = ()
     pins: Mapping[str, str] = {}  # volume name to address
     paused: frozenset[str] = frozenset()  # volume names, or EVERY_VOLUME
-    # Set while the file of pins, pauses and attached addresses is damaged: they are unknown.
+    # Set while the file of pins, pauses and attached addresses is damaged. They then come from
+    # its last good copy, and with none every volume is paused.
     overrides_error: Optional[str] = None
     on_stale: Optional[str] = None  # for the volumes that do not say
     fence: bool = True

@@ -7,6 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from guestinit.agent.loop import Agent
+from guestinit.inputs import overrides
 from guestinit.runtime import jobs
 from guestinit.runtime.logs import Complaints
 from guestinit.runtime.store import write_atomically
@@ -24,6 +25,7 @@ class Publisher:
         self._complaints = Complaints()
         self._complained: dict[str, str] = {}
         self._gist: object = None
+        self._copied_for: object = None
         self._written = -math.inf
         self._metrics_begun = -math.inf
 
@@ -46,6 +48,9 @@ class Publisher:
         return time.monotonic() >= self._written + 2 * published.HEARTBEAT
 
     def publish(self, last: bool = False) -> Status:
+        if self._copied_for is not self._agent.config:
+            self._copied_for = self._agent.config
+            overrides.keep_copy(self._agent.config)
         status, now = self.document(), time.monotonic()
         # Readers work the times out for themselves.
         gist = {**status, "metadata": {**status["metadata"], "age": None, "next_fetch": None}}

@@ -77,14 +77,14 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
     _refuse_if_written(config, ip, "change it there")
     _refuse_past_limits(config, _settled_addresses(config), ip, Entry("", fields))
     is_new = ip not in map(_names, config.addresses)
-    overrides.add_address(config.path, fields)
+    overrides.add_address(config, fields)
     statuses = _apply(load(), ip, f"attaching {ip}")
     if not statuses:
         raise GuestinitError(f"{ip} is listed, but was not attached; see `guestinit status`")
     state, reason = statuses[0]["state"], statuses[0]["reason"] or ""
     if is_new and state == "blocked" and not reason.endswith(IN_USE):
         # Left listed, a slip such as the guest's own address could take effect at the next boot.
-        overrides.remove_address(config.path, ip)
+        overrides.remove_address(config, ip)
         front.reload(config)
         raise GuestinitError(f"{ip} was not attached: {reason}")
     if state != "attached":
@@ -111,7 +111,7 @@ def detach(load: Load, address: str, as_json: bool) -> None:
     _require_possible(config)
     _refuse_if_written(config, ip, "remove it there, then run `guestinit refresh`")
     _settled_addresses(config)
-    changed = overrides.remove_address(config.path, ip)
+    changed = overrides.remove_address(config, ip)
     statuses = _apply(load(), ip, f"detaching {ip}")
     if statuses and statuses[0]["state"] != "detaching":
         in_metadata = "it is listed in the metadata key guestinit:addresses; remove it there"

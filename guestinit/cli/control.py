@@ -41,7 +41,7 @@ def pause(load: Load, volumes: Sequence[str]) -> None:
     config = load()
     require_root("pause volumes")
     _require_known(volumes, known_volumes(config))
-    changed = overrides.pause(config.path, volumes)
+    changed = overrides.pause(config, volumes)
     _announce(config, changed, "paused", volumes)
     output.say(f"Paused {_list(volumes)}. Undo with: {' '.join(['guestinit resume', *volumes])}")
 
@@ -62,7 +62,7 @@ def resume(load: Load, volumes: Sequence[str]) -> None:
     require_root("resume volumes")
     known = known_volumes(config)
     _require_known(volumes, [*known, *config.paused - {EVERY_VOLUME}])
-    changed = overrides.resume(config.path, volumes, known)
+    changed = overrides.resume(config, volumes, known)
     _announce(config, changed, "resumed", volumes)
     output.say(f"Resumed {_list(volumes)}." if changed else "Nothing to resume.")
 
@@ -84,7 +84,7 @@ def pin(load: Load, volume: str, address: str) -> None:
     config = load()
     require_root("pin a volume")
     _require_known([volume], known_volumes(config))
-    changed = overrides.pin(config.path, volume, address)
+    changed = overrides.pin(config, volume, address)
     _announce(config, changed, "pinned", [volume], f"to {address}, by command")
     output.say(f"Pinned {volume} to {address}. Undo with: guestinit unpin {volume}")
     with suppress(ConfigError):  # an entry that is invalid can be pinned, though not checked
@@ -105,7 +105,7 @@ def unpin(load: Load, volume: str) -> None:
     config = load()
     require_root("unpin a volume")
     _require_known([volume], [*known_volumes(config), *config.pins])
-    changed = overrides.unpin(config.path, volume)
+    changed = overrides.unpin(config, volume)
     _announce(config, changed, "unpinned", [volume])
     output.say(f"Unpinned {volume}." if changed else f"{volume} was not pinned.")
 

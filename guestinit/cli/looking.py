@@ -29,6 +29,10 @@ def status(load: Load, as_json: bool) -> None:
         from guestinit.status.unwatched import examined
 
         now = examined(config, now)
+    elif config.overrides_error and all(p["subject"] != "overrides" for p in now["problems"]):
+        # The daemon reads the file only when it is told to.
+        now["problems"].append({"subject": "overrides", "message": config.overrides_error})
+        now["health"] = "degraded"
     report.finish(now, as_json)
 
 

@@ -188,13 +188,18 @@ def _with_overrides(config: Config) -> Config:
         asked = overrides.read(config.path)
     except (InputError, OSError) as error:
         cause = error.strerror if isinstance(error, OSError) else error
-        message = f"the pins, pauses and addresses in {file} are unknown: {cause}"
-        return config._replace(
-            paused=overrides.UNKNOWN.paused,
-            overrides_error=printable(
-                f"{message}. Mend it, or start afresh with `guestinit resume`"
-            ),
-        )
+        if copy := overrides.last_good(config):
+            message = (
+                f"{file} is unusable: {cause}. Its last good copy is in force. Mend it, or let the "
+                "next command that changes it start from that copy"
+            )
+        else:
+            message = (
+                f"the pins, pauses and addresses in {file} are unknown: {cause}. "
+                "Mend it, or start afresh with `guestinit resume`"
+            )
+        asked = copy or overrides.UNKNOWN
+        config = config._replace(overrides_error=printable(message))
     attached = (Entry(f"{file}:addresses[{i}]", fields) for i, fields in enumerate(asked.addresses))
     return config._replace(
         pins=asked.pins, paused=asked.paused, addresses=(*config.addresses, *attached)

@@ -166,38 +166,43 @@ def test_only_the_default_file_may_be_missing(tmp_path, monkeypatch):
         settings.load(None)
 
 
-def test_overrides_reach_the_configuration_and_repeats_change_nothing(path):
+@pytest.fixture
+def base(path):
+    return loaded(path, 'state_dir = "state"')
+
+
+def test_overrides_reach_the_configuration_and_repeats_change_nothing(path, base):
     for changed in (True, False):
-        assert overrides.pin(path, "data", "192.0.2.9") is changed
-        assert overrides.pause(path, ["logs"]) is changed
-        assert overrides.add_address(path, {"address": "2001:db8::7/64"}) is changed
+        assert overrides.pin(base, "data", "192.0.2.9") is changed
+        assert overrides.pause(base, ["logs"]) is changed
+        assert overrides.add_address(base, {"address": "2001:db8::7/64"}) is changed
     config = settings.load(path)
     assert (config.pins, config.paused) == ({"data": "192.0.2.9"}, {"logs"})
     assert [entry.fields for entry in config.addresses] == [{"address": "2001:db8::7/64"}]
 
     for changed in (True, False):
-        assert overrides.unpin(path, "data") is changed
-        assert overrides.resume(path, []) is changed
-        assert overrides.remove_address(path, "2001:DB8:0::7") is changed
-    assert settings.load(path) == Config(path=path)
+        assert overrides.unpin(base, "data") is changed
+        assert overrides.resume(base, []) is changed
+        assert overrides.remove_address(base, "2001:DB8:0::7") is changed
+    assert settings.load(path) == base
 
 
-def test_resuming_one_of_all_leaves_the_rest_paused(path):
-    overrides.pause(path, [])
-    overrides.resume(path, ["a"], known=["a", "b"])
+def test_resuming_one_of_all_leaves_the_rest_paused(path, base):
+    overrides.pause(base, [])
+    overrides.resume(base, ["a"], known=["a", "b"])
     assert settings.load(path).paused == {"b"}
 
 
-def test_concurrent_changes_are_all_kept(path):
+def test_concurrent_changes_are_all_kept(path, base):
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: overrides.pin(path, f"v{n}", "192.0.2.9"), range(16)))
+        list(pool.map(lambda n: overrides.pin(base, f"v{n}", "192.0.2.9"), range(16)))
     assert len(settings.load(path).pins) == 16
 
 
 EMPTY = {"format": 1, "pins": {}, "paused": [], "addresses": []}
 
 
-@pytest.mark.parametrize(
+damaged = pytest.mark.parametrize(
     "damage",
     [
         "",
@@ -211,18 +216,43 @@ EMPTY = {"format": 1, "pins": {}, "paused": [], "addresses": []}
     ],
     ids=range(8),
 )
-def test_damaged_overrides_are_reported_and_kept(path, damage, caplog):
+
+
+@damaged
+def test_damaged_overrides_with_no_copy_are_reported_and_kept(path, base, damage, caplog):
     overrides.location(path).write_text(damage)
     assert "overrides.json are unknown" in settings.load(path).overrides_error
     assert settings.load(path).paused == {"*"}  # since any volume may have been
 
-    overrides.resume(path, ["logs"], known=["data", "logs"])
+    overrides.resume(base, ["logs"], known=["data", "logs"])
     (kept,) = path.parent.glob("overrides.json.damaged.*")
     assert kept.read_text() == damage and kept.name in caplog.text
-    assert settings.load(path) == Config(path=path, paused=frozenset({"data"}))
+    assert settings.load(path) == base._replace(paused=frozenset({"data"}))
 
 
-def test_an_override_that_cannot_be_saved_is_an_error(path):
+@damaged
+def test_damaged_overrides_give_way_to_their_last_good_copy(path, base, damage):
+    overrides.pin(base, "data", "192.0.2.9")
+    overrides.pause(base, ["logs"])
+    overrides.add_address(base, {"address": "2001:db8::7/64"})
+    good = settings.load(path)
+    overrides.location(path).write_text(damage)
+    overrides.keep_copy(base)
+    config = settings.load(path)
+    assert "last good copy" in config.overrides_error
+    assert config._replace(overrides_error=None) == good
+
+    assert not overrides.pause(base, ["logs"])
+    assert settings.load(path) == good
+
+
+def test_the_copy_of_another_configurations_overrides_does_not_count(path, base):
+    overrides.keep_copy(base._replace(path=path.parent / "trial/config.toml"))
+    overrides.location(path).write_text("")
+    assert settings.load(path).paused == {"*"}
+
+
+def test_an_override_that_cannot_be_saved_is_an_error(path, base):
     overrides.location(path).mkdir()
     with pytest.raises(GuestinitError, match="cannot change"):
-        overrides.pause(path, [])
+        overrides.pause(base, [])
