@@ -68,6 +68,10 @@ def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) ->
     ]
 
 
+def real_path(path: str, table: MountTable) -> str:
+    return follow(path, _remote(table))[0]
+
+
 def _remote(table: MountTable) -> set[str]:
     others = {path for path, kind in table.others.items() if kind.startswith(_MAY_BLOCK)}
     return others | {mount.mountpoint for mount in table.nfs}
