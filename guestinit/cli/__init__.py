@@ -70,6 +70,8 @@ class _Group(click.Group):
 def root(ctx: click.Context, config: Optional[Path]) -> None:
     """Mount NFS volumes and follow them when their address changes.
 
+    Wherever a command takes a VOLUME, give its name or its mountpoint.
+
     Exits 0 when all is well, 1 when the command could not do its job, 2 for bad usage or
     configuration, and 3 when it ran but a volume, address or source needs attention.
 

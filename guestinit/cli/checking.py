@@ -4,7 +4,7 @@ import click
 
 from guestinit import front
 from guestinit.cli import output, progress
-from guestinit.cli.common import Load, checked, json_option, volume_argument
+from guestinit.cli.common import Load, checked, json_option, names_of, volume_argument
 from guestinit.config import Config
 from guestinit.inputs import values
 from guestinit.status.documents import Verification
@@ -30,7 +30,9 @@ def check(load: Load, volume: str, address: str, as_json: bool) -> None:
     Example:
       guestinit check data 192.0.2.11
     """
-    result = rehearse(load(), volume, address)
+    config = load()
+    (volume,) = names_of(config, [volume], may_fetch=True)
+    result = rehearse(config, volume, address)
     if as_json:
         output.emit_json(result)
     else:

@@ -1,20 +1,24 @@
 """Parameters and checks that several commands share."""
 
 import os
-from collections.abc import Sequence
-from typing import Any, Callable, TypeVar
+import posixpath
+import shlex
+from collections.abc import Iterable, Sequence
+from typing import Any, Callable, Optional, TypeVar
 
 import click
 
-from guestinit import status
+from guestinit import brands, status
 from guestinit.config import Config
-from guestinit.errors import GuestinitError
+from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import settings, values, volumes
-from guestinit.inputs.text import InputError
+from guestinit.inputs.text import InputError, quote
 from guestinit.model import LOCAL
+from guestinit.status.documents import Status
 
 F = TypeVar("F", bound=Callable[..., Any])
 Load = Callable[[], Config]
+Places = dict[str, Optional[str]]  # each volume's mountpoint, by name
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
@@ -49,29 +53,81 @@ def require_root(what: str) -> None:
 
 
 def known_volumes(config: Config) -> list[str]:
-    """The names that local files and the last pass know of. Makes no request."""
+    return sorted(places(config, status.current(config)))
+
+
+def places(config: Config, current: Status) -> Places:
+    """The volumes that local files and the last pass know of. Makes no request."""
     local = volumes.merge([(LOCAL, config.volumes)], {})
-    names = {volume["name"] for volume in status.current(config)["volumes"]}
-    names.update(volume.name for volume in local.volumes)
-    names.update(volume.name for volume in local.invalid)
-    return sorted(names)
+    listed = {
+        each.name: each.mountpoint for some in (local.volumes, local.invalid) for each in some
+    }
+    return {**listed, **{volume["name"]: volume["mountpoint"] for volume in current["volumes"]}}
 
 
-def no_such_volume(name: str, known: Sequence[str]) -> str:
-    hint = values.suggestion(name, known) or "; `guestinit status` lists them"
-    return f"no volume is named {name}{hint}"
+def name_at(config: Config, word: str, known: Places) -> str:
+    """The name of the volume that has this mountpoint. Any other word is returned as it is."""
+    if not word.startswith("/"):
+        return word
+    names = [name for name, path in known.items() if path == word]
+    if not names:
+        from guestinit.volumes.mountpoints import real_path
+
+        real = real_path(word, brands.load(config).observe())
+        names = [name for name, path in known.items() if path == real]
+    if names[1:]:
+        raise ConfigError(f"{quote(word)} is listed for {' and '.join(sorted(names))}; name one")
+    return names[0] if names else word
+
+
+def names_of(config: Config, words: Iterable[str], may_fetch: bool = False) -> list[str]:
+    """With each mountpoint turned into its volume's name, and no name twice."""
+    names = []
+    for word in words:
+        if word.startswith("/"):
+            known = places(config, status.current(config))
+            if may_fetch and name_at(config, word, known) == word:
+                from guestinit import front
+
+                known |= {str(v["name"]): v["mountpoint"] for v in front.plan(config)["volumes"]}
+            if (word := name_at(config, word, known)).startswith("/"):
+                raise ConfigError(no_such_volume(word, ()))
+        names.append(word)
+    return [*dict.fromkeys(names)]
+
+
+def no_such_volume(word: str, known: Sequence[str]) -> str:
+    if word.startswith("/"):
+        return f"no volume has the mountpoint {quote(word)}; `guestinit status` lists them"
+    hint = values.suggestion(word, known) or "; `guestinit status` lists them"
+    return f"no volume is named {word}{hint}"
+
+
+def _name_or_mountpoint(value: object) -> str:
+    if isinstance(value, str) and value.startswith("/"):
+        path = "/" + value.lstrip("/")
+        # Past a symlink, ".." does not lead where it seems to.
+        return path if ".." in path.split("/") else posixpath.normpath(path)
+    try:
+        return values.volume_name(value)
+    except InputError as error:
+        raise InputError(f'{error}, or a mountpoint that begins with "/"') from None
 
 
 def _complete_volume(ctx: click.Context, parameter: click.Parameter, typed: str) -> list[str]:
     try:
-        known = known_volumes(settings.load(ctx.find_root().params.get("config")))
+        config = settings.load(ctx.find_root().params.get("config"))
+        known = places(config, status.current(config))
     except (GuestinitError, OSError):
         return []
-    return [name for name in known if name.startswith(typed)]
+    # A shell would run what metadata had put in a path, if it were offered unquoted.
+    paths = (path for path in known.values() if path and shlex.quote(path) == path)
+    words = paths if typed.startswith("/") else known
+    return sorted({word for word in words if word.startswith(typed)})
 
 
 _NAMES: dict[str, Any] = {
-    "callback": checked(values.volume_name),
+    "callback": checked(_name_or_mountpoint),
     "shell_complete": _complete_volume,
 }
 volume_argument = click.argument("volume", **_NAMES)

@@ -13,6 +13,7 @@ from guestinit.cli.common import (
     Load,
     checked,
     known_volumes,
+    names_of,
     no_such_volume,
     require_root,
     volume_argument,
@@ -40,6 +41,7 @@ def pause(load: Load, volumes: Sequence[str]) -> None:
     """
     config = load()
     require_root("pause volumes")
+    volumes = names_of(config, volumes)
     _require_known(volumes, known_volumes(config))
     changed = overrides.pause(config, volumes)
     _announce(config, changed, "paused", volumes)
@@ -60,6 +62,7 @@ def resume(load: Load, volumes: Sequence[str]) -> None:
     """
     config = load()
     require_root("resume volumes")
+    volumes = names_of(config, volumes)
     known = known_volumes(config)
     _require_known(volumes, [*known, *config.paused - {EVERY_VOLUME}])
     changed = overrides.resume(config, volumes, known)
@@ -83,6 +86,7 @@ def pin(load: Load, volume: str, address: str) -> None:
     """
     config = load()
     require_root("pin a volume")
+    (volume,) = names_of(config, [volume])
     _require_known([volume], known_volumes(config))
     changed = overrides.pin(config, volume, address)
     _announce(config, changed, "pinned", [volume], f"to {address}, by command")
@@ -104,6 +108,7 @@ def unpin(load: Load, volume: str) -> None:
     """
     config = load()
     require_root("unpin a volume")
+    (volume,) = names_of(config, [volume])
     _require_known([volume], [*known_volumes(config), *config.pins])
     changed = overrides.unpin(config, volume)
     _announce(config, changed, "unpinned", [volume])
@@ -133,6 +138,7 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
     """
     config = load()
     require_root("remount a volume")
+    (volume,) = names_of(config, [volume], may_fetch=True)
     accepts = ANYTHING if yes else ""
     can_ask = sys.stdin and sys.stdin.isatty()
     # This look only informs the questions. Whoever acts looks again, and holds to the answer.

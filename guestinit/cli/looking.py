@@ -3,7 +3,7 @@
 import click
 
 from guestinit.cli import output, progress, report
-from guestinit.cli.common import Load, json_option, volume_argument
+from guestinit.cli.common import Load, json_option, names_of, volume_argument
 from guestinit.inputs.text import quote
 from guestinit.status import current
 from guestinit.status.documents import Explanation, Plan, Row, needs_attention
@@ -71,13 +71,15 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     happens next.
 
     \b
-    Example:
+    Examples:
       guestinit explain data
+      guestinit explain /mnt/data
     """
     from guestinit import front
 
     config = load()
     with progress.shown("asking sources and servers"):
+        (volume,) = names_of(config, [volume], may_fetch=True)
         result = front.explain(config, volume)
     if as_json:
         output.emit_json(result)
@@ -124,7 +126,10 @@ def _show_explanation(result: Explanation) -> None:
         (f"  {source['origin']}", " ".join(f"{k}={quote(v)}" for k, v in source["fields"].items()))
         for source in result["sources"]
     ]
-    output.say("", "Sources, weakest first:" if sources else "No source lists it.")
+    if volume.get("followed"):
+        output.say("", "Somebody else mounted it, and guestinit follows it.")
+    else:
+        output.say("", "Sources, weakest first:" if sources else "No source lists it.")
     output.table(sources)
     candidates = [
         (f"  {c['address']}", c["source"], c["verdict"], c.get("server"), _outcome(c))

@@ -7,7 +7,14 @@ import click
 
 from guestinit import brands, status
 from guestinit.cli import output, progress
-from guestinit.cli.common import Load, no_such_volume, timeout_option, volumes_argument
+from guestinit.cli.common import (
+    Load,
+    name_at,
+    no_such_volume,
+    places,
+    timeout_option,
+    volumes_argument,
+)
 from guestinit.config import Config
 from guestinit.runtime.logs import span
 from guestinit.status.documents import Status, VolumeStatus
@@ -33,13 +40,17 @@ def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
     config = load()
     has_metadata = brands.load(config).transport() != "none"
     deadline = time.monotonic() + timeout
-    with progress.shown("waiting for volumes", volumes) as update:
+    names = [*volumes]
+    with progress.shown("waiting for volumes", names) as update:
         while True:
             current = status.current(config)
+            # A mountpoint's volume may not be listed yet.
+            known = places(config, current)
+            names[:] = (name_at(config, word, known) for word in volumes)
             update(current)
-            missing = _missing(current, volumes, has_metadata)
+            missing = _missing(current, names, has_metadata)
             if not missing and not current["daemon"]:
-                missing = list(_silent(config, current, volumes))
+                missing = list(_silent(config, current, names))
             if not missing:
                 return
             if time.monotonic() >= deadline:
