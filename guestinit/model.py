@@ -23,6 +23,8 @@ LOCAL = "local"
 PIN = "pin"
 FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
+REDIRECTED = "redirected from "  # begins the group of a mount that moves by a redirect
+
 ANY_SOURCE = "*"  # in place of a mount's "host:/export"
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
@@ -223,6 +225,10 @@ class Mount(NamedTuple):
     security: str = "sys"
     namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
     disturbed: bool = False  # it is torn because the firewall lost or changed its redirect
+
+    @property
+    def is_redirected(self) -> bool:
+        return self.group.startswith(REDIRECTED) and self.group != REDIRECTED + self.address
 
 
 class Vacancy(NamedTuple):

@@ -3,7 +3,7 @@
 import click
 
 from guestinit.cli import output, progress, report
-from guestinit.cli.common import Load, json_option, volume_argument
+from guestinit.cli.common import Load, json_option, names_of, volume_argument
 from guestinit.inputs.text import quote
 from guestinit.status import current
 from guestinit.status.documents import Explanation, Plan, Row, needs_attention
@@ -15,14 +15,25 @@ from guestinit.status.documents import Explanation, Plan, Row, needs_attention
 def status(load: Load, as_json: bool) -> None:
     """Show each volume's state, and what to do about it.
 
-    Makes no request and touches no mount, so it answers even when every server is dead. Needs
-    neither root nor the daemon.
+    Asks no source and touches no mount, so it answers even when every server is dead. Needs
+    neither root nor the daemon. With the daemon stopped it calls each server once, and exits 3 if
+    one is silent or a mount depends on the daemon.
 
     \b
     Example:
       guestinit status --json
     """
-    report.finish(current(load()), as_json)
+    config = load()
+    now = current(config)
+    if not now["daemon"]:
+        from guestinit.status.unwatched import examined
+
+        now = examined(config, now)
+    elif config.overrides_error and all(p["subject"] != "overrides" for p in now["problems"]):
+        # The daemon reads the file only when it is told to.
+        now["problems"].append({"subject": "overrides", "message": config.overrides_error})
+        now["health"] = "degraded"
+    report.finish(now, as_json)
 
 
 @click.command()
@@ -60,13 +71,15 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
     happens next.
 
     \b
-    Example:
+    Examples:
       guestinit explain data
+      guestinit explain /mnt/data
     """
     from guestinit import front
 
     config = load()
     with progress.shown("asking sources and servers"):
+        (volume,) = names_of(config, [volume], may_fetch=True)
         result = front.explain(config, volume)
     if as_json:
         output.emit_json(result)
@@ -113,7 +126,10 @@ def _show_explanation(result: Explanation) -> None:
         (f"  {source['origin']}", " ".join(f"{k}={quote(v)}" for k, v in source["fields"].items()))
         for source in result["sources"]
     ]
-    output.say("", "Sources, weakest first:" if sources else "No source lists it.")
+    if volume.get("followed"):
+        output.say("", "Somebody else mounted it, and guestinit follows it.")
+    else:
+        output.say("", "Sources, weakest first:" if sources else "No source lists it.")
     output.table(sources)
     candidates = [
         (f"  {c['address']}", c["source"], c["verdict"], c.get("server"), _outcome(c))
