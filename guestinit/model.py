@@ -426,6 +426,7 @@ class Fence(NamedTuple):
     port: int
     is_closed: Optional[bool]  # None leaves it as it is, until the server has been asked
     noresvport: bool = False
+    has_stranger: bool = False  # somebody answers there, and it is not the volume's server
 
 
 class AddressStatus(TypedDict):

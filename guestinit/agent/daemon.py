@@ -77,7 +77,7 @@ class Daemon:
         for pending in self._requests.values():
             pending.end()
         child.kill_all()
-        self._agent.scribe.close()
+        self._agent.let_go()
         self._publisher.publish(last=True)
         if failures >= _MOST_FAILED_PASSES:
             raise GuestinitError(f"{failures} passes in a row have failed, so the daemon ends")

@@ -9,6 +9,7 @@ import select
 import time
 from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
+from contextlib import suppress
 from functools import partial
 from typing import Optional
 
@@ -17,6 +18,7 @@ from guestinit.addresses.floating import Floating
 from guestinit.addresses.reconciler import Outcome
 from guestinit.brands.base import Brand
 from guestinit.config import Config
+from guestinit.errors import GuestinitError
 from guestinit.model import (
     PIN,
     Candidates,
@@ -225,7 +227,14 @@ class Agent:
     def close(self) -> None:
         self.remounts.clear()
         self.prober.close()
+        self.let_go()
+
+    def let_go(self) -> None:
+        """Saves the receipts, and lifts the holds of the moves that an exit cuts short."""
         self.scribe.close()
+        with suppress(GuestinitError):  # then they lapse
+            if self.upkeep.is_allowed:
+                self.brand.let_go()
 
     def _open_sources(self) -> Sources:
         guest = (self.config, self.machine, self.brand.transport())

@@ -181,6 +181,9 @@ class Brand(ABC):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:  # noqa: B027
         """Brings what it keeps outside the mount table in line. Called when either changes."""
 
+    def let_go(self) -> None:  # noqa: B027
+        """Ends what must not outlive this process."""
+
     def uninstall(self) -> None:  # noqa: B027
         """Undoes what it keeps outside the mount table, other than what a mount needs."""
 

@@ -14,7 +14,6 @@ from guestinit.errors import GuestinitError
 from guestinit.linux import (
     changes,
     evidence,
-    fence,
     gate,
     holders,
     libc,
@@ -64,7 +63,7 @@ class Kvm(Brand):
         self._mover = mover.Mover(root, store, self.stalls, self._tables)
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
-        self._fences = fence.Fences()
+        self._firewall = self._mover.firewall
         self._gate = gate.Gate(root, self._placed)
 
     def machine(self) -> Machine:
@@ -76,7 +75,6 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
-        self._fences.notice_changes()
         self._nfsmount = nfsmount.read(self.root)
         mounts, others, _ = self._tables()
         self._evidence.keep_only(mounts)
@@ -88,9 +86,7 @@ class Kvm(Brand):
         if self._mount_changes is None:
             self._mount_changes = os.open(self.root / "proc/self/mountinfo", os.O_RDONLY)
         wakeups = {self._mount_changes: select.POLLPRI}
-        if self._mover.redirects.subscription:
-            wakeups[self._mover.redirects.subscription.fileno()] = select.POLLIN
-        if firewall := self._fences.wakeup():
+        if firewall := self._firewall.wakeup():
             wakeups[firewall] = select.POLLIN
         return wakeups
 
@@ -101,7 +97,8 @@ class Kvm(Brand):
         return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
-        self._mover.keep_redirects()  # a saved firewall may have brought back an old one
+        with suppress(GuestinitError):  # a saved firewall may have brought back an old redirect
+            self._mover.keep_redirects()
         mounting.mount(volume, address, offer, self.staging)
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
@@ -158,18 +155,20 @@ class Kvm(Brand):
         return True
 
     def can_fence(self) -> bool:
-        return self.config.fence and self._mover.has_nft
+        return self.config.fence and self._firewall.is_installed
 
     def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:
-        self._fences.keep(fences, proven)
+        self._firewall.fence(fences, proven)
 
     def admit(self, vacancy: Vacancy, sources: Collection[str]) -> None:
         self._gate.admit(vacancy, sources)
 
     def uninstall(self) -> None:
+        self._firewall.fence((), ())
         self._free_addresses()
-        if self._mover.has_nft and (self.root / "sys/module/nf_tables").exists():
-            fence.remove()
+
+    def let_go(self) -> None:
+        self._firewall.let_go()
 
     def reconnect(self, mount: Mount) -> None:
         self._mover.reconnect(mount)
@@ -186,7 +185,7 @@ class Kvm(Brand):
     def checks(self) -> Sequence[Check]:
         ways = {
             "repoint": self._mover.repointer.is_supported() or machine.kernel_version() >= (5, 14),
-            "redirect": self._mover.can_redirect,
+            "redirect": self._mover.redirector.is_supported,
             "remount": self.config.strategy == "remount",
         }
         usable = [way for way, ok in ways.items() if ok and self.config.strategy in ("auto", way)]
@@ -201,7 +200,7 @@ class Kvm(Brand):
         fences = Check("fence", True, "the kernel is kept from addresses that are in doubt")
         if not self.can_fence():
             risk = "none: a server that takes over a volume's address can make its writers fail"
-            fix = "set `fence = true`" if self._mover.has_nft else "install nftables"
+            fix = "set `fence = true`" if self._firewall.is_installed else "install nftables"
             fences = Check("fence", True, risk, fix, warning=True)
         return [*self.requirements(), moves, fences, self._gate.check(), *wiring.checks(self.root)]
 

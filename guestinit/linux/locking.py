@@ -14,7 +14,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from guestinit.errors import GuestinitError, LockedError
-from guestinit.linux import evidence, hold, sockets
+from guestinit.linux import evidence, sockets
+from guestinit.linux.firewall.holds import Hold
+from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.locktable import Lock, LockTable
 from guestinit.linux.lostlocks import LostLocks
 from guestinit.model import Identity, Mount, MountTable, Move
@@ -45,7 +47,8 @@ class _Stored(NamedTuple):
 
 
 class Locking:
-    def __init__(self, root: Path, store: Store) -> None:
+    def __init__(self, root: Path, store: Store, firewall: Firewall) -> None:
+        self._firewall = firewall
         self._root = root
         self._store = store
         self._filed, self._fresh, self._verifiers = store.read(_FILE, _Stored) or _Stored({}, {})
@@ -214,10 +217,10 @@ class Locking:
     ) -> Iterator[None]:
         """A busy program is without a lock for a millisecond. Slowing its calls stretches that."""
         deadline = time.monotonic() + _SLOWED_FOR
-        with hold.calls("slow", targets, _SLOWED_FOR + 1, every_other=True):
+        with self._firewall.holding("slow", Hold(targets, _SLOWED_FOR + 1, every_other=True)):
             while True:
                 if not (held := self.held(mounts)):
-                    with hold.calls("locks", targets, _LAPSES_AFTER):
+                    with self._firewall.holding("locks", Hold(targets, _LAPSES_AFTER)):
                         settle()
                         if not (held := self.held(mounts)):
                             yield

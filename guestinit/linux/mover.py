@@ -1,19 +1,23 @@
 """Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import hold, nfsfs, redirect, sockets
+from guestinit.linux import hold, nfsfs, sockets
+from guestinit.linux.firewall.holds import Hold
+from guestinit.linux.firewall.owner import Firewall
+from guestinit.linux.firewall.redirects import State
 from guestinit.linux.locking import Locking
+from guestinit.linux.redirect import Redirector
 from guestinit.linux.repoint import resend, sunrpc
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
 from guestinit.model import REDIRECTED, Mount, Move
 from guestinit.nfs import confirm
-from guestinit.runtime import child, jobs, programs, routes
+from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
 _LAST_LOOK = 8  # seconds for which calls are kept from a server that may wake
@@ -24,10 +28,9 @@ class Mover:
     def __init__(
         self, root: Path, store: Store, stalls: Stalls, tables: Callable[[], nfsfs.Tables]
     ) -> None:
-        self.repointer, self.redirects = Repointer(root, store), redirect.Redirects(root, store)
-        self.locking = Locking(root, store)
-        self.has_nft = bool(programs.find("nft"))
-        self.can_redirect = redirect.is_installed()
+        self.firewall = firewall = Firewall(root, store)
+        self.repointer, self.redirector = Repointer(root, store), Redirector(firewall)
+        self.locking = Locking(root, store, firewall)
         self._root = root
         self._stalls = stalls
         self._tables = tables
@@ -38,8 +41,8 @@ class Mover:
         if strategy in ("auto", "repoint") and self.repointer.is_supported():
             grouped = self.repointer.group([m for m in mounts if ":" not in m.address])
             repointable = {(mount.device, mount.mountpoint): mount for mount in grouped}
-        rules = self._rules()
-        can_redirect = strategy in ("auto", "redirect") and self.can_redirect
+        rules = self.firewall.redirects()
+        can_redirect = strategy in ("auto", "redirect") and self.redirector.is_supported
         # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
         # after a repoint no delegation could be recalled.
         called_back = {mount.address for mount in mounts if mount.minor_version and can_redirect}
@@ -57,8 +60,8 @@ class Mover:
                 return other._replace(address=rule.target, torn=True) if rule else other
             redirected = mount._replace(group=REDIRECTED + mount.address)
             if rule:
-                is_torn = rule.state is not redirect.State.WORKING
-                is_disturbed = rule.state is redirect.State.DISTURBED
+                is_torn = rule.state is not State.WORKING
+                is_disturbed = rule.state is State.DISTURBED
                 return redirected._replace(
                     address=rule.target, torn=is_torn, disturbed=is_disturbed
                 )
@@ -71,12 +74,12 @@ class Mover:
         redirected, repointed = self._divide(moves)
         working = [mount for move in moves if move.planned for mount in move.mounts]
         asleep = [m for move in moves if move.last_look and not move.planned for m in move.mounts]
-        muting = hold.calls("failover", asleep, _LAST_LOOK)
-        holding = hold.held(working, partial(self._traffic, working))
+        muting = self.firewall.holding("failover", Hold(asleep, _LAST_LOOK))
+        holding = hold.held(self.firewall, working, partial(self._traffic, working))
         with (
             self.locking.moving(moves, mounts),
-            holding if working and self.has_nft else nullcontext(False) as is_held,
-            muting if asleep and self.has_nft else nullcontext(),
+            holding if working and self.firewall.is_installed else nullcontext(False) as is_held,
+            muting if asleep and self.firewall.is_installed else nullcontext(),
         ):
             for move in moves:
                 self._look_last(move)
@@ -84,11 +87,11 @@ class Mover:
             if repointed:
                 self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
             if redirected:
-                self.redirects.point(redirected, self._hurry)
+                self.redirector.point(redirected, self._hurry)
         confirm.await_io(moves)
         self.repointer.confirm(repointed)
         if redirected:
-            self.redirects.confirm(redirected)
+            self.redirector.confirm(redirected)
         for move in (move for move in moves if move.planned):
             jobs.submit(partial(self._recover_replies, move))
 
@@ -101,7 +104,7 @@ class Mover:
 
     def prepare(self, mounts: Sequence[Mount]) -> None:
         for mount in filter(redirected_from, mounts):
-            self.redirects.prepare(redirected_from(mount), mount.port)
+            self.redirector.prepare(redirected_from(mount), mount.port)
 
     def tidy(self) -> None:
         self.repointer.save()
@@ -116,8 +119,7 @@ class Mover:
 
     def keep_redirects(self) -> None:
         """Those that a mount needs, and no others."""
-        if self.can_redirect:
-            self.redirects.keep_only({mount.address for mount in self._kernels()})
+        self.redirector.keep_only({mount.address for mount in self._kernels()})
 
     def _look_last(self, move: Move) -> None:
         """A look counts only if the old server did nothing meanwhile. It may have, with no hold or
@@ -148,7 +150,7 @@ class Mover:
             original = believed.get(move.mounts[0].device, move.mounts[0].address)
             if redirected_from(move.mounts[0]):
                 redirected[original] = move
-            elif move.address == original or move.address not in self._rules():
+            elif move.address == original or move.address not in self.firewall.redirects():
                 members = (
                     m._replace(address=believed.get(m.device, m.address)) for m in move.mounts
                 )
@@ -183,9 +185,6 @@ class Mover:
 
     def _kernels(self) -> Sequence[Mount]:
         return self._tables().mounts
-
-    def _rules(self) -> Mapping[str, redirect.Rule]:
-        return self.redirects.rules() if self.can_redirect else {}
 
 
 def strategy(mount: Mount) -> str:

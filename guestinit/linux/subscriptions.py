@@ -35,6 +35,6 @@ def network() -> Subscription:
     return Subscription(_ROUTE, _LINKS_ADDRESSES_ROUTES_RULES)
 
 
-def firewall(table: str) -> Subscription:
+def firewall(prefix: str) -> Subscription:
     """Each change names its table, a flush of the whole ruleset too."""
-    return Subscription(_NETFILTER, _NFTABLES, f"{table}\0".encode())
+    return Subscription(_NETFILTER, _NFTABLES, prefix.encode())

@@ -28,7 +28,9 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
         is_in_doubt = True if True in doubts else None if None in doubts else False
         is_closed = address not in accepted and is_in_doubt
         ports = {mount.port for mounts in there.values() for mount in mounts}
-        found |= {Fence(address, port, is_closed, address in unreserved) for port in ports}
+        answers = (facts.finding_on(m, address) for mounts in there.values() for m in mounts)
+        is_taken = bool(is_closed) and any(f and f.verdict is not Verdict.SILENT for f in answers)
+        found |= {Fence(address, p, is_closed, address in unreserved, is_taken) for p in ports}
     return frozenset(found)
 
 

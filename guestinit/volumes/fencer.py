@@ -42,7 +42,9 @@ class Fencer:
         kept = {f for f in self._fences if f.is_closed and f.address in leaving}
         unwatched = arriving - {fence.address for fence in self._fences}
         fences = frozenset(f for f in fences | kept if f.is_closed or f.address not in unwatched)
-        is_due = self._is_due or self._back or fences != self._fences or (fences and self._proven)
+        # To close the address that a move is leaving would slow it, so that waits for a renewal.
+        has_changed = any(fence.address not in leaving for fence in fences ^ self._fences)
+        is_due = self._is_due or self._back or has_changed or (fences and self._proven)
         if is_due and not self._jobs.running("fence"):
             opened = _closed(self._fences) - _closed(fences)
             work = partial(self._apply, fences, self._proven | opened, [*self._back.values()])

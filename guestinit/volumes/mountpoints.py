@@ -67,7 +67,7 @@ def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) ->
 
 
 def real_path(path: str, table: MountTable) -> str:
-    return follow(path, _remote(table))[0]
+    return folders.follow(path, _remote(table))[0]
 
 
 def _remote(table: MountTable) -> set[str]:

@@ -58,7 +58,7 @@ class Outages:
             for volume, mount in ((other.volume, other.mount) for other in others):
                 if not (volume and mount and mount.device in moved):
                     continue
-                if mount.disturbed and mount.address == action.address:
+                if action.mounts[0].disturbed and action.mounts[0].address == action.address:
                     self._record("restored", volume.name, why, self.trouble.pop(volume.name, None))
                 else:
                     self._moved("moved", volume.name, why, action.address)

@@ -7,7 +7,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.linux import conntrack, nfsfs, redirect, stalls
+from guestinit.linux import conntrack, nfsfs, stalls
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer
 from guestinit.model import Mount
@@ -209,14 +209,6 @@ def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeyp
         f"--orig-dst {A} --dport 2049 --reply-src {B}",
         f"--orig-src {A} --sport 39947",
     ]
-
-
-def test_redirect_rules_can_be_read_back_from_their_own_text():
-    rules = {
-        A: redirect.Rule(B, frozenset({2049})),
-        "::1": redirect.Rule("::2", frozenset({1, 2}), redirect.State.UNCONFIRMED),
-    }
-    assert redirect.parse(redirect.render("ip", rules) + redirect.render("ip6", rules)) == rules
 
 
 def test_the_counters_of_many_mounts_are_all_read():

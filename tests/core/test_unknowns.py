@@ -2,41 +2,13 @@
 
 import errno
 import os
-from types import SimpleNamespace
 
 import pytest
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import nfsfs, redirect
+from guestinit.linux import nfsfs
 from guestinit.model import Mount, Move
 from guestinit.nfs import confirm
-from guestinit.runtime import child
-from guestinit.runtime.store import Store
-
-RULES = {"192.0.2.1": redirect.Rule("192.0.2.2", frozenset({2049}))}
-
-
-def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(
-    monkeypatch, tmp_path
-):
-    redirects, works, written = redirect.Redirects(tmp_path, Store(tmp_path, "boot")), False, []
-    redirects.subscription = SimpleNamespace(has_news=lambda: True)
-
-    def nft(argv, *_):
-        if not argv[1].startswith("list"):
-            written.append(argv)
-        listing = "table ip guestinit" if "tables" in argv[1] else redirect.render("ip", RULES)
-        return child.Result(0, listing) if works else child.Result(1, "out of memory")
-
-    monkeypatch.setattr(child, "run", nft)
-    with pytest.raises(GuestinitError, match="out of memory"):
-        redirects.rules()
-    works = True
-    assert redirects.rules() == RULES
-    works = False
-    with pytest.raises(GuestinitError, match="unknown"):
-        redirects.point({"192.0.2.3": Move((), "192.0.2.4")}, hurry=list)
-    assert (redirects.rules(), written) == (RULES, [])
 
 
 @pytest.mark.parametrize("code", [errno.ESTALE, errno.EIO, errno.ETIMEDOUT])

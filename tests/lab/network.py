@@ -2,6 +2,7 @@
 
 import ipaddress
 
+from guestinit.linux.firewall import deadends
 from tests.lab.guest import script
 from tests.lab.waiting import LabError, wait_until
 
@@ -15,7 +16,6 @@ SUBNETS = {
 GUEST_HOST = 2
 SPARE_HOSTS = range(100, 250)
 NAMESERVER = "192.0.2.53"
-DEAD_ENDS = 1699992049  # guestinit's routing table
 # Duplicate address detection would hold every new IPv6 address back for a second or two.
 TUNING = """
 echo 0 >/proc/sys/net/ipv6/conf/default/accept_dad
@@ -121,7 +121,7 @@ class Network:
             "[ -e /sys/class/net/eth0 ]\n"
             + ip(*(f"address flush dev {name} scope global" for name in ("eth0", "lo")))
             + ip("neighbour flush all", "neighbour flush nud permanent")
-            + f"for v in 4 6; do ip -$v route flush table {DEAD_ENDS} 2>/dev/null || true; "
+            + f"for v in 4 6; do ip -$v route flush table {deadends.TABLE} 2>/dev/null || true; "
             + "for p in 49 50 51; do ip -$v rule flush priority $p protocol kernel; done; done\n"
             + self._settings("eth0")
         )

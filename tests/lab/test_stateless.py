@@ -52,7 +52,7 @@ def test_a_kill_at_each_step_of_a_move_is_made_good(lab, scenario):
         ("repoint", "before", "linux.repoint.sunrpc:repoint"),
         ("repoint", "before", "linux.sockets:drop_nfs"),
         ("repoint", "before", "linux.repoint.repointer:Repointer.confirm"),
-        ("redirect", "after", "linux.redirect:Redirects._write"),
+        ("redirect", "after", "linux.redirect:Redirector._switch"),
     ]:
         lab.configure(f'strategy = "{strategy}"\n[metadata]\nburst = 1000\n')
         address = scenario.move(volume)

@@ -7,29 +7,30 @@ step in. So the table itself closes a fence for a moment on every reset, which g
 Every address in it has a timeout, so that it lapses without us.
 """
 
-import math
-import threading
-import time
 from collections.abc import Collection, Iterator
-from typing import Optional
 
-from guestinit.linux import nft, subscriptions
+from guestinit.linux.firewall import nft
 from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence
 
-_TABLE = "inet guestinit_fence"
+TABLE = "inet guestinit_fence"
 _TYPES = {"ip": "ipv4_addr", "ip6": "ipv6_addr"}
 _RESET_FOR, _CLOSED_FOR, _WATCHED_FOR = 5, 30, 180  # seconds
 
 
+def renewed_after(fences: Collection[Fence]) -> float:
+    """Seconds."""
+    return (_CLOSED_FOR if any(fence.is_closed for fence in fences) else _WATCHED_FOR) / 4
+
+
 def render(fences: Collection[Fence], dropped: Collection[str], proven: Collection[str]) -> str:
     """Leaves alone what the table knows of other addresses, and of those not yet asked."""
-    lines = [f"add table {_TABLE}"]
+    lines = [f"add table {TABLE}"]
     for hook, others in (("input", "& rst == 0"), ("output", "& (syn | ack) != syn")):
         # After the redirects' translation, so that the addresses are the real ones.
         lines += [
-            f"add chain {_TABLE} {hook} {{ type filter hook {hook} priority 0; }}",
-            f"flush chain {_TABLE} {hook}",
-            f"add rule {_TABLE} {hook} tcp flags {others} accept",
+            f"add chain {TABLE} {hook} {{ type filter hook {hook} priority 0; }}",
+            f"flush chain {TABLE} {hook}",
+            f"add rule {TABLE} {hook} tcp flags {others} accept",
         ]
     for family in nft.FAMILIES:
         ours = [fence for fence in fences if nft.family(fence.address) == family]
@@ -39,7 +40,7 @@ def render(fences: Collection[Fence], dropped: Collection[str], proven: Collecti
         cleared = {address for address in proven if nft.family(address) == family}
         lines += [
             *_rules(family, {fence.address for fence in ours if fence.noresvport}),
-            f"flush set {_TABLE} servers_{family}",
+            f"flush set {TABLE} servers_{family}",
             *_add(f"servers_{family}", {f"{f.address} . {f.port}" for f in ours}, _WATCHED_FOR),
             *_remove(f"closed_{family}", closed | opened),
             *_add(f"closed_{family}", closed, _CLOSED_FOR),
@@ -50,9 +51,9 @@ def render(fences: Collection[Fence], dropped: Collection[str], proven: Collecti
 
 def _rules(ip: str, unreserved: Collection[str]) -> Iterator[str]:
     kind = _TYPES[ip]
-    yield f"add set {_TABLE} servers_{ip} {{ type {kind} . inet_service; flags timeout; }}"
-    yield f"add set {_TABLE} closed_{ip} {{ type {kind}; flags timeout; }}"
-    yield f"add set {_TABLE} reset_{ip} {{ type {kind}; size 4096; flags dynamic, timeout; }}"
+    yield f"add set {TABLE} servers_{ip} {{ type {kind} . inet_service; flags timeout; }}"
+    yield f"add set {TABLE} closed_{ip} {{ type {kind}; flags timeout; }}"
+    yield f"add set {TABLE} reset_{ip} {{ type {kind}; size 4096; flags dynamic, timeout; }}"
     resets = [f"tcp dport {PROBE_PORTS[0]}-{KERNEL_PORTS[-1]}"]
     connects = [f"tcp sport {nft.span(KERNEL_PORTS)}"]
     if listed := ", ".join(sorted(unreserved)):
@@ -64,60 +65,20 @@ def _rules(ip: str, unreserved: Collection[str]) -> Iterator[str]:
         )
     for match in resets:
         yield (
-            f"add rule {_TABLE} input {match} {ip} saddr . tcp sport @servers_{ip} "
+            f"add rule {TABLE} input {match} {ip} saddr . tcp sport @servers_{ip} "
             f"add @reset_{ip} {{ {ip} saddr timeout {_RESET_FOR}s }}"
         )
     for match in connects:
         for name in ("closed", "reset"):
-            yield f"add rule {_TABLE} output {match} {ip} daddr @{name}_{ip} drop"
+            yield f"add rule {TABLE} output {match} {ip} daddr @{name}_{ip} drop"
 
 
 def _add(name: str, keys: Collection[str], seconds: int) -> list[str]:
     listed = ", ".join(f"{key} timeout {seconds}s" for key in sorted(keys))
-    return [f"add element {_TABLE} {name} {{ {listed} }}"] if keys else []
+    return [f"add element {TABLE} {name} {{ {listed} }}"] if keys else []
 
 
 def _remove(name: str, keys: Collection[str]) -> list[str]:
     """To delete what is not there would fail."""
-    deletion = f"delete element {_TABLE} {name} {{ {', '.join(sorted(keys))} }}"
+    deletion = f"delete element {TABLE} {name} {{ {', '.join(sorted(keys))} }}"
     return [*_add(name, keys, _CLOSED_FOR), deletion] if keys else []
-
-
-def remove() -> None:
-    nft.run("nft did not remove the fences", f"add table {_TABLE}; delete table {_TABLE}")
-
-
-class Fences:
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._written: frozenset[Fence] = frozenset()
-        self._renew_at = math.inf
-        self._firewall: Optional[subscriptions.Subscription] = None
-
-    def wakeup(self) -> Optional[int]:
-        """While a fence is closed, a descriptor that is readable once the firewall changes."""
-        is_closed = any(fence.is_closed for fence in self._written)
-        return self._firewall.fileno() if self._firewall and is_closed else None
-
-    def notice_changes(self) -> None:
-        if self.wakeup():
-            with self._lock:
-                if self._firewall and self._firewall.has_news():
-                    self._renew_at = 0
-
-    def keep(self, fences: Collection[Fence], proven: Collection[str]) -> None:
-        with self._lock:
-            wanted, now = frozenset(fences), time.monotonic()
-            if wanted == self._written and now < self._renew_at and not (proven and wanted):
-                return
-            before = {fence.address for fence in self._written}
-            dropped = before - {fence.address for fence in wanted}
-            is_closed = any(fence.is_closed for fence in wanted)
-            if wanted:
-                nft.run("nft refused the fences", render(wanted, dropped, proven))
-            else:
-                remove()
-            self._firewall = self._firewall or subscriptions.firewall(_TABLE.split()[1])
-            self._firewall.has_news()  # of our own change
-            lasts = _CLOSED_FOR if is_closed else _WATCHED_FOR
-            self._written, self._renew_at = wanted, now + lasts / 4 if wanted else math.inf

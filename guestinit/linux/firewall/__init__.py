@@ -1,0 +1,1 @@
+"""All that guestinit keeps in the firewall and the routing tables. Only `owner` writes it."""

@@ -1,0 +1,39 @@
+"""A table that keeps the kernel's calls from some servers. Acknowledgements pass, so replies come.
+
+Its ports have a timeout, so that it lapses without us.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from guestinit.linux.firewall import nft
+from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Mount
+
+_LONGEST_ACKNOWLEDGEMENT = {"ip": 80, "ip6": 100}  # bytes, with every TCP option
+
+
+class Hold(NamedTuple):
+    mounts: Sequence[Mount]  # for their addresses and ports
+    seconds: int
+    every_other: bool = False  # packet, so that each call waits for TCP to send it again: 0.2 s
+
+
+def render(table: str, hold: Hold) -> str:
+    servers = sorted({(m.address, m.port, m.noresvport) for m in hold.mounts})
+    ports = ", ".join(sorted({f"{port} timeout {hold.seconds}s" for _, port, _ in servers}))
+    lines = [
+        f"table {table} {{",
+        "set lapsing { type inet_service; flags timeout;",
+        f"elements = {{ {ports} }}; }}",
+        "chain output { type filter hook output priority 0;",
+    ]
+    for address, port, noresvport in servers:
+        ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
+        if noresvport:
+            source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
+        share = "numgen inc mod 2 0" if hold.every_other else ""
+        lines.append(
+            f"{ip} daddr {address} tcp dport {port} tcp dport @lapsing {source} "
+            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} {share} drop"
+        )
+    return "\n".join([*lines, "}", "}", ""])

@@ -1,0 +1,236 @@
+"""Makes the firewall hold what is wanted, in one transaction, and puts back what it loses.
+
+The firewall is the administrator's, and may be flushed or loaded from an old copy. So a file says
+which redirects there should be, and each has a dead end beneath it. With no such file, as after an
+upgrade, the rules' own comments are believed.
+"""
+
+import logging
+import math
+import threading
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import NamedTuple, Optional
+
+from guestinit.errors import GuestinitError
+from guestinit.linux import subscriptions
+from guestinit.linux.firewall import deadends, fences, holds, nft, redirects
+from guestinit.linux.firewall.holds import Hold
+from guestinit.linux.firewall.redirects import Rule, State
+from guestinit.model import Fence, listed
+from guestinit.runtime import programs
+from guestinit.runtime.store import Store
+
+log = logging.getLogger(__name__)
+
+_FILE = "redirects.json"
+_PREFIX = "guestinit"  # of every table's name
+_PASSES = f"inet {_PREFIX}_passes"
+
+
+class Wanted(NamedTuple):
+    redirects: Mapping[str, Rule] = {}  # by original address
+    fences: Optional[frozenset[Fence]] = None  # None leaves an earlier process's to lapse
+    holds: Mapping[str, Hold] = {}  # by purpose
+
+    def dead_ends(self) -> deadends.Ends:
+        """The addresses that mounts have left, and those at which a stranger answers."""
+        vacated = {old: rule.ports for old, rule in self.redirects.items() if rule.target != old}
+        return {**self._taken(), **vacated}
+
+    def tables(self) -> dict[str, str]:
+        """All but the fences', which is changed in place because the kernel adds to it."""
+        found = {}
+        for ip in nft.FAMILIES:
+            if rules := {at: rule for at, rule in self.redirects.items() if nft.family(at) == ip}:
+                found[f"{ip} {redirects.TABLE}"] = redirects.render(ip, rules)
+        for purpose, hold in self.holds.items():
+            table = f"inet {_PREFIX}_{purpose}"
+            found[table] = holds.render(table, hold)
+        # While the tables stand, a fence does its own work, and a redirect may lead anywhere.
+        ends = self.dead_ends()
+        passes = {at: ports for at, ports in self._taken().items() if at not in self.redirects}
+        passes |= {old: rule.ports for old, rule in self.redirects.items() if rule.target in ends}
+        if passes:
+            found[_PASSES] = deadends.render_passes(_PASSES, passes)
+        return found
+
+    def _taken(self) -> dict[str, Collection[int]]:
+        taken = [fence for fence in self.fences or () if fence.is_closed and fence.has_stranger]
+        return {f.address: {g.port for g in taken if g.address == f.address} for f in taken}
+
+
+class _Stored(NamedTuple):
+    redirects: dict[str, Rule]
+
+
+class Firewall:
+    """Any thread may call."""
+
+    def __init__(self, root: Path, store: Store) -> None:
+        self.is_installed = bool(programs.find("nft"))
+        self._root = root
+        self._store = store
+        self._lock, self._routing = threading.Lock(), threading.Lock()
+        stored = store.read(_FILE, _Stored)
+        self._wanted = Wanted(stored.redirects if stored else {})
+        self._believes_comments = stored is None
+        self._changes: Optional[subscriptions.Subscription] = None
+        self._is_outdated = True
+        self._written: dict[str, Optional[str]] = {}  # our tables; None if not as we wrote them
+        self._handles: dict[str, int] = {}  # a table that was loaded again has a new one
+        self._fences_due = math.inf
+        self._routed: set[str] = set()  # the families that have dead ends
+        self._warning = ""
+
+    def wakeup(self) -> Optional[int]:
+        """While a mount rests on our tables, a descriptor that is readable once they change."""
+        is_closed = any(fence.is_closed for fence in self._wanted.fences or ())
+        is_needed = is_closed or self._wanted.redirects
+        return self._changes.fileno() if self._changes and is_needed else None
+
+    def redirects(self) -> Mapping[str, Rule]:
+        with self._lock:
+            try:
+                self._read()
+            except GuestinitError:
+                if self._believes_comments and self._has_module("nft_nat"):
+                    raise
+            return self._wanted.redirects
+
+    def apply(self, change: Callable[[Wanted], Wanted], proven: Collection[str] = ()) -> None:
+        """`proven` addresses have just shown themselves to be the right servers."""
+        with self._lock:
+            self._read()
+            before, wanted = self._wanted, change(self._wanted)
+            tables = wanted.tables()
+            script = self._replacements(tables) + self._fencing(before, wanted, proven)
+            self._want(wanted)  # first, so that a kill in between leaves a move to be finished
+            if not script:
+                return
+            try:
+                self._listen()
+                nft.run("nft refused the change", script)
+            except GuestinitError:
+                self._want(before)
+                raise
+            self._note_written(tables, script)
+
+    def route(self) -> None:
+        """Brings the dead ends in line. A mount that can have none is still better off moved."""
+        with self._routing:
+            ends, lacking = self._wanted.dead_ends(), set[str]()
+            self._routed |= {*map(nft.family, ends), *deadends.families_in_use(self._root)}
+            try:
+                for family in sorted(self._routed):
+                    ours = {at: ports for at, ports in ends.items() if nft.family(at) == family}
+                    lacking |= deadends.keep(self._root, family, ours)
+                self._routed = {*map(nft.family, ends)}
+                warning = f"no Ethernet leads to {listed(sorted(lacking))}" if lacking else ""
+            except GuestinitError as error:
+                warning = str(error)
+            if warning and warning != self._warning:
+                log.warning("a firewall reload could send a mount to a stranger: %s", warning)
+            self._warning = warning
+
+    def fence(self, wanted: Collection[Fence], proven: Collection[str]) -> None:
+        ends = self._wanted.dead_ends()
+        self.apply(lambda rest: rest._replace(fences=frozenset(wanted)), proven)
+        if self._wanted.dead_ends() != ends:
+            self.route()
+        self.redirects()  # read back now, and not in the middle of a move
+
+    @contextmanager
+    def holding(self, purpose: str, hold: Hold) -> Iterator[None]:
+        def without(rest: Wanted) -> Wanted:
+            return rest._replace(holds={p: h for p, h in rest.holds.items() if p != purpose})
+
+        self.apply(lambda rest: rest._replace(holds={**rest.holds, purpose: hold}))
+        try:
+            yield
+        finally:
+            with self._lock:  # even if nft fails now, and the hold has to lapse
+                self._wanted = without(self._wanted)
+            with suppress(GuestinitError):
+                self.apply(without)
+
+    def let_go(self) -> None:
+        """Ends what must not outlive this process. Redirects stay, and fences lapse."""
+        if self._wanted.holds or self._wanted.dead_ends():
+            self.apply(lambda rest: Wanted(rest.redirects))
+            self.route()
+
+    def _read(self) -> None:
+        """Only when our tables have changed."""
+        # Asking would load the module into a kernel that has never had a rule.
+        if self._wanted.redirects or self._has_module("nf_tables"):
+            self._listen()
+        if self._changes is None:
+            self._believes_comments = False
+            return
+        self._is_outdated |= self._changes.has_news()
+        if not self._is_outdated:
+            return
+        tables = (each for each in nft.listing("tables", "table") if _is_ours(each["name"]))
+        handles = {f"{each['family']} {each['name']}": each["handle"] for each in tables}
+        ours = (table for table in handles if table.endswith(f" {redirects.TABLE}"))
+        rules = (rule for table in ours for rule in nft.listing(f"table {table}", "rule"))
+        loaded = redirects.parse(rule.get("comment", "") for rule in rules)
+        intact = {table for table, at in handles.items() if self._handles.get(table, at) == at}
+        self._written = {t: self._written.get(t) if t in intact else None for t in handles}
+        if self._wanted.fences and fences.TABLE not in intact:
+            self._fences_due = 0
+        wanted = loaded if self._believes_comments else self._wanted.redirects
+        self._wanted = self._wanted._replace(redirects=redirects.compare(wanted, loaded))
+        # So that a new process rewrites no redirect that is right already.
+        for table, text in Wanted(loaded).tables().items():
+            if table in handles:
+                self._written[table] = text
+        self._handles, self._is_outdated, self._believes_comments = handles, False, False
+
+    def _has_module(self, name: str) -> bool:
+        return (self._root / "sys/module" / name).exists()
+
+    def _listen(self) -> None:
+        if self.is_installed and self._changes is None:
+            with suppress(OSError):  # not root, or no netfilter
+                self._changes = subscriptions.firewall(_PREFIX)
+
+    def _replacements(self, tables: Mapping[str, str]) -> str:
+        names = sorted({*tables, *self._written} - {fences.TABLE})
+        return "".join(
+            nft.deletion(name) + tables.get(name, "")
+            for name in names
+            if name not in tables or tables[name] != self._written.get(name)
+        )
+
+    def _fencing(self, before: Wanted, wanted: Wanted, proven: Collection[str]) -> str:
+        if wanted.fences is None:
+            return ""
+        if not wanted.fences:
+            return nft.deletion(fences.TABLE) if fences.TABLE in self._written else ""
+        if wanted.fences == before.fences and not proven and time.monotonic() < self._fences_due:
+            return ""
+        dropped = {f.address for f in before.fences or ()} - {f.address for f in wanted.fences}
+        return fences.render(wanted.fences, dropped, proven)
+
+    def _note_written(self, tables: Mapping[str, str], script: str) -> None:
+        replaced = {name for name in self._handles if nft.deletion(name) in script}
+        self._handles = {name: at for name, at in self._handles.items() if name not in replaced}
+        self._written = {**tables, **({fences.TABLE: None} if self._wanted.fences else {})}
+        if self._wanted.fences and fences.TABLE in script:
+            self._fences_due = time.monotonic() + fences.renewed_after(self._wanted.fences)
+        # To read this back would lengthen a pause. The move's last change is read back instead.
+        states = {rule.state for rule in self._wanted.redirects.values()}
+        if self._changes and (self._wanted.holds or State.UNCONFIRMED in states):
+            self._changes.has_news()
+
+    def _want(self, wanted: Wanted) -> None:
+        self._wanted, self._believes_comments = wanted, False
+        self._store.write(_FILE, _Stored(dict(wanted.redirects)))
+
+
+def _is_ours(table: str) -> bool:
+    return table.partition("_")[0] == _PREFIX
