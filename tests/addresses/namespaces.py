@@ -125,19 +125,24 @@ class Host:
         threading.Thread(target=accept, daemon=True).start()
         self.cleanup.callback(listener.shutdown, socket.SHUT_RDWR)
 
-    def connect(self, ip, port=7, source=None, timeout=20):
+    def connect(self, ip, port=7, source=None, timeout=20, source_port=0):
         with self.entered():
-            sock = socket.create_connection((ip, port), timeout, source and (source, 0))
+            ours = (source or "", source_port) if source or source_port else None
+            sock = socket.create_connection((ip, port), timeout, ours)
         return self.cleanup.enter_context(sock)
 
-    def reaches(self, ip, timeout=20):
+    def reaches(self, ip, timeout=20, source_port=0):
         try:
-            return bool(self.connect(ip, timeout=timeout).recv(64))
+            return bool(self.connect(ip, timeout=timeout, source_port=source_port).recv(64))
         except OSError:
             return False
 
-    def misses(self, ip):
-        return not self.reaches(ip, timeout=0.3)
+    def misses(self, ip, source_port=0):
+        return not self.reaches(ip, 0.3, source_port)
+
+    def has_caller(self):
+        with self.entered():
+            return bool(subprocess.check_output(["ss", "-Htn", "state", "established"]))
 
     def source_towards(self, ip):
         with self.entered(), socket.socket(family(ip), socket.SOCK_DGRAM) as sock:

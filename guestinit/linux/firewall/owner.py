@@ -76,6 +76,7 @@ class Firewall:
         self._lock, self._routing = threading.Lock(), threading.Lock()
         stored = store.read(_FILE, _Stored)
         self._wanted = Wanted(stored.redirects if stored else {})
+        self._has_written = stored is not None  # in this boot
         self._believes_comments = stored is None
         self._changes: Optional[subscriptions.Subscription] = None
         self._is_outdated = True
@@ -165,7 +166,7 @@ class Firewall:
     def _read(self) -> None:
         """Only when our tables have changed."""
         # Asking would load the module into a kernel that has never had a rule.
-        if self._wanted.redirects or self._has_module("nf_tables"):
+        if self._has_written or self._has_module("nf_tables"):
             self._listen()
         if self._changes is None:
             self._believes_comments = False

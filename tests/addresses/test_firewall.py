@@ -1,0 +1,160 @@
+"""The firewall's owner, against real nftables and routes. Port 7 stands for NFS."""
+
+import subprocess
+
+import pytest
+
+from guestinit.errors import GuestinitError
+from guestinit.linux.firewall import nft, redirects
+from guestinit.linux.firewall.holds import Hold
+from guestinit.linux.firewall.owner import Firewall
+from guestinit.linux.firewall.redirects import Rule, State
+from guestinit.model import KERNEL_PORTS, Fence, Mount
+from guestinit.runtime.store import Store
+
+PORTS = frozenset({7})
+OLD, NEW, NEXT = "192.0.2.1", "192.0.2.2", "192.0.2.3"
+
+
+@pytest.fixture
+def start(guest, tmp_path):
+    """Makes a Firewall, as each new process does."""
+    link = tmp_path / "sys/class/net/eth0"
+    for folder in (link, tmp_path / "sys/module/nf_tables", tmp_path / "sys/module/nft_nat"):
+        folder.mkdir(parents=True)
+    (link / "type").write_text("1")
+    (link / "address").write_text(guest.link()["address"])
+    (tmp_path / "proc").symlink_to("/proc/thread-self")
+    with guest.entered():
+        if subprocess.run(
+            ["nft", "--check", redirects.render("ip", {OLD: Rule(NEW, PORTS)})]
+        ).returncode:
+            pytest.skip("this kernel cannot translate addresses")
+        yield lambda: Firewall(tmp_path, Store(tmp_path / "run", "boot"))
+
+
+def run_nft(script):
+    return nft.run("nft failed", script)
+
+
+def point(firewall, targets):
+    rules = {old: Rule(new, PORTS) for old, new in targets.items()}
+    firewall.apply(lambda wanted: wanted._replace(redirects=rules))
+    firewall.route()
+
+
+def restore(firewall):
+    firewall.apply(lambda wanted: wanted)
+
+
+@pytest.mark.parametrize(("old", "new"), [(OLD, NEW), ("2001:db8::1", "2001:db8::2")])
+def test_a_flush_leads_nowhere_until_the_redirect_is_put_back(switch, guest, peer, start, old, new):
+    server, before = switch.host(f"{NEW}/24", "2001:db8::2/64"), guest.snapshot()
+    point(firewall := start(), {old: new})
+    assert guest.reaches(old) and server.has_caller() and not peer.has_caller()
+
+    run_nft("flush ruleset")
+    assert guest.misses(old)
+    for process in (firewall, start()):
+        assert process.redirects() == {old: Rule(new, PORTS, State.DISTURBED)}
+    restore(firewall)
+    assert guest.reaches(old) and not peer.has_caller()
+
+    point(start(), {})
+    assert guest.reaches(old) and peer.has_caller()
+    assert (guest.snapshot(), run_nft("list ruleset")) == (before, "")
+    assert guest.ip("neighbour show nud permanent") == ""
+
+
+def test_an_old_copy_of_the_ruleset_is_corrected(start):
+    point(firewall := start(), {OLD: NEW, "192.0.2.8": NEW})
+    saved = run_nft("list ruleset")
+    point(firewall, {OLD: NEXT})
+    run_nft(f"flush ruleset\n{saved}")
+    assert firewall.redirects() == {
+        OLD: Rule(NEXT, PORTS, State.DISTURBED),
+        "192.0.2.8": Rule("192.0.2.8", PORTS, State.DISTURBED),
+    }
+    restore(firewall)
+    assert f"to {NEW}" not in run_nft("list ruleset")
+
+
+def test_an_earlier_releases_redirects_are_taken_over_as_they_stand(start):
+    rules = {OLD: Rule(NEW, PORTS), NEXT: Rule(NEW, frozenset({1, 2}), State.UNCONFIRMED)}
+    run_nft(redirects.render("ip", rules))
+    handles = nft.listing("tables", "table")
+    restore(firewall := start())
+    assert (firewall.redirects(), nft.listing("tables", "table")) == (rules, handles)
+
+
+def test_a_reload_just_after_our_own_write_is_noticed(start, monkeypatch):
+    firewall, write = start(), nft.run
+
+    def write_and_flush(failure, script, *options):
+        output = write(failure, script, *options)
+        if not options:
+            write(failure, "flush ruleset")
+        return output
+
+    monkeypatch.setattr(nft, "run", write_and_flush)
+    point(firewall, {OLD: NEW})
+    assert firewall.redirects()[OLD].state is State.DISTURBED
+
+
+def test_a_mount_may_be_redirected_to_anothers_dead_end(switch, guest, peer, start):
+    server = switch.host(f"{NEW}/24")
+    point(start(), {OLD: NEW, NEW: OLD})
+    assert guest.reaches(OLD) and server.has_caller() and not peer.has_caller()
+    assert guest.reaches(NEW) and peer.has_caller()
+
+
+def test_a_stranger_stays_fenced_through_a_flush_until_the_daemon_ends(guest, peer, start):
+    firewall, before = start(), guest.snapshot()
+    firewall.fence([Fence(OLD, 7, True, has_stranger=True)], ())
+    assert guest.reaches(OLD) and guest.misses(OLD, KERNEL_PORTS[0])
+    run_nft("flush ruleset")
+    assert guest.misses(OLD, KERNEL_PORTS[1])
+    restore(firewall)
+    assert guest.reaches(OLD) and guest.misses(OLD, KERNEL_PORTS[2])
+
+    firewall.let_go()
+    assert guest.snapshot() == before
+    assert [table["name"] for table in nft.listing("tables", "table")] == ["guestinit_fence"]
+    start().fence((), ())
+    assert guest.reaches(OLD, source_port=KERNEL_PORTS[3])
+
+
+def test_a_hold_ends_with_the_daemon_or_with_its_successors_first_change(start):
+    hold = Hold([Mount("/mnt", "/data", OLD, "0:50", port=7)], 30)
+    for end in (Firewall.let_go, lambda _: restore(start())):
+        with (firewall := start()).holding("locks", hold):
+            assert "guestinit_locks" in run_nft("list tables")
+            end(firewall)
+            assert run_nft("list tables") == ""
+
+
+def test_redirects_that_cannot_be_listed_are_neither_forgotten_nor_overwritten(start, monkeypatch):
+    def fail(*_):
+        raise GuestinitError("out of memory")
+
+    run_nft(redirects.render("ip", {OLD: Rule(NEW, PORTS)}))
+    firewall = start()
+    with monkeypatch.context() as patch, pytest.raises(GuestinitError, match="out of memory"):
+        patch.setattr(nft, "listing", fail)
+        firewall.redirects()
+    assert firewall.redirects() == {OLD: Rule(NEW, PORTS)}
+
+    run_nft("add chain ip guestinit other")
+    monkeypatch.setattr(nft, "listing", fail)
+    with pytest.raises(GuestinitError, match="out of memory"):
+        point(firewall, {NEXT: NEW})
+    assert firewall.redirects() == {OLD: Rule(NEW, PORTS)}
+    assert NEXT not in run_nft("list ruleset")
+
+
+def test_a_change_that_nft_refuses_is_not_tried_again_with_the_next(start):
+    firewall = start()
+    with pytest.raises(GuestinitError, match="refused"):
+        firewall.fence([Fence(OLD, 70000, True)], ())
+    point(firewall, {OLD: NEW})
+    assert start().redirects() == {OLD: Rule(NEW, PORTS)}
