@@ -14,7 +14,7 @@ from guestinit.runtime.store import read_text
 
 # Init may start us with a PATH that lacks these.
 _SYSTEM = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-_MOUNT_TABLES = ("/proc/self/mounts", "/etc/mnttab")  # Linux's and illumos's
+_MOUNT_TABLE = "/etc/mnttab" if os.uname().sysname == "SunOS" else "/proc/self/mounts"
 # Only Linux escapes a blank in a path, so the type is found from the end of the line.
 _MOUNT = re.compile(r"^.*?[ \t](/.*?)[ \t](\S+)[ \t]\S*(?:[ \t][0-9]+)+$", re.MULTILINE)
 _ESCAPE = re.compile(r"\\([01][0-7][0-7])")
@@ -68,8 +68,8 @@ def find(name: str, root: Path = Path("/")) -> Optional[str]:
 
 
 def _remote_mountpoints() -> Collection[str]:
-    table = next(filter(None, map(read_text, _MOUNT_TABLES)), "")
-    kinds = dict(_MOUNT.findall(table))  # of several on one folder, the last is on top
+    # Of several on one folder, the last is on top.
+    kinds = dict(_MOUNT.findall(read_text(_MOUNT_TABLE)))
     remote = {path for path, kind in kinds.items() if kind.startswith(("nfs", *folders.MAY_BLOCK))}
     # A system that runs from a server has no other programs.
     return {_ESCAPE.sub(lambda code: chr(int(code[1], 8)), path) for path in remote - {"/", "/usr"}}

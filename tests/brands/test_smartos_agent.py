@@ -23,10 +23,11 @@ LINUX_ONLY = {
 }
 LINUX_PLACES = ("/sys/", "/proc/sys/", "/proc/net/", "/proc/uptime", "/proc/self/mount")
 PROGRAM = f"""
-import sys
+import os, sys
 from importlib import import_module
 from pathlib import Path
 
+os.uname = lambda: os.uname_result(["SunOS", "zone", "5.11", "joyent", "i86pc"])
 for module, names in {LINUX_ONLY!r}.items():
     for name in names.split():
         if name != "get_native_id":  # Linux's own threading module needs it

@@ -96,6 +96,6 @@ def test_which_folders_count_as_local(tmp_path, monkeypatch, table, is_found):
     (folder / "tool").touch(0o755)
     escaped = str(folder).replace(" ", "\\040")
     (tmp_path / "mounts").write_text(table.format(folder=folder, escaped=escaped))
-    monkeypatch.setattr(programs, "_MOUNT_TABLES", [tmp_path / "missing", tmp_path / "mounts"])
+    monkeypatch.setattr(programs, "_MOUNT_TABLE", tmp_path / "mounts")
     monkeypatch.setenv("PATH", str(folder))
     assert programs.find("tool") == (f"{folder}/tool" if is_found else None)
