@@ -25,6 +25,8 @@ FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
 REDIRECTED = "redirected from "  # begins the group of a mount that moves by a redirect
 
+OWN_FIREWALL = "this guest's own firewall blocks it"
+
 ANY_SOURCE = "*"  # in place of a mount's "host:/export"
 
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"

@@ -6,7 +6,7 @@ from contextlib import suppress
 from functools import partial
 from typing import Literal, NamedTuple, Optional
 
-from guestinit.model import PORTMAPPER_PORT
+from guestinit.model import OWN_FIREWALL, PORTMAPPER_PORT
 from guestinit.nfs import rpc
 from guestinit.runtime import jobs, routes
 
@@ -30,10 +30,12 @@ def diagnose(address: str, nfs_port: int) -> Optional[Obstacle]:
     port, code = (nfs_port, nfs) if nfs else (PORTMAPPER_PORT, portmapper)
     if not code:
         return None
+    if is_ours := rpc.is_blocked_here(address, port):
+        return Obstacle("filtered-port", OWN_FIREWALL)
     if code == errno.ECONNREFUSED:
         return Obstacle("closed-port", f"nothing listens on port {port}, or a firewall rejects it")
-    if _is_blocked_here(address):
-        return Obstacle("filtered-port", "this guest's own firewall blocks it")
+    if is_ours is None and _drops_datagrams(address):  # the nearest that others than root can ask
+        return Obstacle("filtered-port", OWN_FIREWALL)
     if {0, errno.ECONNREFUSED} & {nfs, portmapper, other}:
         return Obstacle("filtered-port", f"the host is up, but a firewall blocks port {port}")
     if code == errno.EHOSTUNREACH:
@@ -49,7 +51,7 @@ def _connect(address: str, port: int) -> int:
     return 0
 
 
-def _is_blocked_here(address: str) -> bool:
+def _drops_datagrams(address: str) -> bool:
     """Linux tells the sender of a datagram that its own firewall has dropped it."""
     with suppress(OSError), socket.socket(routes.family(address), socket.SOCK_DGRAM) as sock:
         try:

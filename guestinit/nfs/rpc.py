@@ -7,13 +7,15 @@ import random
 import select
 import socket
 import struct
+import sys
 import termios
 import time
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import PROBE_PORTS, ROOT_USER, User
+from guestinit.model import OWN_FIREWALL, PROBE_PORTS, ROOT_USER, User, is_address
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32
 from guestinit.runtime import routes
 
@@ -22,6 +24,9 @@ _MOST_BYTES = 1 << 18
 _LAST_FRAGMENT = 1 << 31
 _AUTH_TOOWEAK = 5
 _NO_AUTH = u32(0, 0)
+# One port makes no connection, so that what a firewall notes of its packets can spoil none.
+_TRIAL_PORT, *_SOURCE_PORTS = PROBE_PORTS
+_SYN = 2
 
 
 class SilentError(GuestinitError):
@@ -90,7 +95,10 @@ class Connection:
         try:
             self._socket = connect(address, port, timeout)
         except OSError as error:
-            raise _silence(error) from error
+            silence = _silence(error)
+            if is_address(address) and is_blocked_here(address, port):
+                silence = type(silence)(OWN_FIREWALL)
+            raise silence from error
 
     def call(
         self,
@@ -174,7 +182,7 @@ class Connection:
 
 def connect(address: str, port: int, timeout: float) -> socket.socket:
     # Port 0 comes last, for a caller that is not root.
-    for source_port in [*random.sample(PROBE_PORTS, 8), 0]:
+    for source_port in [*random.sample(_SOURCE_PORTS, 8), 0]:
         sock = socket.socket(routes.family(address), socket.SOCK_STREAM)
         try:
             _tune(sock, timeout)
@@ -188,6 +196,24 @@ def connect(address: str, port: int, timeout: float) -> socket.socket:
         else:
             break
     return sock
+
+
+def is_blocked_here(address: str, port: int) -> Optional[bool]:
+    """Whether this guest's firewall stops a connection, which Linux tells a raw socket and hides
+    from `connect`. The packet has no checksum, so nothing answers it. None without root."""
+    if sys.platform != "linux":
+        return False
+    try:
+        sock = socket.socket(routes.family(address), socket.SOCK_RAW, socket.IPPROTO_TCP)
+    except OSError:
+        return None
+    with sock:
+        sock.setblocking(False)
+        try:
+            sock.sendto(struct.pack(">HH8xBB6x", _TRIAL_PORT, port, 5 << 4, _SYN), (address, 0))
+        except OSError as error:
+            return error.errno == errno.EPERM
+    return False
 
 
 def _tune(sock: socket.socket, timeout: float) -> None:

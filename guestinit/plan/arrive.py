@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Optional
 
-from guestinit.model import PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
+from guestinit.model import OWN_FIREWALL, PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
 from guestinit.plan.data import ANYTHING, Action, Decision, Replacement
 from guestinit.plan.facts import Facts, where
 
-CHECK_SERVER = "check the server and its network; guestinit keeps looking for it"
 NEW_HANDLES = "it is back with new file handles, as after a migration"
 
 
@@ -96,7 +95,13 @@ def choose(
     if volume.origin == PIN:
         step = f"unless the pin is right: guestinit unpin {volume.name}"
         return stuck._replace(reason=f"it is pinned to {volume.host}; {reason}", next=step)
-    return stuck._replace(reason=reason, next=CHECK_SERVER)
+    return stuck._replace(reason=reason, next=step_to_reach(reason))
+
+
+def step_to_reach(reason: str) -> str:
+    if OWN_FIREWALL in reason:
+        return "let NFS out through this guest's firewall; guestinit keeps trying"
+    return "check the server and its network; guestinit keeps looking for it"
 
 
 def _examine(

@@ -5,7 +5,7 @@ from functools import cache, partial
 from typing import NamedTuple, Optional
 
 from guestinit.model import Candidate, Finding, Mount, Threat, Verdict, Volume, former, is_address
-from guestinit.plan.arrive import CHECK_SERVER, NEW_HANDLES, behind, misled, remounting
+from guestinit.plan.arrive import NEW_HANDLES, behind, misled, remounting, step_to_reach
 from guestinit.plan.data import Action, Decision, State
 from guestinit.plan.facts import Facts, where
 
@@ -250,6 +250,6 @@ class Follower:
             notes = self._facts.candidates(volume).notes
             reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])
             return mounted._replace(
-                state="unreachable", reason=reason, next=CHECK_SERVER, trouble=True
+                state="unreachable", reason=reason, next=step_to_reach(reason), trouble=True
             )
         return mounted._replace(reason="; ".join(filter(None, [here.detail, *said])) or None)

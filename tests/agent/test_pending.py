@@ -4,8 +4,9 @@ import select
 
 import pytest
 
-from guestinit.model import LOCAL, PIN
-from tests.agent.world import Kernel
+from guestinit.model import LOCAL, OWN_FIREWALL, PIN
+from guestinit.nfs.rpc import SilentError
+from tests.agent.world import Connection, Kernel
 from tests.cli.schemas import validate
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
@@ -212,3 +213,19 @@ def test_check_refuses_another_volume_whether_or_not_ours_is_mounted(guest):
     assert not guest.check("data", C)["ok"]
     assert guest.check("data", B)["cause"] == "another-volume"
     assert guest.check("data", A)["strategy"] == "mount"
+
+
+@pytest.mark.parametrize("keeps_old", [True, False])
+def test_a_new_address_behind_our_own_firewall_is_not_blamed_on_its_server(
+    guest, disk, keeps_old, monkeypatch
+):
+    def connect(address, *_):
+        if address == "192.0.2.99":
+            raise SilentError(OWN_FIREWALL)
+        return Connection(guest, address)
+
+    monkeypatch.setattr("guestinit.nfs.server.Connection", connect)
+    guest.move_server("192.0.2.1", "192.0.2.99", keeps_old)
+    guest.run()
+    status = guest.status("data")
+    assert OWN_FIREWALL in status["reason"] and "check the server" not in status["next"]
