@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 
 from guestinit.agent import control, daemon
+from guestinit.errors import GuestinitError
 
 A = "192.0.2.1"
 
@@ -175,3 +176,20 @@ def test_a_command_that_ends_takes_no_other_commands_request_with_it(guest, runn
     first.close()
     running.release()
     assert "error" not in answer(second) and guest.mounts != [old]
+
+
+@pytest.mark.parametrize("has_daemon", [True, False])
+def test_nothing_is_forced_by_a_process_that_is_ending(guest, running, has_daemon, monkeypatch):
+    running.held.add("action")
+    (old,), _ = guest.mounts, running.remount()
+    running.turns(8)
+    if has_daemon:
+        monkeypatch.setattr(daemon.signal, "set_wakeup_fd", lambda *_, **__: None)
+        running.daemon._signals.add(daemon.signal.SIGTERM)
+        running.daemon.serve()
+    else:
+        running.agent.close()  # as a command does that acts by itself
+    ((work, _),) = running._late
+    with pytest.raises(GuestinitError, match="has ended"):
+        work()
+    assert guest.mounts == [old]
