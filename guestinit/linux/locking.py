@@ -1,4 +1,4 @@
-"""Takes locks through a move. docs/locks.md gives the reasons.
+"""Takes locks through a move. docs/architecture.md gives the reasons.
 
 A version 3 server files a lock under both addresses of the connection that asked for it. Once
 either has changed the lock is stranded: its holder can neither change nor release it. The server

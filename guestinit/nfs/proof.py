@@ -1,4 +1,4 @@
-"""Decides whether a server holds the volume that we know. docs/proof.md gives the reasons.
+"""Decides whether a server holds the volume that we know. docs/architecture.md gives the reasons.
 
 Two volumes can share an export path, an fsid, a root handle, file names and inode numbers. Short
 of being copies, they share no handle with a random part, and no time to the nanosecond. A copy

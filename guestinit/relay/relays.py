@@ -1,4 +1,4 @@
-"""Sets relays up, finds them again, and takes them down. docs/relay.md gives the reasons.
+"""Sets relays up, finds them again, and takes them down. docs/architecture.md gives the reasons.
 
 The record of a relay is its address, an object such as `lo0/guestinitrelay1a2b3c4d`, together with
 the running process's table. An address that the table lacks is released.

@@ -140,7 +140,8 @@ def test_every_command_and_setting_is_documented():
 
 
 def test_the_listed_mount_options_are_known():
-    section = (TOP / "docs/metadata.md").read_text().split("### Mount options")[1].split("###")[0]
+    page = (TOP / "docs/configuration.md").read_text()
+    section = page.split("### Mount options")[1].split("###")[0]
     for name in set(re.findall(r"`(\w+)`", section)) - {"no"}:
         try:
             options.parse(name, trusted=False)

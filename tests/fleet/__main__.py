@@ -1,4 +1,4 @@
-"""Prints the tables of docs/budget.md, and draws its plot."""
+"""Prints the figures of docs/budget.md, and draws its plot."""
 
 import argparse
 import math
