@@ -140,9 +140,24 @@ def test_every_command_and_setting_is_documented():
 
 
 def test_the_listed_mount_options_are_known():
-    section = (TOP / "docs/metadata.md").read_text().split("### Mount options")[1].split("###")[0]
+    page = (TOP / "docs/configuration.md").read_text()
+    section = page.split("### Mount options")[1].split("###")[0]
     for name in set(re.findall(r"`(\w+)`", section)) - {"no"}:
         try:
             options.parse(name, trusted=False)
         except options.InputError as error:
             assert re.search("is one of|is a number", str(error))
+
+
+def anchors(page):
+    headings = re.findall(r"^#+ (.*)", BLOCK.sub("", page.read_text()), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.parametrize("page", [*PAGES, TOP / "CHANGELOG.md"], ids=lambda page: page.name)
+def test_links_lead_to_a_file_and_a_heading(page):
+    for link in re.findall(r"\]\((?!https?:)([^)]+)\)", BLOCK.sub("", page.read_text())):
+        path, _, anchor = link.partition("#")
+        target = page.parent / path if path else page
+        assert target.is_file(), link
+        assert not anchor or anchor in anchors(target), link
