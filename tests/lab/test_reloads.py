@@ -45,7 +45,6 @@ def disturb(lab, scenario, command):
 def assert_only_ours_was_written(scenario, strangers):
     scenario.verify()
     for stranger in strangers:
-        # The portmapper's calls and the lock manager's are held back too, but not counted.
         assert_unvisited(stranger)
 
 
@@ -89,6 +88,33 @@ def test_a_firewall_that_goes_by_interface_lets_a_redirected_mount_connect_again
     strangers = moved_away_from_strangers(lab, scenario, [("vers=4.2", "main")])
     disturb(lab, scenario, f"nft 'flush ruleset; {BY_INTERFACE}'")
     assert_only_ours_was_written(scenario, strangers)
+
+
+def test_debians_nftables_service_is_reloaded_restarted_and_stopped(lab, scenario):
+    lab.run("systemctl start nftables")
+    strangers = moved_away_from_strangers(lab, scenario, [("vers=4.2", "main")])
+    for verb in ("reload", "restart", "stop"):
+        disturb(lab, scenario, f"systemctl {verb} nftables")
+    assert_only_ours_was_written(scenario, strangers)
+
+
+def test_a_fence_before_a_stranger_stays_closed_while_the_daemon_cannot_mend_it(lab, scenario):
+    volume = scenario.add(options="vers=4.2")
+    scenario.start()
+    home, stranger = volume.server.address, stranger_for(lab, [volume])
+    volume.server.remove_address()
+    stranger.server.move(home)
+    lab.wait_for(volume.name, "stale")
+    lab.wait_until(lambda: home in lab.run("ip route show table all proto kernel").stdout)
+
+    lab.run(f"systemctl kill -s STOP guestinit; {FLUSH}; ss -K dport = :2049")
+    time.sleep(KERNEL_RETRIES)
+    lab.run("systemctl kill -s CONT guestinit")
+    stranger.server.move()
+    volume.server.move(home)
+    scenario.arrived(volume)
+    assert "192.0.0.8" not in lab.run("ip route show table all").stdout
+    assert_only_ours_was_written(scenario, [stranger])
 
 
 def test_two_servers_swap_addresses(lab, scenario):
