@@ -10,6 +10,7 @@ import pytest
 from guestinit.illumos import vfstab
 from guestinit.inputs import settings
 from guestinit.linux import machine
+from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.locking import Locking
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.repoint.sunrpc import SWITCHES
@@ -146,7 +147,8 @@ def test_a_volume_that_was_replaced(config):
 @since_0_2
 def test_where_locks_were_filed(folder, config):
     file = folder / "run/locks.json"
-    locking, before = Locking(folder, Store(config.run_dir, GUEST.boot)), file.read_text()
+    store = Store(config.run_dir, GUEST.boot)
+    locking, before = Locking(folder, store, Firewall(folder, store)), file.read_text()
     file.unlink()
     locking.save()
     assert json.loads(before).items() <= json.loads(file.read_text()).items()
