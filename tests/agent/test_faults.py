@@ -41,15 +41,19 @@ class Story:
         if self.random.random() < 0.15:
             raise self.random.choice([GuestinitError, HungError, OSError, Killed])(f"at {step}")
 
-    def free_address(self):
-        return self.random.choice([a for a in ADDRESSES if a not in self.guest.servers] or [None])
+    def free_address(self, taker=None):
+        """No source names it for another's volume. That would be believed, were the volume new."""
+        its_own = {disk.name for disk in (taker or {}).values()}
+        named = {address for name, address in self.guest.names.items() if name not in its_own}
+        free = [a for a in ADDRESSES if a not in self.guest.servers and a not in named]
+        return self.random.choice(free or [None])
 
     # What happens. The agent has no unspent answers at these moments: no agent can win the race
     # between a proof and its move.
 
     def a_server_moves(self):
         home = self.random.choice(self.homes)
-        if address := self.free_address():
+        if address := self.free_address(home):
             if self.random.random() < 0.7:
                 self.unplug(home)
             self.announce(home, address)
@@ -58,8 +62,7 @@ class Story:
         self.unplug(self.random.choice(list(self.guest.servers.values()) or [None]))
 
     def a_stranger_takes_an_address(self):
-        # No source names it: one that did would be believed, were the volume unmounted.
-        if (address := self.free_address()) and address not in self.guest.names.values():
+        if address := self.free_address():
             self.guest.serve("stranger", address)
 
     def a_process_comes_or_goes(self):
