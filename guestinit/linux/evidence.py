@@ -20,7 +20,7 @@ from guestinit.runtime import child
 
 _MOST_READERS = 8
 _WRAPPING = struct.Struct("=IIIH")  # fs/nfs/export.c: file id (high, low), type, handle size
-_TIMEOUT, _LONGEST_TIMEOUT, _DISTANT_TIMEOUT = 10, 3600, 2
+_TIMEOUT, _LONGEST_TIMEOUT, _DISTANT_TIMEOUT = 10, 160, 2  # seconds
 _FRESH_FOR = 0.5  # seconds in which volumes that move together share one search of /proc
 _STILL_FOR = 10
 
@@ -43,7 +43,7 @@ class Evidence:
     def __init__(self, proc: Path) -> None:
         self._proc = proc
         self._lock = threading.Lock()
-        self._timeout = _TIMEOUT
+        self._timeout: float = _TIMEOUT
         self._latest: dict[object, _Search] = {}
         self._distant_roots: dict[_Place, Witness] = {}
 
@@ -72,11 +72,14 @@ class Evidence:
             self._distant_roots.pop(place, None)
 
     def _search(self, tables: Tables) -> _Search:
+        """The deadline follows the time that a search takes on this guest."""
         try:
-            return child.call("reading file handles", self._timeout, _search, self._proc, tables)
+            found = child.call("reading file handles", self._timeout, _search, self._proc, tables)
         except HungError:  # or there are very many descriptors, and the move must still be made
             self._timeout = min(2 * self._timeout, _LONGEST_TIMEOUT)
             raise
+        self._timeout = min(max(4 * (found.ended - found.began), _TIMEOUT), _LONGEST_TIMEOUT)
+        return found
 
     def _distant_root(self, mount: Mount) -> Optional[Witness]:
         """Read once. The way to it may lead through a server that has died since, or through

@@ -4,6 +4,7 @@ import ctypes
 import mmap
 import os
 import threading
+from contextlib import suppress
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -55,6 +56,23 @@ def test_a_search_that_outlasts_its_time_gets_more_until_it_ends(searches, monke
         with pytest.raises(HungError):
             searches(1, MOUNT)
     searches(1, MOUNT)
+
+
+def test_that_time_is_bounded_and_shrinks_to_what_a_search_needs(searches, monkeypatch):
+    given, takes = [], iter([3600] * 12 + [100, 5, 0, 0])
+
+    def call(task, timeout, search, *arguments):
+        given.append(timeout)
+        if (took := next(takes)) > timeout:
+            raise HungError(task)
+        found = search(*arguments)
+        return found._replace(began=found.ended - took)
+
+    monkeypatch.setattr(evidence.child, "call", call)
+    for at in range(16):
+        with suppress(HungError):
+            searches(at, MOUNT)
+    assert (max(given), given[-4:]) == (160, [160, 160, 20, 10])
 
 
 def test_a_move_needs_no_new_search_but_another_mount_does(searches):
