@@ -178,6 +178,7 @@ class Kvm(Brand):
         self._mover.tidy()
         self._gate.keep(prepare=True)
         self._mover.prepare(table.nfs)
+        self._mover.redirector.finish()
 
     def requirements(self) -> Sequence[Check]:
         return mounting.checks(self.root)

@@ -7,11 +7,14 @@ That may have outlived its socket, so the entries are found in conntrack's own t
 import re
 from collections.abc import Container
 
+from guestinit.errors import GuestinitError
 from guestinit.linux import sockets
 from guestinit.runtime import child
 
 # The ports as the first packet had them, and where replies come from.
 _ENTRY = re.compile(r"sport=([0-9]+) dport=([0-9]+) .*?src=(\S+)")
+# It also exits with 1 if nothing matched, or if an entry ended before it could be deleted.
+_NOTHING_TO_DELETE = re.compile(r" 0 flow entries have been deleted|conntrack doesn't exist")
 _TIMEOUT = 10
 
 
@@ -39,4 +42,8 @@ def _entries(address: str, end: str) -> list[tuple[int, int, str]]:
 
 def _run(address: str, command: str) -> str:
     family = "ipv6" if ":" in address else "ipv4"
-    return child.run(["conntrack", "-f", family, "-p", "tcp", *command.split()], _TIMEOUT).output
+    result = child.run(["conntrack", "-f", family, "-p", "tcp", *command.split()], _TIMEOUT)
+    if result.status and not _NOTHING_TO_DELETE.search(result.output):
+        cause = result.output.partition("\n")[0] or f"exit status {result.status}"
+        raise GuestinitError(f"connections to {address} may not follow its redirect: {cause}")
+    return result.output

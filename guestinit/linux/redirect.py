@@ -1,13 +1,17 @@
 """Moves mounts by having the firewall translate the address that the kernel believes in."""
 
+import logging
 from collections.abc import Callable, Collection, Mapping
 
+from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack, sockets
 from guestinit.linux.firewall import nft, redirects
 from guestinit.linux.firewall.owner import Firewall, Wanted
 from guestinit.linux.firewall.redirects import Rule, State
 from guestinit.model import Move
 from guestinit.runtime import child, programs
+
+log = logging.getLogger(__name__)
 
 _TIMEOUT = 10
 
@@ -17,6 +21,7 @@ class Redirector:
         self.is_supported = firewall.is_installed and bool(programs.find("conntrack"))
         self._firewall = firewall
         self._prepared: set[str] = set()
+        self._uncleared: dict[str, set[sockets.Server]] = {}  # by original address
 
     def prepare(self, original: str, port: int) -> None:
         """Has the kernel load the modules that a move would wait for. It adds no rule."""
@@ -39,13 +44,13 @@ class Redirector:
         # Before version 4.1 the kernel reconnects from the same port, and would be held back.
         for original in new.keys() - self._firewall.redirects().keys():
             if not all(mount.minor_version for mount in moves[original].mounts):
-                conntrack.forget(original, new[original].target, servers)
+                self._clear(original, new[original].target, servers)
         self._switch(new)
         hurry(servers)
         sockets.drop(old)
         # They were still in use a moment ago, so they may have been tracked again.
         for original, rule in new.items():
-            conntrack.forget(original, rule.target, servers)
+            self._clear(original, rule.target, servers)
         hurry(servers)
 
     def confirm(self, originals: Collection[str]) -> None:
@@ -71,6 +76,22 @@ class Redirector:
         if self._firewall.redirects():
             self._firewall.apply(needed)
         self._firewall.route()
+
+    def finish(self) -> None:
+        """Deletes the conntrack entries that a move could not."""
+        for original, servers in self._uncleared.copy().items():
+            rule = self._firewall.redirects().get(original)
+            conntrack.forget(original, rule.target if rule else original, servers)
+            self._uncleared.pop(original, None)
+
+    def _clear(self, original: str, target: str, servers: set[sockets.Server]) -> None:
+        """A failure does not stop the move, since most connections meet no old entry."""
+        try:
+            conntrack.forget(original, target, servers)
+            self._uncleared.pop(original, None)
+        except GuestinitError as error:
+            log.warning("%s", error)
+            self._uncleared[original] = servers
 
     def _switch(self, new: Mapping[str, Rule]) -> None:
         self._firewall.apply(lambda wanted: wanted._replace(redirects={**wanted.redirects, **new}))

@@ -213,3 +213,40 @@ def kill_at_each_step(kernel, agent, strategy, version, way, planned, after_the_
         assert (kernel.redirects(), kernel.dead_ends) == ({}, {}), step
         kernel.flush_ruleset()
         kernel.tracked.clear()
+
+
+def test_conntracks_failure_is_told_and_made_good_and_stops_no_move(kernel, agent, caplog):
+    server, mount = kernel.server(A), kernel.mount(A, "4.2")
+    server.addresses, kernel.failing = {B}, {"conntrack"}
+    agent.brand.move([agent.plan(mount, B)])
+    assert_arrived(kernel, agent, mount, B)
+    assert "No buffer space" in caplog.text and A in kernel.tracked.values()
+    with pytest.raises(GuestinitError, match="No buffer space"):
+        agent.tidy()
+
+    kernel.failing = set()
+    agent.tidy()
+    assert set(kernel.tracked.values()) == {B}
+    kernel.failing = {"conntrack"}
+    agent.tidy()  # which has no more use for it
+
+
+def test_an_entry_that_ends_before_it_is_deleted_is_no_failure(kernel, agent, caplog):
+    server, mount = kernel.server(A), kernel.mount(A, "4.2")
+    server.addresses = {B}
+    kernel.before_step = lambda step: step == "conntrack" and kernel.tracked.clear()
+    agent.move(mount, B)
+    assert "conntrack" in kernel.steps and "conntrack" not in caplog.text
+
+
+def test_a_redirect_that_cannot_be_removed_is_told_of_and_removed_next_time(kernel, agent):
+    server, mount = kernel.server(A), kernel.mount(A, "4.2")
+    server.addresses = {B}
+    agent.move(mount, B)
+    kernel.unmount(mount)
+    kernel.failing = {"nft"}
+    with pytest.raises(GuestinitError, match="nft refused"):
+        agent.tidy()
+    kernel.failing = set()
+    agent.tidy()
+    assert (kernel.tables, kernel.dead_ends) == ({}, {})
