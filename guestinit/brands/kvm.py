@@ -97,6 +97,7 @@ class Kvm(Brand):
         return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        self._mover.forget_transports()
         with suppress(GuestinitError):  # a saved firewall may have brought back an old redirect
             self._mover.keep_redirects()
         mounting.mount(volume, address, offer, self.staging)

@@ -107,6 +107,7 @@ class Mover:
             self.redirector.prepare(redirected_from(mount), mount.port)
 
     def tidy(self) -> None:
+        self.forget_transports()
         self.repointer.save()
         self.locking.save()
         self.keep_redirects()
@@ -116,6 +117,9 @@ class Mover:
             sockets.drop_orphans(in_use)
         # A move that was killed, and whose record is lost, may have left a socket behind.
         sockets.drop_nfs({(mount.first_address, mount.port) for mount in mounts} - in_use)
+
+    def forget_transports(self) -> None:
+        self.repointer.prune(self._kernels)
 
     def keep_redirects(self) -> None:
         """Those that a mount needs, and no others."""

@@ -1,7 +1,7 @@
 """Moves mounts by rewriting their transports, and notes which it took."""
 
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,13 +30,22 @@ class Repointer:
         return self._switches.is_dir()
 
     def group(self, mounts: Sequence[Mount]) -> list[Mount]:
+        """Changes no note, since `mounts` may be from before another thread's move."""
         with self._lock:
             moved = self._transfers or any(
                 m.address != m.first_address or not m.mountpoint for m in mounts
             )
             transports = sunrpc.transports(self._switches) if moved else {}
-            self._transfers = ownership.prune(self._transfers, mounts, transports)
-            return ownership.group(mounts, transports, self._transfers)
+            transfers = ownership.prune(self._transfers, mounts, transports)
+        return ownership.group(mounts, transports, transfers)
+
+    def prune(self, read: Callable[[], Sequence[Mount]]) -> None:
+        """Forgets the transports that have gone, before the kernel uses their names again."""
+        if before := self._transfers:
+            kept = ownership.prune(before, read(), sunrpc.transports(self._switches))
+            with self._lock:
+                if self._transfers is before:  # or a move has just done it
+                    self._transfers = kept
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount], await_lull: bool = True) -> None:
         """No two of the moves may share an address. `mounts` are all that there are."""
@@ -45,6 +54,7 @@ class Repointer:
         working: set[str] = set()
         with self._lock:
             transports = sunrpc.transports(self._switches)
+            self._transfers = ownership.prune(self._transfers, mounts, transports)
             for members, address, planned, *_ in moves:
                 owned = ownership.owned(members, mounts, transports, self._transfers)
                 # An earlier attempt may have rewritten them all, and left the old sockets standing.

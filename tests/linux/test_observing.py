@@ -1,0 +1,44 @@
+"""A look may be slow, and runs beside moves and other looks."""
+
+import pytest
+
+from guestinit.linux import nfsfs
+
+A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
+
+
+@pytest.fixture
+def look_across(agent, monkeypatch):
+    """Takes a look whose mount table is from before some work, and which ends after it."""
+
+    def look_across(work):
+        read = nfsfs.read_tables
+
+        def slowly(root):
+            tables = read(root)
+            monkeypatch.setattr(nfsfs, "read_tables", read)
+            work()
+            return tables
+
+        monkeypatch.setattr(nfsfs, "read_tables", slowly)
+        agent.brand.observe()
+
+    return look_across
+
+
+def test_a_slow_look_does_not_forget_which_transports_a_move_took(kernel, agent, look_across):
+    kernel.server(A, B, C)
+    resident = kernel.mount(B)
+    look_across(lambda: agent.move(kernel.mount(A), B))
+    agent.move(visitor := kernel.mounts[-1], C)
+    assert (kernel.reached(visitor), kernel.reached(resident)) == ({C}, {B})
+
+
+def test_a_transport_whose_name_is_used_again_moves_with_its_new_mount(kernel, agent):
+    kernel.server(A, B, C)
+    agent.move(gone := kernel.mount(A), B)
+    kernel.unmount(gone)
+    agent.tidy()
+    heir, other = kernel.mount(B), kernel.mount(A)
+    agent.move(heir, C)
+    assert (kernel.reached(heir), kernel.reached(other)) == ({C}, {A})
