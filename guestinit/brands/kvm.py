@@ -76,11 +76,9 @@ class Kvm(Brand):
 
     def observe(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
-        mounts, others, _ = self._tables()
-        self._evidence.keep_only(mounts)
-        mounts = self._mover.place(mounts, self.config.strategy)
-        table = self._mover.locking.describe(MountTable(mounts, others))
-        return table._replace(vacancies=self._gate.vacancies(mounts))
+        table = self._mover.locking.describe(self._table)
+        self._evidence.keep_only(table.nfs)
+        return table._replace(vacancies=self._gate.vacancies(table.nfs))
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:
@@ -214,7 +212,11 @@ class Kvm(Brand):
             self._gate.keep()
 
     def _placed(self) -> Sequence[Mount]:
-        return self._mover.place(self._tables().mounts, self.config.strategy)
+        return self._table().nfs
+
+    def _table(self) -> MountTable:
+        mounts, others, _ = self._tables()
+        return MountTable(self._mover.place(mounts, self.config.strategy), others)
 
     def _tables(self) -> nfsfs.Tables:
         return self._namespaces.reveal(nfsfs.read_tables(self.root))

@@ -57,8 +57,10 @@ class Locking:
         self._lost = LostLocks(root, store, self._table)
         self.held = self._table.held
 
-    def describe(self, table: MountTable) -> MountTable:
+    def describe(self, read: Callable[[], MountTable]) -> MountTable:
         """Adds what is known of its mounts' locks."""
+        noted = self._filed
+        table = read()
         lasting = self._table.look(table.nfs)
         devices = {lock.device for lock in lasting}
         locked = {
@@ -67,28 +69,12 @@ class Locking:
             if m.device in devices
         }
         table = self._lost.describe(table, lasting)
-        return table._replace(stranded=self.stranded(table.nfs), locked=locked)
-
-    def stranded(self, mounts: Sequence[Mount]) -> frozenset[str]:
-        """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
-        mounts = _locking(mounts)
-        have_locked = cache(partial(self._have_locked, mounts))
-        clients = {mount.first_address: mount for mount in mounts}
+        mounts = _locking(table.nfs)
         with self._noting:
-            self._filed = {first: at for first, at in self._filed.items() if first in clients}
-            self._verifiers = {first: v for first, v in self._verifiers.items() if first in clients}
-            for first, mount in clients.items():
-                filed, now = self._filed_under(mount), _ends(mount.address)
-                if not now.guest:  # no route, so there is no telling
-                    continue
-                # Nothing can be freed under a lost address, so a mere doubt of that is dropped.
-                lost = {ends for ends in filed if now not in filed and _is_lost(ends)}
-                if lost and not self.held(m for m in mounts if m.first_address == first):
-                    filed -= lost
-                if filed - {now} and first not in have_locked():
-                    filed = frozenset()
-                self._note(mount, {*filed, now}, save=False)  # a command that looks comes here too
-            return frozenset(m.device for m in mounts if len(self._filed_under(m)) > 1)
+            # A note that has changed meanwhile may know of a move that the table does not show.
+            self._refile(mounts, {at for at, ends in self._filed.items() if ends != noted.get(at)})
+            stranded = frozenset(m.device for m in mounts if len(self._filed_under(m)) > 1)
+        return table._replace(stranded=stranded, locked=locked)
 
     @contextmanager
     def moving(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> Iterator[None]:
@@ -167,6 +153,25 @@ class Locking:
     def save(self) -> None:
         with self._noting:
             self._store.write(_FILE, _Stored(self._filed, self._fresh, self._verifiers))
+
+    def _refile(self, mounts: Sequence[Mount], spared: set[str]) -> None:
+        """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
+        have_locked = cache(partial(self._have_locked, mounts))
+        clients = {mount.first_address: mount for mount in mounts}
+        kept = spared.union(clients)
+        self._filed = {first: at for first, at in self._filed.items() if first in kept}
+        self._verifiers = {first: v for first, v in self._verifiers.items() if first in kept}
+        for first, mount in clients.items():
+            filed, now = self._filed_under(mount), _ends(mount.address)
+            if first in spared or not now.guest:  # with no route there is no telling
+                continue
+            # Nothing can be freed under a lost address, so a mere doubt of that is dropped.
+            lost = {ends for ends in filed if now not in filed and _is_lost(ends)}
+            if lost and not self.held(m for m in mounts if m.first_address == first):
+                filed -= lost
+            if filed - {now} and first not in have_locked():
+                filed = frozenset()
+            self._note(mount, {*filed, now}, save=False)  # a command that looks comes here too
 
     @contextmanager
     def _unlocked(

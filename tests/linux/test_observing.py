@@ -42,3 +42,16 @@ def test_a_transport_whose_name_is_used_again_moves_with_its_new_mount(kernel, a
     heir, other = kernel.mount(B), kernel.mount(A)
     agent.move(heir, C)
     assert (kernel.reached(heir), kernel.reached(other)) == ({C}, {A})
+
+
+@pytest.mark.parametrize("strategy", ["repoint", "redirect"])
+def test_a_slow_look_does_not_take_a_clean_move_for_one_that_strands_locks(
+    kernel, agent, look_across, strategy
+):
+    agent.start(strategy)
+    kernel.server(A, B)
+    mount = kernel.mount(A)
+    assert kernel.lock(mount)
+    kernel.unlock(mount)
+    look_across(lambda: agent.move(mount, B, planned=True, is_same_server=True))
+    assert not agent.is_stranded(mount)
