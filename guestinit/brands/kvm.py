@@ -19,6 +19,7 @@ from guestinit.linux import (
     libc,
     machine,
     mounting,
+    mountstats,
     mover,
     namespaces,
     nfsfs,
@@ -122,10 +123,10 @@ class Kvm(Brand):
         return self._evidence.gather(mounts, self._tables(), silent_since)
 
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
-        counted, unstable = (
-            self.stalls.writes(),
-            changes.unstable(read_text(self.root / "proc/vmstat")),
-        )
+        counted = {
+            at: mountstats.writes(each) for at, each in mountstats.sections(self.root / "proc")
+        }
+        unstable = changes.unstable(read_text(self.root / "proc/vmstat"))
         return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
 
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:

@@ -1,23 +1,13 @@
-"""The kernel's counts of the calls that change a volume: those answered, and those begun."""
+"""The kernel's counts of the calls that change a volume, over all mounts."""
 
-import mmap
 import re
 from collections.abc import Callable, Container, Sequence
 from pathlib import Path
 
 from guestinit.linux.repoint import sunrpc
-from guestinit.model import Mount, Writes
+from guestinit.model import Mount
 from guestinit.runtime.store import read_text
 
-# A version 4 OPEN may make a file, and far more often only reads one.
-_ANSWERED = re.compile(
-    rb" (?:WRITE|SETATTR|CREATE|MKDIR|SYMLINK|MKNOD|REMOVE|RMDIR|RENAME|LINK|SETACL"
-    rb"|ALLOCATE|DEALLOCATE|ZERO_RANGE|CLONE|COPY|SETXATTR|REMOVEXATTR): ([0-9]+)"
-)
-_WRITES, _WRITTEN = (
-    re.compile(rb" WRITE: ([0-9]+)"),
-    re.compile(rb"\tbytes:\t(?:[0-9]+ ){5}([0-9]+)"),
-)
 # The calls that do no harm if they are carried out late, by their place in /proc/net/rpc/nfs.
 _HARMLESS = {
     "proc3": {0, 1, 3, 4, 5, 6, 16, 17, 18, 19, 20, 21},
@@ -25,18 +15,9 @@ _HARMLESS = {
 }
 
 
-def writes(mountstats_section: bytes) -> Writes:
-    calls, size = _WRITES.search(mountstats_section), _WRITTEN.search(mountstats_section)
-    return Writes(int(calls[1]), int(size[1]) / mmap.PAGESIZE) if calls and size else Writes()
-
-
 def unstable(vmstat: str) -> int:
     """From Linux 5.8 uncommitted pages count as being written back."""
     return sum(map(int, re.findall(r"^nr_(?:writeback|unstable) ([0-9]+)", vmstat, re.MULTILINE)))
-
-
-def answered(mountstats_section: bytes) -> int:
-    return sum(map(int, _ANSWERED.findall(mountstats_section)))
 
 
 def begun(totals: str) -> int:

@@ -7,7 +7,6 @@ nobody is told, and the server has to be asked.
 
 import math
 import os
-import re
 import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -21,7 +20,7 @@ from typing import Any, NamedTuple, Optional
 from cachetools import TTLCache
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import mountinfo
+from guestinit.linux import mountstats
 from guestinit.linux.kmsg import Complaint, KernelLog
 from guestinit.linux.locktable import Lock, LockTable
 from guestinit.model import Mount, MountTable
@@ -33,7 +32,6 @@ from guestinit.runtime.store import Store, read_text
 _FILE = "lost-locks.json"
 # An idle client hears of a restart when it next renews its lease, and a grace period may follow.
 _RECOVERY, _RECLAIM = 200, 10  # seconds
-_OPERATION = re.compile(r"^\s*([A-Z_]+): ([0-9]+)(?: [0-9]+){7} ?([0-9]*)$", re.MULTILINE)
 _CAUSES = {
     Change.NONE: "their lease at {} ran out",
     Change.RESTART: "{} is a new instance of the server, and its grace period was over",
@@ -69,13 +67,12 @@ class _Stored(NamedTuple):
     line: Optional[int]  # the last of the kernel's complaints that has been looked into
 
 
-def parse_calls(mountstats: str) -> dict[str, Calls]:
+def read_calls(proc: Path) -> dict[str, Calls]:
     """By mountpoint."""
     found = {}
-    for section in mountstats.split("\ndevice "):
-        made = {name: (int(n), int(failed or 0)) for name, n, failed in _OPERATION.findall(section)}
+    for path, section in mountstats.sections(proc):
+        made = mountstats.operations(section)
         if "OPEN_NOATTR" in made:
-            path = mountinfo.unescape(section.partition(" mounted on ")[2].partition(" ")[0])
             checks = ("SETCLIENTID", "EXCHANGE_ID", "TEST_STATEID")
             recoveries = sum(made[name][0] for name in checks if name in made)
             (opens, refused), (asked, denied) = made["OPEN_NOATTR"], made["LOCK"]
@@ -113,7 +110,7 @@ class LostLocks:
         self._met: TTLCache[tuple[str, int], Optional[Run]] = TTLCache(256, 0.5)
 
     def calls(self) -> dict[str, Calls]:
-        return parse_calls(read_text(self._proc / "self/mountstats"))
+        return read_calls(self._proc)
 
     def expect(self, mounts: Iterable[Mount]) -> None:
         """Before a move, which the kernel may notice sooner than we reconnect."""

@@ -1,26 +1,21 @@
 """Notices a request of the kernel's that waits: for its reply, or even for an acknowledgement."""
 
-import os
-import re
 import time
 from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
-from guestinit.linux import changes, mountinfo, sockets
-from guestinit.model import OVERDUE, PROBE_PORTS, Mount, Writes
+from guestinit.linux import mountstats, sockets
+from guestinit.model import OVERDUE, PROBE_PORTS, Mount
 from guestinit.runtime import routes
-
-# After the protocol come the source port, binds, connects, connect time and idle time.
-_TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
 
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
 _REPORTED_AFTER = (1, 4, 12)  # looks
 _QUIET_AFTER, _IDLE_AFTER = 4, 20
 
-Counters = dict[bytes, list[tuple[int, int]]]
+Counters = dict[str, list[tuple[int, int]]]  # of each transport, by mountpoint
 
 
 class _Wait(NamedTuple):
@@ -28,35 +23,6 @@ class _Wait(NamedTuple):
 
     began: float
     left: float = 0  # seconds until it is overdue
-
-
-def parse_counters(mountstats: BinaryIO) -> tuple[Counters, dict[bytes, int]]:
-    """Requests sent and replies received on each transport, and changes answered, by mountpoint
-    as the kernel spells it in `/proc/self/mountstats`."""
-    counters, answered = {}, {}
-    for section in _sections(mountstats):
-        if transports := _TRANSPORT.findall(section):
-            mountpoint = _mountpoint(section)
-            counters[mountpoint] = [(int(sent), int(received)) for sent, received in transports]
-            answered[mountpoint] = changes.answered(section)
-    return counters, answered
-
-
-def _mountpoint(section: bytes) -> bytes:
-    return section.partition(b" mounted on ")[2].partition(b" ")[0]
-
-
-def _sections(mountstats: BinaryIO) -> Iterator[bytes]:
-    """A few at a time, since hundreds of mounts fill a megabyte."""
-    last = b""
-    while block := mountstats.read(1 << 15):
-        *whole, last = (last + block).split(b"\ndevice ")
-        yield from whole
-    yield last
-
-
-def _path(mountpoint: bytes) -> str:
-    return mountinfo.unescape(os.fsdecode(mountpoint))
 
 
 def _head(path: str) -> bytes:
@@ -81,12 +47,12 @@ def _overdue(waits: Mapping[sockets.Connection, _Wait]) -> set[str]:
 class Stalls:
     def __init__(self, proc: Path) -> None:
         self.changes: Mapping[str, int] = {}  # answered, by mountpoint, as of the last look
-        self._mountstats = proc / "self/mountstats"
+        self._proc = proc
         self._totals = f"{proc}/net/rpc/nfs"
         self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
         self._before: Counters = {}
-        self._waiting: dict[tuple[bytes, int, int], int] = {}  # for how many looks
+        self._waiting: dict[tuple[str, int, int], int] = {}  # for how many looks
         self._waits: dict[sockets.Connection, _Wait] = {}
 
     def interval(self) -> float:
@@ -103,8 +69,7 @@ class Stalls:
             self._quiet_looks += 1
             return set()
         was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
-        counters, answered = self._read()
-        self.changes = {_path(mountpoint): count for mountpoint, count in answered.items()}
+        counters, self.changes = self._read()
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
@@ -120,7 +85,7 @@ class Stalls:
         if was_quiet and counters == self._before:
             due = list(counters)
         self._before = counters
-        return set(map(_path, due))
+        return set(due)
 
     def unheard(self, mounts: Sequence[Mount]) -> set[str]:
         """After a look: the servers whose hosts have just failed to acknowledge a mount's call.
@@ -142,16 +107,15 @@ class Stalls:
 
     def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
         """Those of these mounts' transports, which they may share. Any thread may ask."""
-        found, _ = self._read()
-        return [pair for key, pairs in found.items() if _path(key) in mountpoints for pair in pairs]
+        sections = mountstats.sections(self._proc)
+        found = {
+            path: mountstats.transports(each) for path, each in sections if path in mountpoints
+        }
+        return [pair for pairs in found.values() for pair in pairs]
 
-    def writes(self) -> dict[str, Writes]:
-        """By mountpoint, and without the count of unstable pages. Any thread may ask."""
-        with self._mountstats.open("rb") as mountstats:
-            return {
-                _path(_mountpoint(each)): changes.writes(each) for each in _sections(mountstats)
-            }
-
-    def _read(self) -> tuple[Counters, dict[bytes, int]]:
-        with self._mountstats.open("rb") as mountstats:
-            return parse_counters(mountstats)
+    def _read(self) -> tuple[Counters, dict[str, int]]:
+        counters, changes = {}, {}
+        for path, section in mountstats.sections(self._proc):
+            if transports := mountstats.transports(section):
+                counters[path], changes[path] = transports, mountstats.changes(section)
+        return counters, changes

@@ -1,16 +1,19 @@
 """What the Linux kernel says of its NFS mounts and transports, and what follows from it."""
 
+import mmap
 import os
-from io import BytesIO
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from guestinit.linux import conntrack, nfsfs, stalls
+from guestinit.linux.mountstats import changes, sections, transports, writes
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer
-from guestinit.model import Mount
+from guestinit.model import Mount, Writes
 from tests.lab.waiting import wait_until
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -34,6 +37,20 @@ def mountstats(sent, received):
     )
 
 
+def read(content, pick=transports):
+    with TemporaryDirectory() as proc:
+        Path(proc, "self").mkdir()
+        Path(proc, "self/mountstats").write_bytes(content)
+        return {path: pick(section) for path, section in sections(Path(proc))}
+
+
+def test_a_mounts_changes_and_writes_are_counted():
+    content = mountstats(5, 4) + b"\tbytes:\t1 2 3 4 5 %d 7 8\n" % (3 * mmap.PAGESIZE)
+    content += b"\t        READ: 9 9 0\n\t       WRITE: 2 2 0\n\t      RENAME: 4 4 0\n"
+    assert read(content, changes) == {"/mnt/a b": 6}
+    assert read(content, writes) == {"/mnt/a b": Writes(calls=2, pages=3)}
+
+
 def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
     seen, v6, sibling = nfsfs.parse_tables(MOUNTINFO.encode(), VOLUMES).mounts
     assert seen == Mount("/mnt/a b", "/exports/data", B, "0:41", first_address=A, host=A)
@@ -46,7 +63,7 @@ def test_a_moved_mount_shows_both_addresses_and_hidden_superblocks_are_listed():
 def test_damaged_tables_never_raise(at, noise, junk):
     blocks = nfsfs.parse_volumes(VOLUMES[:at] + noise + VOLUMES[at:])
     assert len(blocks) >= 1
-    assert stalls.parse_counters(BytesIO(mountstats(5, 4) + junk))[0][b"/mnt/a\\040b"][0] == (5, 4)
+    assert read(mountstats(5, 4) + junk)["/mnt/a b"][0] == (5, 4)
 
 
 @pytest.fixture
@@ -213,8 +230,7 @@ def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeyp
 
 def test_the_counters_of_many_mounts_are_all_read():
     many = b"".join(mountstats(n, n).replace(b"/mnt/a", b"/mnt/%d" % n) for n in range(2000))
-    found, _ = stalls.parse_counters(BytesIO(many))
-    assert found == {b"/mnt/%d\\040b" % n: [(n, n)] for n in range(2000)}
+    assert read(many) == {f"/mnt/{n} b": [(n, n)] for n in range(2000)}
 
 
 def test_only_a_transport_that_is_connecting_to_that_server_is_restarted(tmp_path, monkeypatch):

@@ -8,7 +8,7 @@ import pytest
 
 from guestinit.linux import kmsg, locktable
 from guestinit.linux.locktable import Lock, LockTable
-from guestinit.linux.lostlocks import Calls, is_lost, parse_calls
+from guestinit.linux.lostlocks import Calls, is_lost, read_calls
 from guestinit.model import Mount, MountTable
 from guestinit.nfs import translation
 from guestinit.nfs.lockstate import Change, Run, compare
@@ -79,8 +79,10 @@ def test_the_kernels_complaints_are_read(line, complaint):
     assert kmsg.parse(line) == complaint
 
 
-def test_the_counters_of_version_4_mounts_are_read():
-    assert parse_calls(MOUNTSTATS) == {"/mnt/a b": Calls(4, reopened=3, refused=2, locks=4)}
+def test_the_counters_of_version_4_mounts_are_read(tmp_path):
+    (tmp_path / "self").mkdir()
+    (tmp_path / "self/mountstats").write_text(MOUNTSTATS)
+    assert read_calls(tmp_path) == {"/mnt/a b": Calls(4, reopened=3, refused=2, locks=4)}
 
 
 @pytest.mark.parametrize(
