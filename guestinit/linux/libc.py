@@ -19,7 +19,10 @@ _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
 _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
 _STATX = struct.Struct("=20xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
-_MS_BIND = 0x1000
+_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_CLONE_NEWNS = 0x20000
+_OPEN_TREE, _MOVE_MOUNT = 428, 429  # system calls of Linux 5.2, which few C libraries wrap
+_OPEN_TREE_CLONE, _BOTH_BY_DESCRIPTOR = 0x1, 0x4 | 0x40
 _PR_SET_PDEATHSIG = 1
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
@@ -68,6 +71,27 @@ def bind(source: str, folder: str) -> None:
         )
 
 
+def hide_mounts() -> None:
+    """Gives this thread and its children a mount namespace whose new mounts nobody else sees.
+
+    Raises OSError where `bind_for` could not bring one out of it.
+    """
+    os.close(_open_tree("/", 0))
+    _check(_libc.unshare(_CLONE_NEWNS), "unshare")
+    _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None), "/")
+
+
+def bind_for(thread: str, source: str, folder: str) -> None:
+    """Binds our `source` on the `folder` of the thread with that path in /proc. For a child, which
+    is left in that thread's namespace."""
+    tree, root = _open_tree(source, _OPEN_TREE_CLONE), os.open(f"{thread}/root", os.O_PATH)
+    _check(_libc.setns(os.open(f"{thread}/ns/mnt", os.O_RDONLY), _CLONE_NEWNS), thread)
+    os.fchdir(root)  # which need not be the namespace's
+    os.chroot(".")
+    with folders.opened(folder, to_read=False) as descriptor:
+        _check(_libc.syscall(_MOVE_MOUNT, tree, b"", descriptor, b"", _BOTH_BY_DESCRIPTOR), folder)
+
+
 def unmount(path: str, flags: int = 0) -> None:
     """Unlike the umount program, does not call a mountd that may have moved."""
     _check(_libc.umount2(os.fsencode(path), flags), path)
@@ -105,6 +129,12 @@ def set_immutable(directory: str, immutable: bool) -> None:
         except OSError as error:
             if error.errno not in (errno.ENOTTY, errno.EOPNOTSUPP, errno.EROFS, errno.EPERM):
                 raise
+
+
+def _open_tree(path: str, flags: int) -> int:
+    tree: int = _libc.syscall(_OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags | os.O_CLOEXEC)
+    _check(tree, path)
+    return tree
 
 
 def _check(status: int, path: str) -> None:

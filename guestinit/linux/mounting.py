@@ -6,6 +6,7 @@ import tempfile
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import Optional
 
@@ -13,7 +14,7 @@ from guestinit.errors import BusyError, GuestinitError
 from guestinit.inputs.options import describe_unknown, is_known, split
 from guestinit.linux import libc
 from guestinit.model import Check, Mount, Offer, Volume, is_address, nfs_source
-from guestinit.runtime import child, folders, names, programs
+from guestinit.runtime import child, folders, jobs, names, programs
 from guestinit.runtime.store import read_text
 
 _MOUNT_TIMEOUT = 25
@@ -68,8 +69,27 @@ def mount(volume: Volume, address: str, offer: Offer, staging: Path) -> None:
         chosen.append("proto=tcp6" if ":" in address else "proto=tcp")
     if child.call(task, _MOUNT_TIMEOUT, folders.is_roots, path):
         return _mount_nfs(source, path, ",".join(chosen), task)
-    with staged(source, ",".join(chosen), staging) as stage:
-        return child.call(task, _MOUNT_TIMEOUT, libc.bind, stage, path)
+    if offer.locks and (offer.version == 3 or not offer.is_checked) and "nolock" not in chosen:
+        with suppress(GuestinitError):  # or mount.nfs would, and it would keep the namespace alive
+            child.run(["start-statd"], _MOUNT_TIMEOUT, task)
+    caller = os.path.realpath("/proc/thread-self")
+    unseen = partial(_mount_unseen, source, path, ",".join(chosen), staging, caller)
+    if not jobs.submit(unseen).result():
+        with staged(source, ",".join(chosen), staging) as stage:
+            child.call(task, _MOUNT_TIMEOUT, libc.bind, stage, path)
+    return None
+
+
+def _mount_unseen(source: str, path: str, listed: str, staging: Path, caller: str) -> bool:
+    """For a thread of its own, whose namespace ends with it or with a kill. So nobody who clears
+    out /run can reach the volume there. False if the kernel does not allow it."""
+    try:
+        libc.hide_mounts()
+    except OSError:
+        return False
+    with staged(source, listed, staging) as stage:
+        child.call(f"mounting {path}", _MOUNT_TIMEOUT, libc.bind_for, caller, stage, path)
+    return True
 
 
 def _host(volume: Volume, address: str, offer: Offer) -> str:
