@@ -17,6 +17,6 @@ def complete(
     wanted = mountpoints.resolve(listed, table, brand.displaced())
     ours = (volume._replace(defaults=brand.defaults(volume)) for volume in wanted.volumes)
     found = others.followed(config, wanted, table, claims.by_path)
-    staging = str(brand.staging)
-    theirs = (volume for volume in found if os.path.dirname(volume.mountpoint) != staging)
+    staging = str(brand.staging)  # in our namespace, or in one that /proc leads to
+    theirs = (each for each in found if not os.path.dirname(each.mountpoint).endswith(staging))
     return wanted._replace(volumes=(*ours, *theirs))

@@ -230,9 +230,12 @@ def test_deleting_its_folders_after_a_kill_during_a_mount_spares_the_volume(lab,
     lab.daemon.start()
     lab.wait_until(lambda: lab.exists("/tmp/mounted"))
     lab.daemon.kill()
-    assert len(lab.mounts()) == 1 and volume.mountpoint not in lab.mounts()
+    assert lab.mounts() == {}
 
-    lab.run("rm -r /run/guestinit /var/lib/guestinit /usr/local/sbin/mount.nfs", check=False)
+    lab.run(
+        "rm -r /run/guestinit /run/guestinit-staging /var/lib/guestinit /usr/local/sbin/mount.nfs",
+        check=False,
+    )
     assert volume.export.listdir() == ["precious"]
     lab.daemon.start()
     lab.wait_until(lambda: list(lab.mounts()) == [volume.mountpoint], lab.mounts)

@@ -4,9 +4,13 @@ import os
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
+from guestinit.config import FollowSettings
+from guestinit.model import Mount, MountTable, Wanted
+from guestinit.volumes import wanted
 from tests.isolation import ISOLATED
 from tests.lab.waiting import wait_until
 
@@ -96,3 +100,15 @@ def test_nobody_sees_it_in_staging_before_a_kill_or_after(host):
             agent.kill()
     subprocess.run(host.entering("rm", "-r", "staging"), check=True)
     assert (host.mounts(), os.listdir(host.folder / "volume")) == ({}, ["file"])
+
+
+def test_a_staged_mount_is_not_followed_as_somebody_elses(agent):
+    stage, config = f"{agent.brand.staging}/7-abc", agent.brand.config
+    places = [(stage, ""), (f"/proc/8/root{stage}", "4026"), ("/proc/9/root/data", "4027")]
+    mounts = [
+        Mount(path, "/data", "192.0.2.1", f"0:{number}", host="files.test", namespace=namespace)
+        for number, (path, namespace) in enumerate(places)
+    ]
+    config, claims = config._replace(follow=FollowSettings(True)), SimpleNamespace(by_path={})
+    found = wanted.complete(config, agent.brand, Wanted(), MountTable(tuple(mounts)), claims)
+    assert [volume.mountpoint for volume in found.volumes] == ["/proc/9/root/data"]
