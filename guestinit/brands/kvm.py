@@ -19,6 +19,7 @@ from guestinit.linux import (
     libc,
     machine,
     mounting,
+    mountstats,
     mover,
     namespaces,
     nfsfs,
@@ -76,11 +77,9 @@ class Kvm(Brand):
 
     def observe(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
-        mounts, others, _ = self._tables()
-        self._evidence.keep_only(mounts)
-        mounts = self._mover.place(mounts, self.config.strategy)
-        table = self._mover.locking.describe(MountTable(mounts, others))
-        return table._replace(vacancies=self._gate.vacancies(mounts))
+        table = self._mover.locking.describe(self._table)
+        self._evidence.keep_only(table.nfs)
+        return table._replace(vacancies=self._gate.vacancies(table.nfs))
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:
@@ -97,6 +96,7 @@ class Kvm(Brand):
         return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        self._mover.forget_transports()
         with suppress(GuestinitError):  # a saved firewall may have brought back an old redirect
             self._mover.keep_redirects()
         mounting.mount(volume, address, offer, self.staging)
@@ -123,10 +123,10 @@ class Kvm(Brand):
         return self._evidence.gather(mounts, self._tables(), silent_since)
 
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
-        counted, unstable = (
-            self.stalls.writes(),
-            changes.unstable(read_text(self.root / "proc/vmstat")),
-        )
+        counted = {
+            at: mountstats.writes(each) for at, each in mountstats.sections(self.root / "proc")
+        }
+        unstable = changes.unstable(read_text(self.root / "proc/vmstat"))
         return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
 
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
@@ -174,10 +174,13 @@ class Kvm(Brand):
         self._mover.reconnect(mount)
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
-        mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
-        self._mover.tidy()
-        self._gate.keep(prepare=True)
-        self._mover.prepare(table.nfs)
+        try:
+            mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
+        finally:  # a stage that is in use must not keep a redirect alive
+            self._mover.tidy()
+            self._gate.keep(prepare=True)
+            self._mover.prepare(table.nfs)
+            self._mover.redirector.finish()
 
     def requirements(self) -> Sequence[Check]:
         return mounting.checks(self.root)
@@ -212,7 +215,11 @@ class Kvm(Brand):
             self._gate.keep()
 
     def _placed(self) -> Sequence[Mount]:
-        return self._mover.place(self._tables().mounts, self.config.strategy)
+        return self._table().nfs
+
+    def _table(self) -> MountTable:
+        mounts, others, _ = self._tables()
+        return MountTable(self._mover.place(mounts, self.config.strategy), others)
 
     def _tables(self) -> nfsfs.Tables:
         return self._namespaces.reveal(nfsfs.read_tables(self.root))
