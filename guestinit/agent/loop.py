@@ -93,7 +93,7 @@ class Agent:
         self.upkeep.is_allowed = act
         changed = self.jobs.collect() | self._poll_sources()
         changed |= act and time.monotonic() >= self.journal.next_due()
-        changed |= self.prober.doubted.keys() != self.observed.doubted
+        changed |= self.prober.suspects().keys() != self.observed.doubted
         self._observe()
         if not self.is_current():
             return False
@@ -278,7 +278,7 @@ class Agent:
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
-        trouble, doubted = self.outages.trouble, self.prober.doubted
+        trouble, doubted = self.outages.trouble, self.prober.suspects()
         needy, doubts = dict(trouble), {}
         for decision in self.plan.decisions if trouble or doubted else ():
             if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint):
@@ -315,7 +315,7 @@ class Agent:
             self.brand.relays(),
             dict(self.users.busy),
             self.claims.aliases,
-            frozenset(self.prober.doubted),
+            frozenset(self.prober.suspects()),
             reoccupied=self.vacancies.reoccupied(),
         )
         if (self.wanted, self.observed) != before:

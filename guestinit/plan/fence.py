@@ -7,6 +7,7 @@ from typing import Optional
 from guestinit.model import Fence, Mount, Verdict
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts
+from guestinit.plan.health import Event, Health, State, heard
 
 
 def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
@@ -24,12 +25,11 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
 
     found = set()
     for address, there in groups.items():
-        doubts = {_is_in_doubt(facts, mounts) for mounts in there.values()}
-        is_in_doubt = True if True in doubts else None if None in doubts else False
-        is_closed = address not in accepted and is_in_doubt
+        healths = [_health(facts, mounts) for mounts in there.values()]
+        is_closed = address not in accepted and _is_closed(healths)
         ports = {mount.port for mounts in there.values() for mount in mounts}
         answers = (facts.finding_on(m, address) for mounts in there.values() for m in mounts)
-        is_taken = bool(is_closed) and any(f and f.verdict is not Verdict.SILENT for f in answers)
+        is_taken = bool(is_closed) and heard(filter(None, answers)) is not Event.SILENCE
         found |= {Fence(address, p, is_closed, address in unreserved, is_taken) for p in ports}
     return frozenset(found)
 
@@ -44,16 +44,19 @@ def wait_behind(decision: Decision, closed: Container[str]) -> Decision:
     return decision._replace(reason=reason, next=step, action=None)
 
 
-def _is_in_doubt(facts: Facts, volumes: Sequence[Mount]) -> Optional[bool]:
-    """One mount that is known there vouches for the server, even if other exports have gone.
-    An older copy would take writes, so that closes the fence whatever the others say."""
+def _is_closed(healths: Sequence[Health]) -> Optional[bool]:
+    if any(health.is_fenced for health in healths):
+        return True
+    return None if any(health.state is State.UNKNOWN for health in healths) else False
+
+
+def _health(facts: Facts, volumes: Sequence[Mount]) -> Health:
+    """Of an address, as one group of mounts has found it. An answer that has been dropped, as after
+    an action, no longer counts, so this goes by the findings that stand."""
     address, group = volumes[0].address, volumes[0].group
     found = [facts.ask_about_mount(mount, address) for mount in volumes]
-    if not any(found):
-        return None
-    if any(f and f.verdict is Verdict.BEHIND for f in found):
-        return True
     if all(f and f.verdict in (Verdict.DIFFERENT, Verdict.REFUSED) for f in found):
         visible = (m for m in facts.groups[group].values() if m.mountpoint and m.address == address)
-        found += [facts.ask_about_mount(mount, address) for mount in visible]
-    return not any(f and (f.verdict.is_acceptable or not f.is_checked) for f in found)
+        others = [facts.ask_about_mount(mount, address) for mount in visible]
+        found += [f for f in others if f and f.verdict is not Verdict.BEHIND]
+    return Health().after(heard(filter(None, found)), 0) if any(found) else Health()

@@ -56,7 +56,7 @@ def test_a_stand_by_is_proven_at_once_and_used_only_after_silence(guest, moves, 
     proven = {question.address for question in guest.agent.prober.findings}
     assert (moves, proven) == ([], {A, B})
     guest.run()
-    assert (moves, guest.agent.prober.doubted) == ([False] * is_gone, {})
+    assert (moves, guest.agent.prober.suspects()) == ([False] * is_gone, {})
     assert is_gone or guest.events() == [("data", "mounted")]
 
 

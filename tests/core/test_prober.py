@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from guestinit.model import Finding, Mount, Question, Verdict
+from guestinit.plan.health import Event, Health, State
 from guestinit.runtime.jobs import Jobs
 from guestinit.volumes import prober as prober_module
 from guestinit.volumes.prober import Prober
@@ -66,8 +67,25 @@ def test_a_new_silence_has_the_others_asked_once(watch):
     assert asked == [[FIRST], [SECOND], [FIRST], [FIRST]]
 
 
-def test_routine_probes_share_a_thread_until_a_server_is_slow(watch):
-    assert (watch.asked_at(110), watch.threads) == ([FIRST, SECOND], 1)
+def test_a_slow_server_holds_up_no_other_routine_probe(watch):
     watch.slow.add(FIRST)
-    assert [watch.asked_at(now) for now in (120, 121)] == [[FIRST], [SECOND]]
-    assert (watch.asked_at(130), watch.threads) == ([FIRST, SECOND], 2)
+    assert (watch.asked_at(110), watch.threads) == ([FIRST, SECOND], 2)
+
+
+def test_an_address_is_suspect_then_down_and_then_healthy_again(watch):
+    watch.silent.add(FIRST)
+    watch.now = 101
+    watch.prober.doubt({FIRST})
+    assert watch.prober.health(FIRST) == (State.SUSPECT, 101)
+    watch.asked_at(101.1)
+    watch.asked_at(105)
+    assert watch.prober.health(FIRST) == (State.DOWN, 101.1)
+    watch.silent.clear()
+    watch.asked_at(107)
+    assert watch.prober.health(FIRST) == (State.HEALTHY, 107)
+
+
+def test_only_silence_settles_a_doubt_that_came_after_the_probe_began():
+    suspect = Health(State.SUSPECT, 101)
+    after = [suspect.after(e, 100).state for e in (Event.ANSWER, Event.WRONG_ANSWER, Event.SILENCE)]
+    assert after == [State.SUSPECT, State.SUSPECT, State.DOWN]
