@@ -6,10 +6,10 @@ shares those too, and is known by a change time that has gone back.
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.model import Finding, Identity, Receipt, Verdict, Witness
 from guestinit.nfs.dialect import Attributes, Dialect, GoneError, NotReadyError
@@ -30,6 +30,26 @@ class _Sighting(Enum):
     UNCLEAR = auto()  # replaced, or out of our reach
 
 
+class _Memory(NamedTuple):
+    """What the kernel holds of a volume, and what we noted earlier."""
+
+    kernel: Optional[Identity]
+    notes: Optional[Identity]
+
+    @property
+    def identities(self) -> list[Identity]:
+        return [identity for identity in self if identity]
+
+    @property
+    def root(self) -> Optional[Witness]:
+        return next((identity.root for identity in self.identities if identity.root), None)
+
+    @property
+    def witnesses(self) -> list[Witness]:
+        files = [witness for identity in self.identities for witness in identity.witnesses]
+        return [*files, *_as_witnesses(self.notes.receipts if self.notes else ())]
+
+
 def judge(
     dialect: Dialect,
     path: str,
@@ -39,33 +59,22 @@ def judge(
     cached: Optional[Cached] = None,
     is_same_server: bool = False,
 ) -> Finding:
-    """Weighs a server's answers against what the kernel holds and what we noted earlier.
+    """Asks in turn: has it our root? Is it our volume, or a copy? Does it lack anything stable?
 
-    The server that we were talking to has lost nothing, so its times are not held against it.
+    The server that we were talking to has lost nothing, so it is spared the last question.
     """
-    if kernel and notes and is_of_another_mount(notes, kernel, moving):
-        notes = None
-    known = [identity for identity in (kernel, notes) if identity]
-    root = next((identity.root for identity in known if identity.root), None)
-    export = Export(dialect, path, root)
-    try:
-        if root and export.top().fileid != root.fileid and not has_random_id(root.handle):
-            return Finding(Verdict.DIFFERENT, "its root directory is another")
-    except GoneError:
-        return Finding(Verdict.DIFFERENT, "it does not know the volume's root directory")
-
-    finding, sightings = _lineage(export, kernel, notes, moving, cached)
-    if is_same_server or not finding.verdict.is_acceptable:
-        return finding._replace(is_same_server=is_same_server)
-    lag = _lag(export, kernel, notes)
-    if finding.verdict is Verdict.SAME:
-        return Finding(Verdict.BEHIND, lag) if lag else finding
-    if lag:
-        return Finding(Verdict.DIFFERENT, "it lacks the volume's latest changes, and is no copy")
+    is_outdated = kernel and notes and is_of_another_mount(notes, kernel, moving)
+    memory = _Memory(kernel, None if is_outdated else notes)
+    export = Export(dialect, path, memory.root)
+    if refusal := _refusal_of_root(export, memory.root):
+        return refusal
+    sightings = _sight(export, memory, moving)
+    lineage = _lineage(export, memory, sightings, moving, cached)
+    if is_same_server or not lineage.verdict.is_acceptable:
+        return lineage._replace(is_same_server=is_same_server)
     # Elsewhere a doubt is enough to keep a mount away. At its own address it is not.
-    if not moving and _Sighting.ALIKE in sightings.values():
-        return Finding(Verdict.DIFFERENT, "its files have the names of ours, and other times")
-    return finding
+    has_lookalike = not moving and _Sighting.ALIKE in sightings.values()
+    return _weigh(lineage, _lag(export, *memory), has_lookalike)
 
 
 def is_of_another_mount(notes: Identity, kernel: Identity, moving: bool) -> bool:
@@ -77,39 +86,61 @@ def is_of_another_mount(notes: Identity, kernel: Identity, moving: bool) -> bool
     return not moving and kernel.version == 4 and kernel.fsid != notes.fsid
 
 
-def _lineage(
-    export: Export,
-    kernel: Optional[Identity],
-    notes: Optional[Identity],
-    moving: bool,
-    cached: Optional[Cached],
-) -> tuple[Finding, dict[Witness, _Sighting]]:
-    """Whether it is our volume or a copy of it, and how it showed each file that was sought."""
-    known = [identity for identity in (kernel, notes) if identity]
-    root = next((identity.root for identity in known if identity.root), None)
-    witnesses = [witness for identity in known for witness in identity.witnesses]
-    witnesses += _as_witnesses(notes.receipts if notes else ())
-    writers = [witness for witness in witnesses if moving and witness.writing]
-    proven = bool(root and has_random_id(root.handle))
+def _refusal_of_root(export: Export, root: Optional[Witness]) -> Optional[Finding]:
+    try:
+        if root and export.top().fileid != root.fileid and not has_random_id(root.handle):
+            return Finding(Verdict.DIFFERENT, "its root directory is another")
+    except GoneError:
+        return Finding(Verdict.DIFFERENT, "it does not know the volume's root directory")
+    return None
 
-    sightings = _sight_together(export, writers)
-    proven |= _Sighting.KNOWN in sightings.values()
+
+def _sight(export: Export, memory: _Memory, moving: bool) -> dict[Witness, _Sighting]:
+    """Looks for files until one proves the volume and, before a move, for every writer's."""
+    witnesses = memory.witnesses
+    sightings = _sight_together(export, [each for each in witnesses if moving and each.writing])
+    proven = _is_proven(memory, sightings)
     # Handles first: they cost one call each, and need no times.
     for witness in sorted(witnesses, key=lambda witness: not has_random_id(witness.handle)):
         if not proven or (moving and witness.writing and witness not in sightings):
             sightings[witness] = _look_for(export, witness, to_prove=not proven)
             proven |= sightings[witness] is _Sighting.KNOWN
-    missing = {witness for witness, seen in sightings.items() if seen is _Sighting.MISSING}
+    return sightings
 
+
+def _is_proven(memory: _Memory, sightings: Mapping[Witness, _Sighting]) -> bool:
+    root = memory.root
+    return bool(root and has_random_id(root.handle)) or _Sighting.KNOWN in sightings.values()
+
+
+def _lineage(
+    export: Export,
+    memory: _Memory,
+    sightings: Mapping[Witness, _Sighting],
+    moving: bool,
+    cached: Optional[Cached],
+) -> Finding:
+    """Whether it is our volume or a copy of it."""
+    proven = _is_proven(memory, sightings)
+    missing = {witness for witness, seen in sightings.items() if seen is _Sighting.MISSING}
     # A copy that lags would lose the file's unwritten data. Where the mount already is, that no
     # longer matters.
     for writer in (witness for witness in missing if witness.writing):
         if (writer.handle and not proven) or ((moving or not proven) and _predates(export, writer)):
-            verdict = Verdict.BEHIND if proven else Verdict.DIFFERENT
-            return Finding(verdict, _LACKS_A_WRITER), sightings
+            return Finding(Verdict.BEHIND if proven else Verdict.DIFFERENT, _LACKS_A_WRITER)
     if proven:
-        return Finding(Verdict.SAME), sightings
-    return _by_its_root(export, known, notes, missing, cached), sightings
+        return Finding(Verdict.SAME)
+    return _by_its_root(export, memory.identities, memory.notes, missing, cached)
+
+
+def _weigh(lineage: Finding, lag: str, has_lookalike: bool) -> Finding:
+    if lineage.verdict is Verdict.SAME:
+        return Finding(Verdict.BEHIND, lag) if lag else lineage
+    if lag:
+        return Finding(Verdict.DIFFERENT, "it lacks the volume's latest changes, and is no copy")
+    if has_lookalike:
+        return Finding(Verdict.DIFFERENT, "its files have the names of ours, and other times")
+    return lineage
 
 
 def _by_its_root(
