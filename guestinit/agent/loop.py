@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Optional
+from typing import Optional, Union
 
 from guestinit.addresses import floating
 from guestinit.addresses.floating import Floating
@@ -30,9 +30,10 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
-from guestinit.plan import Action, Decision, Observed, Plan, plan
+from guestinit.plan import Action, Decision, Observed, Plan, actions, plan
 from guestinit.plan.data import Remount
 from guestinit.plan.facts import where
+from guestinit.plan.move import has_lead
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
@@ -281,7 +282,7 @@ class Agent:
         trouble, doubted = self.outages.trouble, self.prober.suspects()
         needy, doubts = dict(trouble), {}
         for decision in self.plan.decisions if trouble or doubted else ():
-            if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint):
+            if has_lead(self.dispatcher.stage(decision)):
                 needy.pop(decision.name, None)
             elif decision.mount and decision.mount.address in doubted:
                 doubts[decision.name] = doubted[decision.mount.address]
@@ -399,24 +400,35 @@ class Agent:
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self.look_again()
+        if isinstance(action, actions.MOUNTING):
+            self._mounting_ended(decision, action, done)
+        if done is None:
+            return self.prober.hurry(lambda question: question.name == decision.name)
+        self.prober.forget(decision.name)
+        for mount in action.mounts if action.kind == "move" else ():
+            self._adopt(mount, action.address)
+        return self.outages.acted(decision, action, self.plan.decisions)
+
+    def _mounting_ended(
+        self,
+        decision: Decision,
+        action: Union[actions.Mount, actions.Remount],
+        done: Optional[Done],
+    ) -> None:
         if action.asked:
             self.remounts.pop(decision.name, None)
         if action.renews if done else action.replaces:  # it is the present volume after all
             self.identities.forget_former(decision.name)
         if done is None:
-            if action.spares_hooks and self.dispatcher.was_in_use(decision.mountpoint):
+            has_relay = action.kind == "remount" and action.spares_hooks
+            if has_relay and self.dispatcher.was_in_use(decision.mountpoint):
                 self.users.refused(decision.mountpoint)
-            return self.prober.hurry(lambda question: question.name == decision.name)
-        self.prober.forget(decision.name)
-        for mount in action.mounts:
-            if action.kind == "move":
-                self._adopt(mount, action.address)
-            elif action.kind == "remount":
-                self.scribe.forget(mount.device)
+            return
+        if action.kind == "remount":
+            self.scribe.forget(action.mount.device)
         if action.replaces or action.renews:
             self.identities.forget_receipts(decision.name)
         if decision.volume and done.identity:
             self.identities.learn_new_mount(decision.volume, action.address, done.identity)
         if done.made_directory:
             self.identities.directories[decision.mountpoint] = True
-        return self.outages.acted(decision, action, self.plan.decisions)

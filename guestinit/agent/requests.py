@@ -8,6 +8,7 @@ from guestinit.agent.loop import Agent
 from guestinit.config import EVERY_VOLUME
 from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
+from guestinit.plan.actions import MOUNTING
 from guestinit.plan.data import Remount, Replacement
 
 
@@ -112,4 +113,4 @@ def _is_paused(agent: Agent, name: str) -> bool:
 def _is_taken(agent: Agent, name: str) -> bool:
     """Whether another command's remount is to come or under way."""
     running = (d.action for d in agent.dispatcher.running.values() if d.name == name)
-    return name in agent.remounts or any(action and action.asked for action in running)
+    return name in agent.remounts or any(isinstance(a, MOUNTING) and a.asked for a in running)

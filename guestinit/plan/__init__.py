@@ -3,9 +3,10 @@
 from typing import Optional
 
 from guestinit.model import LOCAL, Finding, Mount, Verdict, Volume, Wanted
-from guestinit.plan import aliases, protection, vacated
+from guestinit.plan import actions, aliases, move, protection, vacated
+from guestinit.plan.actions import Action
 from guestinit.plan.arrive import arrive, choose
-from guestinit.plan.data import Action, Claim, Decision, Observed, Plan
+from guestinit.plan.data import Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
 from guestinit.plan.fence import fences, wait_behind
 from guestinit.plan.follow import Follower
@@ -71,18 +72,18 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
     if decision.state != "mounted" or here is None:
         return decision
     if volume.name in facts.observed.stopped:
-        return decision._replace(action=Action("start", mount.address, "it is mounted again"))
+        return decision._replace(action=actions.Start(mount.address, "it is mounted again"))
     if decision.stranded:
         return decision
     if mount.is_relayed and here.verdict is Verdict.SAME:
-        action = Action("remount", mount.address, "to end its relay", (mount,))
+        action = actions.Remount(mount.address, "to end its relay", mount)
         reason = f"it is relayed from {mount.first_address} until it can be remounted"
         return decision._replace(reason=reason, action=action)
     if claim is None and mount.mode != volume.mode:
         return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
     if changed and facts.wanted.complete and here.verdict is Verdict.SAME:
-        action = Action("remount", mount.address, "its options changed", (mount,))
+        action = actions.Remount(mount.address, "its options changed", mount)
         return decision._replace(reason="new options are pending", action=action)
     if claim and claim.hidden and not decision.reason:
         files = ", ".join(map(ascii, claim.hidden))
@@ -110,7 +111,7 @@ def _leave(facts: Facts, claim: Claim, mount: Mount) -> Optional[Decision]:
         return leaving._replace(state="mounted", reason="kept until every list has been read")
     if inner := facts.mounted_beneath.get(path):
         return leaving._replace(reason=f"it is no longer listed, but {inner} is mounted in it")
-    return leaving._replace(action=Action("unmount", mount.address, "no longer listed", (mount,)))
+    return leaving._replace(action=actions.Unmount(mount.address, "no longer listed", mount))
 
 
 def _hold(facts: Facts, decision: Decision) -> Decision:
@@ -122,4 +123,5 @@ def _hold(facts: Facts, decision: Decision) -> Decision:
     if decision.action:
         reason = f"a change is held back: {decision.action.why}"
     step = f"guestinit resume {name}" if name in facts.observed.paused else "guestinit resume"
-    return decision._replace(state="paused", reason=reason, next=step, action=None)
+    stage = move.after(decision.stage, move.Event.HOLD)
+    return decision._replace(state="paused", reason=reason, next=step, action=None, stage=stage)

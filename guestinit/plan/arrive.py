@@ -4,7 +4,8 @@ from collections.abc import Sequence
 from typing import Optional
 
 from guestinit.model import OWN_FIREWALL, PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
-from guestinit.plan.data import ANYTHING, Action, Decision, Replacement
+from guestinit.plan import actions
+from guestinit.plan.data import ANYTHING, Decision, Replacement
 from guestinit.plan.facts import Facts, where
 
 NEW_HANDLES = "it is back with new file handles, as after a migration"
@@ -45,17 +46,16 @@ def choose(
         why = f"{candidate.source} lists {candidate.address}"
         if renews := is_renewed(candidate, finding):
             why = f"{why}; {NEW_HANDLES}"
-        action = Action("mount", candidate.address, why, finding=finding, renews=renews)
+        address, asked = candidate.address, request is not None
+        is_sure = finding.verdict is Verdict.SAME or renews
+        doubt = finding.detail if asked and not is_sure else ""
+        found = _replacement(address, finding)
+        if request and doubt and request.accepts not in (ANYTHING, found.key):
+            return misled(waiting, candidate, found.description)._replace(unconfirmed=found)
         if replacing:
-            action = Action("remount", candidate.address, "asked for", (replacing,))
-        if request is not None:
-            doubt = "" if finding.verdict is Verdict.SAME or renews else finding.detail
-            found = _replacement(candidate.address, finding)
-            if doubt and request.accepts not in (ANYTHING, found.key):
-                blocked = misled(waiting, candidate, found.description)
-                return blocked._replace(unconfirmed=found)
-            action = action._replace(asked=True, force=request.force, replaces=doubt)
-        return waiting._replace(action=action)
+            remount = actions.Remount(address, "asked for", replacing, asked=asked, replaces=doubt)
+            return waiting._replace(action=remount._replace(force=bool(request and request.force)))
+        return waiting._replace(action=actions.Mount(address, why, finding, renews, asked, doubt))
 
     # The volume that we remember beats any other, and a live source beats a frozen one.
     offers = {c: finding for c, finding in answers.items() if finding and finding.offer}

@@ -13,6 +13,8 @@ from guestinit.model import (
     Relaying,
     Volume,
 )
+from guestinit.plan.actions import Action
+from guestinit.plan.move import Stage
 
 State = Literal[
     "mounted",
@@ -90,24 +92,6 @@ class Observed(NamedTuple):
     reoccupied: frozenset[str] = frozenset()  # vacated addresses at which another server answers
 
 
-class Action(NamedTuple):
-    kind: Literal["mount", "unmount", "move", "remount", "start", "unlock"]
-    address: str
-    why: str
-    mounts: tuple[Mount, ...] = ()  # the volume's own first
-    finding: Optional[Finding] = None
-    asked: bool = False  # by an operator
-    force: bool = False
-    planned: bool = False  # a move from an address that still answers
-    renews: bool = False  # the volume is taken to be the same, although its handles are new
-    replaces: str = ""  # why the volume that was asked for may not be the one that we had
-    spares_hooks: bool = False  # its services could not drain, and a relay can be had instead
-    is_same_server: bool = False  # a move to another address of the running server
-    # What must still hold once no more calls can reach the old server:
-    proofs: tuple[Question, ...] = ()  # that another instance lacks nothing of these mounts
-    needs_calm: bool = False  # that the old one, which may be asleep, has no change of ours
-
-
 class Pending(NamedTuple):
     """A move that has been announced, and not made."""
 
@@ -129,7 +113,7 @@ class Decision(NamedTuple):
     action: Optional[Action] = None
     # Whether it needs an address that it does not have. None while answers are awaited.
     trouble: Optional[bool] = False
-    has_lead: bool = False  # a new address is being checked or moved to
+    stage: Stage = Stage.STEADY
     stranded: bool = False  # its server may keep locks that nobody here can release
     lost_locks: Optional[str] = None  # whose locks the server has dropped, and why
     awaits_locks: bool = False  # the kernel does not tell us when they are released

@@ -5,6 +5,7 @@ from collections.abc import Container, Sequence
 from typing import Optional
 
 from guestinit.model import Fence, Mount, Verdict
+from guestinit.plan.actions import MOUNTING
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts
 from guestinit.plan.health import Event, Health, State, heard
@@ -19,8 +20,8 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
         if volume and (is_stranger or volume.name in facts.observed.noted):
             groups[mount.address][mount.group].append(mount)
     # What was asked for by a person may yet fail as busy, so it counts once the old mount is gone.
-    actions = filter(None, (decision.action for decision in decisions))
-    accepted = {a.address for a in actions if a.renews or (a.asked and a.kind == "mount")}
+    mounting = (d.action for d in decisions if isinstance(d.action, MOUNTING))
+    accepted = {a.address for a in mounting if a.renews or (a.asked and a.kind == "mount")}
     unreserved = {mount.address for mount in facts.observed.table.nfs if mount.noresvport}
 
     found = set()

@@ -1,15 +1,204 @@
-"""Decides whether a mounted volume stays where it is, and if not, where it goes and how."""
+"""Decides whether a mounted volume stays where it is, and if not, where it goes and how.
 
-from collections.abc import Mapping
+There is one function for each stage in `move.py` that a plan passes through. It returns the event
+that leads on, or the decision with which the mount stays at that stage.
+"""
+
+from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple, Optional
+from typing import NamedTuple, Optional, Union
 
-from guestinit.model import Candidate, Finding, Mount, Threat, Verdict, Volume, former, is_address
-from guestinit.plan.arrive import NEW_HANDLES, behind, misled, remounting, step_to_reach
-from guestinit.plan.data import Action, Decision, State
+from guestinit.model import Candidate, Mount, Threat, Verdict, Volume, former, is_address
+from guestinit.plan import actions, staying
+from guestinit.plan.arrive import NEW_HANDLES
+from guestinit.plan.data import Decision, State
 from guestinit.plan.facts import Facts, where
+from guestinit.plan.move import TRANSITIONS, Event, Stage, after
 
 _RELOADED = "the firewall lost or changed its redirect, as a reload does"
+
+_Outcome = Union[Event, Decision]
+
+
+class Follower:
+    def __init__(self, facts: Facts) -> None:
+        self.facts = facts
+        # Worked out once for a group, however many volumes are in it.
+        self.weigh_group = cache(partial(_weigh_group, facts))
+
+    def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
+        case, stage = _Case(self, mounted, volume, mount), Stage.STEADY
+        while isinstance(outcome := _STAGES[stage](case), Event):
+            stage = TRANSITIONS[stage, outcome]
+        return outcome._replace(stage=after(stage, Event.LEAD) if case.is_asking else stage)
+
+
+def _steady(case: "_Case") -> _Outcome:
+    is_unsettled = not case.answering or case.is_doubted or case.answers or case.mount.torn
+    return Event.UNSETTLED if is_unsettled else case.standing
+
+
+def _resolving(case: "_Case") -> _Outcome:
+    if case.proven or case.is_asking:
+        return Event.LEAD
+    return Event.MENDABLE if _remedy(case) else case.standing
+
+
+def _proving(case: "_Case") -> _Outcome:
+    if case.proven:
+        return Event.PROVEN
+    return Event.MENDABLE if _remedy(case) else case.standing
+
+
+def _draining(case: "_Case") -> _Outcome:
+    """Another instance waits until we know how the old one is, and that it can do no harm."""
+    is_known = case.here and not case.is_doubted
+    if case.is_same_server or (is_known and case.threat is not Threat.MAY_WRITE):
+        return Event.HARMLESS
+    if case.answering:
+        return case.standing
+    old, new = case.mount.address, case.proven[0]
+    reason = (
+        f"{new.address} has the same data, but {old} is another server, and may "
+        "only be stalled with a write of ours in its queue"
+    )
+    step = (
+        f"if {old} is down for good, take it out of {new.source}; otherwise the "
+        "move is made once it resets the connection, or has been silent for a lease"
+    )
+    return case.standing._replace(state="unreachable", reason=reason, next=step)
+
+
+def _gathering(case: "_Case") -> _Outcome:
+    if case.clear:
+        is_anchored = case.answering and case.facts.anchors(case.volume, case.mount)
+        return case.standing if is_anchored else Event.ALL_CLEAR
+    is_awaited = any(case.passages[candidate].awaited for candidate in case.proven)
+    return case.standing if is_awaited else Event.OBSTACLE
+
+
+def _blocked(case: "_Case") -> _Outcome:
+    volume, mount, new = case.volume, case.mount, case.proven[0]
+    if case.answering and (trunked := case.facts.trunked_with(volume, mount)):
+        reason = f"the kernel keeps it at {mount.address}, with {where(trunked[0])}"
+        step = f"unmount everything from {mount.address} at once"
+        return case.standing._replace(state="blocked", reason=reason, next=step)
+    if case.mountable:
+        return Event.REMOUNTABLE
+    reason = f"it cannot move to {new.address}: {case.passages[new].obstacle}"
+    step = f"`guestinit check {volume.name} {new.address}` shows each mount's cause"
+    return case.standing._replace(state="blocked", reason=reason, next=step)
+
+
+def _remounting(case: "_Case") -> _Outcome:
+    mount, new = case.mount, case.mountable[0]
+    spares_hooks = case.facts.may_relay(mount, new.address, case.answering) and not case.is_busy
+    remount = actions.Remount(new.address, case.why(new), mount, spares_hooks=spares_hooks)
+    return case.going(new, remount)
+
+
+def _switching(case: "_Case") -> _Outcome:
+    new, members = case.clear[0], tuple(case.facts.sharing(case.mount))
+    # One in doubt was to leave anyway, and a planned move would wait for replies that never come.
+    is_planned = case.answering and not case.is_doubted
+    move = actions.Move(new.address, case.why(new), members, is_planned, case.is_same_server)
+    if is_planned and not case.is_same_server:
+        move = move._replace(proofs=tuple(case.facts.about(m, new.address) for m in members))
+    elif not case.is_same_server:
+        move = move._replace(needs_calm=case.threat is Threat.ASLEEP)
+    return case.going(new, move)
+
+
+def _mending(case: "_Case") -> _Outcome:
+    return _remedy(case) or case.standing
+
+
+_STAGES: dict[Stage, Callable[["_Case"], _Outcome]] = {
+    Stage.STEADY: _steady,
+    Stage.RESOLVING: _resolving,
+    Stage.PROVING: _proving,
+    Stage.DRAINING: _draining,
+    Stage.GATHERING: _gathering,
+    Stage.BLOCKED: _blocked,
+    Stage.REMOUNTING: _remounting,
+    Stage.SWITCHING: _switching,
+    Stage.MENDING: _mending,
+}
+
+
+class _Case:
+    """One mount, and what the servers have said of it. To make one raises its questions."""
+
+    def __init__(self, follower: Follower, mounted: Decision, volume: Volume, mount: Mount) -> None:
+        self.facts = facts = follower.facts
+        self._weigh_group, self.volume, self.mount = follower.weigh_group, volume, mount
+        self.is_busy = facts.observed.busy.get(mount.mountpoint)
+        self.here = here = facts.ask_about_mount(mount, mount.address)
+        self.answering = answering = here is None or here.verdict.is_acceptable
+        self.is_doubted = answering and mount.address in facts.observed.doubted
+        for candidate in self._alternatives(answering=False) if self.is_doubted else ():
+            self.passage(candidate.address)  # so that the proof is ready if it is silent
+        others = self._alternatives(answering)
+        self.answers = answers = {c: facts.ask_about_mount(mount, c.address) for c in others}
+        self.passages = {c: self.passage(c.address, answering) for c in answers}
+        self.standing = staying.standing(facts, mounted, volume, mount, here, answers)
+
+        self.is_asking = any(c.live and found is None for c, found in answers.items())
+        proofs = {c: f for c, f in answers.items() if f and f.verdict is Verdict.SAME}
+        running = [candidate for candidate, proof in proofs.items() if proof.is_same_server]
+        self.is_same_server, self.proven = bool(running), running or [*proofs]
+        self.clear = [c for c in self.proven if self.passages[c] == _Passage()]
+
+    @property
+    def threat(self) -> Threat:
+        is_withdrawn = self.facts.is_withdrawn(self.volume, self.mount.address)
+        return self.here.threat if self.here and not is_withdrawn else Threat.NONE
+
+    @property
+    def mountable(self) -> list[Candidate]:
+        """The proven addresses from which we could mount it afresh."""
+        filed, device = self.facts.filed_under, self.mount.device
+        ours = () if self.volume.is_followed else self.proven
+        return [c for c in ours if all(m.device == device for m in filed.get(c.address, ()))]
+
+    def why(self, new: Candidate) -> str:
+        listed = f"{new.source} lists {new.address}"
+        failure = self.here and not self.answering and f"{self.mount.address}: {self.here.detail}"
+        return f"{failure}; {listed}" if failure else listed
+
+    def going(self, new: Candidate, action: actions.Action) -> Decision:
+        reason = self.passages[new].obstacle or f"moving to {new.address}"
+        moving = self.standing._replace(state="moving", reason=reason, next=None, action=action)
+        return moving._replace(trouble=self.is_doubted or moving.trouble)
+
+    def passage(self, address: str, answering: bool = True) -> "_Passage":
+        mount = self.mount
+        if self.facts.may_relay(mount, address, answering) and self.is_busy is not False:
+            passage = self._weigh_group(mount.group, mount.address, address)
+            return passage if self.is_busy else _Passage(awaited=True)
+        if not mount.group:
+            return _Passage(obstacle="this guest can move it only by remounting")
+        if (":" in address) != (":" in mount.address):
+            return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
+        return self._weigh_group(mount.group, "", address)
+
+    def _alternatives(self, answering: bool) -> list[Candidate]:
+        facts, volume, mount = self.facts, self.volume, self.mount
+        candidates = facts.candidates(volume)
+        others = [c for c in candidates.found if c.address != mount.address]
+        if mount.is_relayed:  # to ask the address that the relay has taken interrupts it
+            others = [c for c in others if c.live or c.address != mount.first_address]
+        if not answering:
+            return others
+        if mount.address in facts.observed.leaving:
+            return [c for c in others if c.address not in facts.observed.leaving]
+        # A zone's mount table may hold only the name that the mount was made with.
+        by_name = volume.host == mount.address and not is_address(mount.address)
+        is_listed = facts.lists(volume, mount.address) or facts.is_content(volume, mount)
+        if candidates.pending or by_name or is_listed:
+            return []
+        # A frozen source must not pull a mount back from an address that works.
+        return [c for c in others if c.live and not c.needs_proof]
 
 
 class _Passage(NamedTuple):
@@ -36,221 +225,61 @@ def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passa
     return _Passage()
 
 
-def _awaiting_harmlessness(standing: Decision, mount: Mount, candidate: Candidate) -> Decision:
-    reason = (
-        f"{candidate.address} has the same data, but {mount.address} is another server, and may "
-        "only be stalled with a write of ours in its queue"
-    )
-    step = (
-        f"if {mount.address} is down for good, take it out of {candidate.source}; otherwise the "
-        "move is made once it resets the connection, or has been silent for a lease"
-    )
-    return standing._replace(state="unreachable", reason=reason, next=step)
+def _remedy(case: _Case) -> Optional[Decision]:
+    """For a mount that no other address honours."""
+    return _finish_the_move(case) or _renew(case) or _return_to_the_former(case)
 
 
-class Follower:
-    def __init__(self, facts: Facts) -> None:
-        self._facts = facts
-        # Worked out once for a group, however many volumes are in it.
-        self._weighed = cache(partial(_weigh_group, facts))
-
-    def follow(self, mounted: Decision, volume: Volume, mount: Mount) -> Decision:
-        here = self._facts.ask_about_mount(mount, mount.address)
-        answering = here is None or here.verdict.is_acceptable
-        is_doubted = answering and mount.address in self._facts.observed.doubted
-        for candidate in self._alternatives(volume, mount, answering=False) if is_doubted else ():
-            self._passage(mount, candidate.address)  # so that the proof is ready if it is silent
-        answers = {
-            candidate: self._facts.ask_about_mount(mount, candidate.address)
-            for candidate in self._alternatives(volume, mount, answering)
-        }
-        passages = {c: self._passage(mount, c.address, answering) for c in answers}
-        standing = self._standing(mounted, volume, mount, here, answers)
-        if any(candidate.live and found is None for candidate, found in answers.items()):
-            standing = standing._replace(has_lead=True)
-        proven = [c for c, found in answers.items() if found and found.verdict is Verdict.SAME]
-        same_server = [c for c in proven if (found := answers[c]) and found.is_same_server]
-        is_withdrawn = self._facts.is_withdrawn(volume, mount.address)
-        threat = here.threat if here and not is_withdrawn else Threat.NONE
-        # Another instance waits until we know how the old one is, and that it can do no harm.
-        if (
-            not same_server
-            and proven
-            and (is_doubted or here is None or threat is Threat.MAY_WRITE)
-        ):
-            return _awaiting_harmlessness(standing, mount, proven[0]) if not answering else standing
-        proven = same_server or proven
-
-        def going(kind: str, candidate: Candidate) -> Decision:
-            why = f"{candidate.source} lists {candidate.address}"
-            if here and not answering:
-                why = f"{mount.address}: {here.detail}; {why}"
-            if kind == "move":
-                # It was to leave anyway, and a planned move would wait for replies that never come.
-                is_planned = answering and not is_doubted
-                members = tuple(self._facts.sharing(mount))
-                action = Action("move", candidate.address, why, members, planned=is_planned)
-                if same_server:
-                    action = action._replace(is_same_server=True)
-                elif is_planned:
-                    proofs = tuple(self._facts.about(m, candidate.address) for m in members)
-                    action = action._replace(proofs=proofs)
-                else:
-                    action = action._replace(needs_calm=threat is Threat.ASLEEP)
-            else:
-                spares_hooks = self._facts.may_relay(mount, candidate.address, answering)
-                action = Action("remount", candidate.address, why, (mount,))
-                action = action._replace(spares_hooks=spares_hooks and not self._is_busy(mount))
-            reason = passages[candidate].obstacle or f"moving to {candidate.address}"
-            moving = standing._replace(state="moving", reason=reason, next=None, action=action)
-            return moving._replace(has_lead=True, trouble=is_doubted or standing.trouble)
-
-        for candidate in proven:
-            if passages[candidate] == _Passage():
-                if not (answering and self._facts.anchors(volume, mount)):
-                    return going("move", candidate)
-                return standing
-        if any(passages[candidate].awaited for candidate in proven):
-            return standing
-        if proven and answering and (trunked := self._facts.trunked_with(volume, mount)):
-            reason = f"the kernel keeps it at {mount.address}, with {where(trunked[0])}"
-            step = f"unmount everything from {mount.address} at once"
-            return standing._replace(state="blocked", reason=reason, next=step)
-        for candidate in proven:
-            filed_under = self._facts.filed_under.get(candidate.address, [])
-            if (
-                all(moved.device == mount.device for moved in filed_under)
-                and not volume.is_followed
-            ):
-                return going("remount", candidate)
-        if proven:
-            reason = f"it cannot move to {proven[0].address}: {passages[proven[0]].obstacle}"
-            step = f"`guestinit check {volume.name} {proven[0].address}` shows each mount's cause"
-            return standing._replace(state="blocked", reason=reason, next=step)
-        if mount.torn and here and answering and self._passage(mount, mount.address) == _Passage():
-            why = _RELOADED if mount.disturbed else "finishing a move"
-            action = Action("move", mount.address, why, tuple(self._facts.sharing(mount)))
-            return standing._replace(state="moving", reason=action.why, action=action)
-        findings = {mount.address: here, **{c.address: found for c, found in answers.items()}}
-        if address := self._renewed_at(volume, mount, findings):
-            action = Action("remount", address, NEW_HANDLES, (mount,), renews=True)
-            state: State = "stale" if address == mount.address else "moving"
-            reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
-            wait = "wait: it is remounted once it is idle" if state == "stale" else None
-            return standing._replace(state=state, reason=reason, next=wait, action=action)
-        if address := self._formerly_at(volume, answers):
-            why = "it has the volume that was mounted before this one was accepted"
-            action = Action("remount", address, why, (mount,), renews=True)
-            reason = f"{address}: {why}"
-            return standing._replace(state="moving", reason=reason, next=None, action=action)
-        return standing
-
-    def _formerly_at(
-        self, volume: Volume, answers: Mapping[Candidate, Optional[Finding]]
-    ) -> Optional[str]:
-        """Where a source that has been corrected leads back to the earlier volume."""
-        earlier = volume._replace(name=former(volume.name))
-        for candidate, finding in answers.items():
-            if earlier.name in self._facts.observed.noted and candidate.live and finding:
-                export = self._facts.ask_about_export(earlier, candidate.address)
-                if export and export.offer and export.verdict is Verdict.SAME:
-                    return candidate.address
+def _finish_the_move(case: _Case) -> Optional[Decision]:
+    mount = case.mount
+    if not (mount.torn and case.here and case.answering):
         return None
-
-    def _renewed_at(
-        self, volume: Volume, mount: Mount, findings: Mapping[str, Optional[Finding]]
-    ) -> Optional[str]:
-        """Where the volume is, with new handles, once it is clear that nobody honours the old."""
-        facts, here = self._facts, findings[mount.address]
-        if here is None or None in findings.values() or facts.candidates(volume).pending:
-            return None
-        if not here.verdict.is_acceptable and volume.name not in facts.observed.looked_up:
-            return None
-        for address, finding in findings.items():
-            is_refused = finding and finding.verdict is Verdict.DIFFERENT
-            if is_refused and facts.accepts_new_handles(volume, address):
-                export = facts.ask_about_export(volume, address)
-                # A server that is starting refuses every handle, until it has its exports.
-                if export and export.offer and export.verdict is not Verdict.SAME:
-                    return address
+    if case.passage(mount.address) != _Passage():
         return None
+    why = _RELOADED if mount.disturbed else "finishing a move"
+    move = actions.Move(mount.address, why, tuple(case.facts.sharing(mount)))
+    return case.standing._replace(state="moving", reason=why, action=move)
 
-    def _alternatives(self, volume: Volume, mount: Mount, answering: bool) -> list[Candidate]:
-        facts = self._facts
-        candidates = facts.candidates(volume)
-        others = [c for c in candidates.found if c.address != mount.address]
-        if mount.is_relayed:  # to ask the address that the relay has taken interrupts it
-            others = [c for c in others if c.live or c.address != mount.first_address]
-        if not answering:
-            return others
-        if mount.address in facts.observed.leaving:
-            return [c for c in others if c.address not in facts.observed.leaving]
-        # A zone's mount table may hold only the name that the mount was made with.
-        by_name = volume.host == mount.address and not is_address(mount.address)
-        is_listed = facts.lists(volume, mount.address) or facts.is_content(volume, mount)
-        if candidates.pending or by_name or is_listed:
-            return []
-        # A frozen source must not pull a mount back from an address that works.
-        return [c for c in others if c.live and not c.needs_proof]
 
-    def _is_busy(self, mount: Mount) -> Optional[bool]:
-        return self._facts.observed.busy.get(mount.mountpoint)
+def _renew(case: _Case) -> Optional[Decision]:
+    if not (address := _renewed_at(case)):
+        return None
+    action = actions.Remount(address, NEW_HANDLES, case.mount, renews=True)
+    state: State = "stale" if address == case.mount.address else "moving"
+    reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
+    wait = "wait: it is remounted once it is idle" if state == "stale" else None
+    return case.standing._replace(state=state, reason=reason, next=wait, action=action)
 
-    def _passage(self, mount: Mount, address: str, answering: bool = True) -> _Passage:
-        if self._facts.may_relay(mount, address, answering) and self._is_busy(mount) is not False:
-            passage = self._weighed(mount.group, mount.address, address)
-            return passage if self._is_busy(mount) else _Passage(awaited=True)
-        if not mount.group:
-            return _Passage(obstacle="this guest can move it only by remounting")
-        if (":" in address) != (":" in mount.address):
-            return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
-        return self._weighed(mount.group, "", address)
 
-    def _standing(
-        self,
-        mounted: Decision,
-        volume: Volume,
-        mount: Mount,
-        here: Optional[Finding],
-        answers: dict[Candidate, Optional[Finding]],
-    ) -> Decision:
-        """How things are for as long as the mount stays."""
-        if here is None:
-            return mounted._replace(trouble=None)
-        found = {candidate.address: finding for candidate, finding in answers.items() if finding}
-        said = [
-            f"{address}: {finding.detail}" for address, finding in found.items() if finding.detail
-        ]
-        doubted = (Verdict.DIFFERENT, Verdict.UNPROVEN)
-        refused = [(c, f) for c, f in answers.items() if f and f.verdict in doubted]
-        refused = [(c, f) for c, f in refused if not c.needs_proof]  # the view may be split
-        if here.verdict is Verdict.DIFFERENT:
-            reason = f"{mount.address} no longer serves this volume: {here.detail}"
-            step = (
-                "if the volume has moved, announce its new address; only if it was replaced or "
-                f"has migrated, {remounting(mounted)} accepts what is there now"
-            )
-            return mounted._replace(state="stale", reason=reason, next=step, trouble=True)
-        if here.verdict is Verdict.BEHIND:
-            return behind(mounted._replace(trouble=True), mount.address, here)._replace(
-                state="stale"
-            )
-        trouble = not here.verdict.is_acceptable
-        for address, finding in found.items():
-            if finding.verdict is Verdict.BEHIND:
-                return behind(mounted._replace(trouble=trouble), address, finding)
-            if finding.verdict is Verdict.RESTRICTED:
-                reason = f"not moving to {address}: {finding.detail}"
-                step = f"export {mount.export} to this guest at {address} as at {mount.address}"
-                return mounted._replace(state="blocked", reason=reason, next=step, trouble=trouble)
-        if refused:
-            candidate, finding = refused[0]
-            reason = f"not moving to {candidate.address}: {finding.detail}"
-            return misled(mounted._replace(trouble=trouble), candidate, reason)
-        if trouble:
-            notes = self._facts.candidates(volume).notes
-            reason = "; ".join([f"{mount.address}: {here.detail}", *said, *notes])
-            return mounted._replace(
-                state="unreachable", reason=reason, next=step_to_reach(reason), trouble=True
-            )
-        return mounted._replace(reason="; ".join(filter(None, [here.detail, *said])) or None)
+def _renewed_at(case: _Case) -> Optional[str]:
+    """Where the volume is, with new handles, once it is clear that nobody honours the old."""
+    facts, volume = case.facts, case.volume
+    findings = {case.mount.address: case.here, **{c.address: f for c, f in case.answers.items()}}
+    if None in findings.values() or facts.candidates(volume).pending:
+        return None
+    if not case.answering and volume.name not in facts.observed.looked_up:
+        return None
+    for address, finding in findings.items():
+        is_refused = finding and finding.verdict is Verdict.DIFFERENT
+        if is_refused and facts.accepts_new_handles(volume, address):
+            export = facts.ask_about_export(volume, address)
+            # A server that is starting refuses every handle, until it has its exports.
+            if export and export.offer and export.verdict is not Verdict.SAME:
+                return address
+    return None
+
+
+def _return_to_the_former(case: _Case) -> Optional[Decision]:
+    """A source that has been corrected leads back to the earlier volume."""
+    earlier = case.volume._replace(name=former(case.volume.name))
+    why = "it has the volume that was mounted before this one was accepted"
+    for candidate, finding in case.answers.items():
+        if earlier.name in case.facts.observed.noted and candidate.live and finding:
+            export = case.facts.ask_about_export(earlier, candidate.address)
+            if export and export.offer and export.verdict is Verdict.SAME:
+                action = actions.Remount(candidate.address, why, case.mount, renews=True)
+                reason = f"{candidate.address}: {why}"
+                return case.standing._replace(
+                    state="moving", reason=reason, next=None, action=action
+                )
+    return None

@@ -4,8 +4,10 @@ from collections.abc import Iterable
 from typing import Optional
 
 from guestinit.model import Mount, MountTable, Verdict
-from guestinit.plan.data import Action, Decision
+from guestinit.plan.actions import Action, Move, Unlock
+from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts
+from guestinit.plan.move import Event, after
 
 _STRANDED = "its move may have stranded version 3 locks on the server"
 
@@ -27,12 +29,13 @@ def mind_locks(facts: Facts, decision: Decision, mount: Mount) -> Decision:
     here = facts.ask_about_mount(mount, mount.address)
     is_well = decision.state == "mounted" and here and here.verdict is Verdict.SAME
     if stranded and is_well and mount.mountpoint not in facts.observed.in_upkeep:
-        action = Action("unlock", mount.address, _STRANDED, (stranded,))
+        action = Unlock(mount.address, _STRANDED, stranded)
         decision = decision._replace(reason=_STRANDED, action=action)
-        members = [member for member in members if member.version == stranded.version]
-    elif not (action and action.planned):
+        held = in_the_way(table, (m for m in members if m.version == stranded.version), False)
+    elif isinstance(action, Move) and action.planned:
+        held = in_the_way(table, members, action.is_same_server)
+    else:
         return decision
-    held = in_the_way(table, members, action.is_same_server)
     return waiting(decision, action, held)._replace(action=None) if held else decision
 
 
@@ -43,8 +46,8 @@ def in_the_way(table: MountTable, mounts: Iterable[Mount], is_same_server: bool)
 
 
 def waiting(decision: Decision, action: Action, held: str) -> Decision:
-    decision = decision._replace(awaits_locks=True)
-    if action.kind == "unlock":
+    decision = decision._replace(awaits_locks=True, stage=after(decision.stage, Event.HOLD))
+    if action.kind != "move":
         step = "let the holder release its locks, or restart it; guestinit then frees them"
         return decision._replace(reason=f"{_STRANDED}, and {held}", next=step)
     is_version_3 = action.is_same_server or all(mount.version == 3 for mount in action.mounts)

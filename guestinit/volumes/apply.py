@@ -11,7 +11,8 @@ from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.model import Finding, Identity, Mount, Move, Offer, Question, Verdict, Volume, listed
 from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.server import Server
-from guestinit.plan.data import Action, Alias, Claim
+from guestinit.plan import Action, actions
+from guestinit.plan.data import Alias, Claim
 from guestinit.plan.facts import export_question, filed_under, where
 from guestinit.runtime import child
 from guestinit.volumes import mountpoints
@@ -61,26 +62,25 @@ class Performer:
         self._claims = claims
         self._requested = requested
 
-    def perform(self, actions: Sequence[Action], volume: Optional[Volume]) -> Done:
+    def perform(self, batch: Sequence[Action], volume: Optional[Volume]) -> Done:
         """Several moves, or one action of any kind."""
-        action = actions[0]
+        action = batch[0]
         if action.kind == "move":
-            self._brand.move([*map(self._move, actions)])
-            return Done()
-        if action.kind == "unlock":
-            self._brand.free_locks(action.mounts[0])
+            self._brand.move([self._move(each) for each in batch if each.kind == "move"])
+        elif action.kind == "unlock":
+            self._brand.free_locks(action.mount)
         elif action.kind == "unmount":
-            self._unmount(action.mounts[0], force=False)
-            self._claims.set(action.mounts[0].mountpoint, None)
+            self._unmount(action.mount, force=False)
+            self._claims.set(action.mount.mountpoint, None)
         elif volume and action.kind == "start":
             self._start(volume)
         elif volume and action.kind == "remount":
             return self._remount(volume, action)
-        elif volume and action.finding:
+        elif volume and action.kind == "mount":
             return self._mount(volume, action.address, action.finding, ours=True)
         return Done()
 
-    def _move(self, action: Action) -> Move:
+    def _move(self, action: actions.Move) -> Move:
         def last_look() -> None:
             if action.needs_calm and self._brand.has_unanswered_change(action.mounts):
                 raise GuestinitError(
@@ -136,8 +136,8 @@ class Performer:
             if self._mount_at(mount.mountpoint):
                 raise HungError(f"{error}: it may hold data that cannot be written") from error
 
-    def _remount(self, volume: Volume, action: Action) -> Done:
-        (old,) = action.mounts
+    def _remount(self, volume: Volume, action: actions.Remount) -> Done:
+        old = action.mount
         versions = self._brand.versions
         if action.address != old.address or action.renews:  # nothing else is to change
             versions = tuple(dict.fromkeys((old.version, *versions)))

@@ -9,7 +9,9 @@ from typing import NamedTuple, Optional
 
 from guestinit.errors import BusyError, HungError, LockedError
 from guestinit.plan import Action, Decision, locks
+from guestinit.plan.actions import MOUNTING, Mount, Move, Start
 from guestinit.plan.arrive import remounting
+from guestinit.plan.move import Event, Stage, after
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
@@ -39,12 +41,18 @@ class _Failure(NamedTuple):
 
 def _attempt(decision: Decision, action: Action) -> object:
     """A failure holds back only the very same thing."""
-    offer = action.finding and action.finding.offer
-    return action.kind, action.address, action.asked, action.planned, offer, decision.volume
+    is_asked = isinstance(action, MOUNTING) and action.asked
+    is_planned = action.kind == "move" and action.planned
+    offer = action.finding.offer if action.kind == "mount" else None
+    return action.kind, action.address, is_asked, is_planned, offer, decision.volume
 
 
 def _addresses(action: Action) -> set[str]:
-    return {action.address, *(mount.address for mount in action.mounts)}
+    if action.kind == "move":
+        return {action.address, *(mount.address for mount in action.mounts)}
+    if isinstance(action, (Mount, Start)):
+        return {action.address}
+    return {action.address, action.mount.address}
 
 
 def _clash(one: Action, other: Action) -> bool:
@@ -52,7 +60,7 @@ def _clash(one: Action, other: Action) -> bool:
     kinds = {one.kind, other.kind}
     if "move" not in kinds or "start" in kinds:
         return False
-    return one.address == other.address or bool(_addresses(one) & _addresses(other))
+    return bool(_addresses(one) & _addresses(other))
 
 
 class Dispatcher:
@@ -99,8 +107,12 @@ class Dispatcher:
     def next_due(self) -> float:
         return self._next_due
 
-    def moves(self) -> list[Action]:
-        return [d.action for d in self.running.values() if d.action and d.action.kind == "move"]
+    def moves(self) -> list[Move]:
+        return [d.action for d in self.running.values() if isinstance(d.action, Move)]
+
+    def stage(self, decision: Decision) -> Stage:
+        has_failed = decision.mountpoint in self._failures
+        return after(decision.stage, Event.FAILURE) if has_failed else decision.stage
 
     def retry_now(self) -> None:
         self._failures = {

@@ -7,7 +7,7 @@ from functools import partial
 
 from guestinit.brands.base import Brand
 from guestinit.model import Fence, Mount
-from guestinit.plan import Action
+from guestinit.plan.actions import Move
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 
@@ -34,7 +34,7 @@ class Fencer:
     def reconnect(self, mount: Mount) -> None:
         self._back[mount.address] = mount
 
-    def keep(self, fences: frozenset[Fence], moves: Collection[Action]) -> None:
+    def keep(self, fences: frozenset[Fence], moves: Collection[Move]) -> None:
         """While a move is under way, some transports may still point at the old address, and the
         new server may reset what is left of the old connection."""
         arriving = {move.address for move in moves}

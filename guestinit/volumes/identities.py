@@ -18,7 +18,7 @@ from guestinit.model import (
     former,
 )
 from guestinit.nfs.instance import has_signs
-from guestinit.plan import Action
+from guestinit.plan.actions import MOUNTING, Action
 from guestinit.runtime.store import Store
 
 _VOLUMES, _INSTANCES = "volumes.json", "instances.json"
@@ -165,12 +165,15 @@ class Identities:
 
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
+        if not isinstance(action, MOUNTING):
+            return
         known = self._known.get(volume.name)
         if known and action.replaces:
             self._known[former(volume.name)] = known
-        if action.finding and action.finding.identity and action.finding.verdict.is_acceptable:
-            self.learn_new_mount(volume, action.address, action.finding.identity)
-        elif known and action.kind == "remount" and not (action.asked or action.renews):
+        if action.kind == "mount":
+            if action.finding.identity and action.finding.verdict.is_acceptable:
+                self.learn_new_mount(volume, action.address, action.finding.identity)
+        elif known and not (action.asked or action.renews):
             self._known[volume.name] = known._replace(device=None)
 
     def forget_former(self, name: str) -> None:

@@ -7,6 +7,7 @@ from typing import Callable, Optional
 
 from guestinit.model import Mount
 from guestinit.plan import Action, Decision
+from guestinit.plan.actions import MOUNTING
 from guestinit.runtime.logs import span
 
 
@@ -51,7 +52,7 @@ class Outages:
     def acted(self, decision: Decision, action: Action, others: Sequence[Decision]) -> None:
         """`others` are the plan's, since a move takes along those that share a server."""
         name, why = decision.name, f"to {action.address} ({action.why})"
-        if action.replaces:
+        if isinstance(action, MOUNTING) and action.replaces:
             self._add_event("replaced", name, f"by what {action.address} has: {action.replaces}")
         if action.kind == "move":
             moved = {mount.device for mount in action.mounts}
@@ -64,7 +65,7 @@ class Outages:
                     self._moved("moved", volume.name, why, action.address)
         elif action.kind == "unlock":
             self._add_event("unlocked", name, f"{action.address} has no stranded locks any more")
-        elif action.kind == "remount" and action.mounts[0].address != action.address:
+        elif action.kind == "remount" and action.mount.address != action.address:
             self._moved("remounted", name, why, action.address)
         else:
             if action.kind != "unmount":

@@ -37,11 +37,11 @@ def decide(mounts=(OURS,), silent=(A,), lacks=(), listed=(B, True), **observed):
 @pytest.mark.parametrize(
     ("relaying", "silent", "is_busy", "kind", "spares_hooks"),
     [
-        ("in need", [A], True, "move", False),
+        ("in need", [A], True, "move", None),
         ("in need", [A], False, "remount", True),
         ("in need", [A], None, None, None),
         ("in need", [], True, "remount", False),
-        ("always", [], True, "move", False),
+        ("always", [], True, "move", None),
         ("never", [A], True, "remount", False),
     ],
 )
@@ -50,7 +50,7 @@ def test_only_a_busy_volume_that_would_hang_is_relayed(
 ):
     busy = {} if is_busy is None else {"/mnt/data": is_busy}
     action, _ = decide(silent=silent, relaying=relaying, busy=busy)
-    assert (action and action.kind, action and action.spares_hooks) == (kind, spares_hooks)
+    assert (action and action.kind, getattr(action, "spares_hooks", None)) == (kind, spares_hooks)
 
 
 def test_every_mount_of_the_address_goes_along_and_must_be_proven():

@@ -17,7 +17,7 @@ from guestinit.illumos.options import translate
 from guestinit.inputs import options as accepted
 from guestinit.linux import libc
 from guestinit.model import Holder, Mount, Offer, Volume
-from guestinit.plan import Action
+from guestinit.plan.actions import Unmount
 from guestinit.volumes.apply import Performer
 from tests.standins import zone
 
@@ -109,7 +109,7 @@ def test_a_mount_that_covers_ours_is_not_unmounted(any_zone):
     mount = mounted(any_zone)
     cover = f"swap\t{mount.mountpoint}\ttmpfs\trw,dev=89c0035\t1700000020\n"
     any_zone.write("etc/mnttab", any_zone.read("etc/mnttab") + cover)
-    action = Action("unmount", mount.address, "no longer listed", (mount,))
+    action = Unmount(mount.address, "no longer listed", mount)
     with pytest.raises(GuestinitError, match="on top"):
         Performer(any_zone.brand, None, None).perform([action], None)
 

@@ -15,7 +15,7 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
-from guestinit.plan import Claim, Observed, plan
+from guestinit.plan import Claim, Observed, move, plan
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 DATA = Volume("data", A, "/data", "/mnt/data")
@@ -179,7 +179,7 @@ def test_a_mount_never_covers_another(path):
 )
 def test_the_sources_rest_only_while_a_new_address_may_be_the_one(answers, other, has_lead):
     (decision,) = decide(answers, other, mounts=[AT_A])
-    assert (decision.trouble, decision.has_lead) == (True, has_lead)
+    assert (decision.trouble, move.has_lead(decision.stage)) == (True, has_lead)
 
 
 ZONE_PATH = "/zones/a27c64e1-0d93-4c5f-b8a6-3e9f1720d4cb/data"

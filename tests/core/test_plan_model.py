@@ -146,9 +146,7 @@ class Guest(RuleBasedStateMachine):
         return [decision for decision in self.decisions(unanswered) if decision.action]
 
     def is_held_up(self, action):
-        return (
-            action.kind in ("unmount", "remount") and self.mounts[action.mounts[0].mountpoint].busy
-        )
+        return action.kind in ("unmount", "remount") and self.mounts[action.mount.mountpoint].busy
 
     def perform(self, decision):
         action, path = decision.action, decision.mountpoint
