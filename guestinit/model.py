@@ -232,6 +232,11 @@ class Mount(NamedTuple):
     def is_redirected(self) -> bool:
         return self.group.startswith(REDIRECTED) and self.group != REDIRECTED + self.address
 
+    @property
+    def redirected_from(self) -> Optional[str]:
+        """The address that the kernel believes in, while a redirect takes it to another."""
+        return self.group.removeprefix(REDIRECTED) if self.is_redirected else None
+
 
 class Vacancy(NamedTuple):
     """An address that mounts have left. The kernel would send a new mount of it after them."""

@@ -9,11 +9,12 @@ from guestinit.errors import ConfigError, GuestinitError
 from guestinit.model import Volume, listed
 from guestinit.nfs import reach
 from guestinit.plan import Decision
-from guestinit.plan.rehearsal import Cause, Rehearsal, Trial, rehearse
+from guestinit.plan.causes import Fault
+from guestinit.plan.rehearsal import Rehearsal, Trial, rehearse
 from guestinit.status.documents import FORMAT, Verification
 
 _TIMEOUT, _SOURCES_TIMEOUT = 30, 3
-_STEPS: dict[Cause, str] = {
+_STEPS: dict[Fault, str] = {
     "no-route": "give this guest the network that {address} is on",
     "no-answer": "see that {address} is up, and that firewalls let this guest through",
     "filtered-port": "let this guest through to {address}",

@@ -38,6 +38,7 @@ from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
 from guestinit.sources.gather import Caller, Sources
+from guestinit.status import attempts
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
 from guestinit.volumes.apply import Done, Performer
@@ -203,12 +204,11 @@ class Agent:
 
     def decisions(self) -> list[Decision]:
         """As an operator should see them."""
-        shown = [self.dispatcher.show(decision) for decision in self.plan.decisions]
+        shown = [attempts.shown(self.dispatcher, decision) for decision in self.plan.decisions]
         if any(d.state == "waiting" for d in shown) and (lack := self.brand.lack()):
             step = "guestinit doctor"
             return [
-                d._replace(state="blocked", reason=lack, next=step) if d.state == "waiting" else d
-                for d in shown
+                d.blocked("cannot-mount", lack, step) if d.state == "waiting" else d for d in shown
             ]
         return shown
 

@@ -6,6 +6,7 @@ from guestinit.model import LOCAL, Finding, Mount, Verdict, Volume, Wanted
 from guestinit.plan import actions, aliases, move, protection, vacated
 from guestinit.plan.actions import Action
 from guestinit.plan.arrive import arrive, choose
+from guestinit.plan.causes import Cause
 from guestinit.plan.data import Claim, Decision, Observed, Plan
 from guestinit.plan.facts import Facts
 from guestinit.plan.fence import fences, wait_behind
@@ -24,7 +25,7 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
         source = "the configuration" if entry.origin == LOCAL else entry.origin
         path, step = entry.mountpoint or "", f"correct the entry for {entry.name} in {source}"
         invalid = Decision(entry.name, path, "invalid", entry.reason, step, entry.origin)
-        decisions.append(invalid._replace(mount=facts.mount_at.get(path)))
+        decisions.append(invalid._replace(cause="invalid-entry", mount=facts.mount_at.get(path)))
     for path, mount in facts.mount_at.items():
         claim = facts.claim_on(mount)
         if claim and path not in facts.volume_at and (leaving := _leave(facts, claim, mount)):
@@ -46,8 +47,9 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
 
     claim = facts.claim_on(mount)
     if claim and claim.name != volume.name and not _is_renamed(facts, volume, mount):
+        reason = f"{claim.name} is still on its mountpoint"
         leaving = None if facts.candidates(volume).pending else _leave(facts, claim, mount)
-        return leaving or waiting._replace(reason=f"{claim.name} is still on its mountpoint")
+        return leaving or waiting.because("mountpoint-taken", reason)
     mounted = waiting._replace(state="mounted", mount=mount)
     if volume.name in facts.observed.remounts and not volume.is_followed:
         return choose(facts, mounted._replace(state="moving"), volume, mount)
@@ -57,9 +59,11 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
     mounted = mounted._replace(alias=alias)
     if not mounted.has_its_export:
         if is_awaited:
-            return mounted._replace(state="waiting", reason="checking what is there", trouble=None)
+            checking = mounted.because("checking", "checking what is there")
+            return checking._replace(state="waiting", trouble=None)
         whose = "it is mounted from" if claim else "somebody else has mounted"
-        return _needs_remount(mounted, f"{whose} {mount.address}:{mount.export} there")
+        reason = f"{whose} {mount.address}:{mount.export} there"
+        return _needs_remount(mounted, "entry-changed" if claim else "mountpoint-taken", reason)
 
     here: Optional[Finding]
     if obstacle := protection.obstacle(facts, mounted, mount):
@@ -78,16 +82,20 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
     if mount.is_relayed and here.verdict is Verdict.SAME:
         action = actions.Remount(mount.address, "to end its relay", mount)
         reason = f"it is relayed from {mount.first_address} until it can be remounted"
-        return decision._replace(reason=reason, action=action)
+        return decision._replace(cause="relayed", reason=reason, action=action)
     if claim is None and mount.mode != volume.mode:
-        return _needs_remount(decision, f"it was mounted {mount.mode}, and not by guestinit")
+        reason = f"it was mounted {mount.mode}, and not by guestinit"
+        return _needs_remount(decision, "mountpoint-taken", reason)
     changed = claim and (claim.mode, {*claim.options}) != (volume.mode, {*volume.options})
     if changed and facts.wanted.complete and here.verdict is Verdict.SAME:
         action = actions.Remount(mount.address, "its options changed", mount)
-        return decision._replace(reason="new options are pending", action=action)
+        return decision._replace(
+            cause="entry-changed", reason="new options are pending", action=action
+        )
     if claim and claim.hidden and not decision.reason:
         files = ", ".join(map(ascii, claim.hidden))
-        return decision._replace(reason=f"it hides local files that were there first: {files}")
+        reason = f"it hides local files that were there first: {files}"
+        return decision._replace(cause="hides-files", reason=reason)
     return decision
 
 
@@ -96,9 +104,9 @@ def _is_renamed(facts: Facts, volume: Volume, mount: Mount) -> bool:
     return bool(facts.volume_of(mount) and listed & {mount.address, mount.first_address})
 
 
-def _needs_remount(decision: Decision, reason: str) -> Decision:
+def _needs_remount(decision: Decision, cause: Cause, reason: str) -> Decision:
     step = f"if nothing needs that mount, `guestinit remount {decision.name}` replaces it"
-    return decision._replace(state="blocked", reason=reason, next=step)
+    return decision.blocked(cause, reason, step)
 
 
 def _leave(facts: Facts, claim: Claim, mount: Mount) -> Optional[Decision]:
@@ -106,11 +114,13 @@ def _leave(facts: Facts, claim: Claim, mount: Mount) -> Optional[Decision]:
     path = mount.mountpoint
     if claim.name in facts.invalid or path in facts.invalid_paths:
         return None
-    leaving = Decision(claim.name, path, "unmounting", "it is no longer listed", mount=mount)
+    leaving = Decision(claim.name, path, "unmounting", mount=mount)
+    leaving = leaving.because("unlisted", "it is no longer listed")
     if not facts.wanted.complete:
-        return leaving._replace(state="mounted", reason="kept until every list has been read")
+        kept = leaving.because("lists-unread", "kept until every list has been read")
+        return kept._replace(state="mounted")
     if inner := facts.mounted_beneath.get(path):
-        return leaving._replace(reason=f"it is no longer listed, but {inner} is mounted in it")
+        return leaving.because("in-use", f"it is no longer listed, but {inner} is mounted in it")
     return leaving._replace(action=actions.Unmount(mount.address, "no longer listed", mount))
 
 
@@ -124,4 +134,5 @@ def _hold(facts: Facts, decision: Decision) -> Decision:
         reason = f"a change is held back: {decision.action.why}"
     step = f"guestinit resume {name}" if name in facts.observed.paused else "guestinit resume"
     stage = move.after(decision.stage, move.Event.HOLD)
-    return decision._replace(state="paused", reason=reason, next=step, action=None, stage=stage)
+    paused = decision._replace(state="paused", cause="paused", reason=reason, next=step)
+    return paused._replace(action=None, stage=stage)

@@ -5,6 +5,7 @@ from typing import Optional
 
 from guestinit.model import OWN_FIREWALL, PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
 from guestinit.plan import actions
+from guestinit.plan.causes import Cause, fault
 from guestinit.plan.data import ANYTHING, Decision, Replacement
 from guestinit.plan.facts import Facts, where
 
@@ -20,7 +21,7 @@ def arrive(facts: Facts, waiting: Decision, volume: Volume) -> Decision:
         return _blocked(waiting, f"mounting it would hide the mount on {hidden}", hidden)
     for parent in ancestors(path):
         if parent in facts.volume_at and parent not in facts.mount_at:
-            return waiting._replace(reason=f"{parent} must be mounted first")
+            return waiting.because("parent-unmounted", f"{parent} must be mounted first")
     return choose(facts, waiting, volume)
 
 
@@ -51,7 +52,9 @@ def choose(
         doubt = finding.detail if asked and not is_sure else ""
         found = _replacement(address, finding)
         if request and doubt and request.accepts not in (ANYTHING, found.key):
-            return misled(waiting, candidate, found.description)._replace(unconfirmed=found)
+            return misled(
+                waiting._replace(unconfirmed=found), candidate, finding, found.description
+            )
         if replacing:
             remount = actions.Remount(address, "asked for", replacing, asked=asked, replaces=doubt)
             return waiting._replace(action=remount._replace(force=bool(request and request.force)))
@@ -73,13 +76,13 @@ def choose(
         ):
             return use(candidate, finding)
     if awaited:
-        return waiting._replace(reason="looking for its server", trouble=None)
+        return waiting.because("checking", "looking for its server")._replace(trouble=None)
 
     stuck = waiting._replace(trouble=True)
     for candidate in (c for c, finding in offers.items() if not _is_unchecked(finding)):
         if (finding := offers[candidate]).verdict is Verdict.BEHIND:
             return behind(stuck, candidate.address, finding)
-        return misled(stuck, candidate, f"{candidate.address} now serves another volume")
+        return misled(stuck, candidate, finding, f"{candidate.address} now serves another volume")
     if taken:
         candidate, rival = taken[0]
         owner = facts.volume_of(rival)
@@ -89,19 +92,22 @@ def choose(
             f"the kernel still files {where(rival)} under {candidate.address}, and would send "
             f"this volume to that server; to free the address, {step}"
         )
-        return stuck._replace(state="blocked", reason=reason, next=step)
+        return stuck.blocked("address-taken", reason, step)
     said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
     reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
     if volume.origin == PIN:
         step = f"unless the pin is right: guestinit unpin {volume.name}"
-        return stuck._replace(reason=f"it is pinned to {volume.host}; {reason}", next=step)
-    return stuck._replace(reason=reason, next=step_to_reach(reason))
+        return stuck.because("pinned", f"it is pinned to {volume.host}; {reason}", step)
+    first = next(filter(None, answers.values()), None)
+    return out_of_reach(stuck, fault(first) if first else "no-address", reason)
 
 
-def step_to_reach(reason: str) -> str:
+def out_of_reach(decision: Decision, cause: Cause, reason: str) -> Decision:
+    step = "check the server and its network; guestinit keeps looking for it"
     if OWN_FIREWALL in reason:
-        return "let NFS out through this guest's firewall; guestinit keeps trying"
-    return "check the server and its network; guestinit keeps looking for it"
+        step = "let NFS out through this guest's firewall; guestinit keeps trying"
+        cause = "filtered-port"
+    return decision.because(cause, reason, step)
 
 
 def _examine(
@@ -142,21 +148,20 @@ def _of_its_family(volume: Volume, found: Sequence[Candidate]) -> Sequence[Candi
     ] or found
 
 
-def misled(decision: Decision, candidate: Candidate, reason: str) -> Decision:
+def misled(decision: Decision, candidate: Candidate, finding: Finding, reason: str) -> Decision:
     """A wrong record is likelier than a new volume, and correcting it can do no harm."""
     step = f"correct {candidate.source}, which gives {candidate.address} for {decision.name}"
     if candidate.source == PIN:
         step = f"guestinit unpin {decision.name}"
     replace = f"only if the volume was replaced, {remounting(decision)} accepts it"
-    return decision._replace(state="blocked", reason=f"{reason}; {step}; {replace}", next=step)
+    return decision.blocked(fault(finding), f"{reason}; {step}; {replace}", step)
 
 
 def behind(decision: Decision, address: str, finding: Finding) -> Decision:
     accepting = f"`guestinit remount --force --yes {decision.name}`"
     accepting = "mounting it again" if decision.is_followed else accepting
     step = f"bring back the server that has the latest data; or {accepting} accepts the loss"
-    reason = _replacement(address, finding).description
-    return decision._replace(state="blocked", reason=reason, next=step)
+    return decision.blocked("older-copy", _replacement(address, finding).description, step)
 
 
 def remounting(decision: Decision) -> str:
@@ -165,4 +170,4 @@ def remounting(decision: Decision) -> str:
 
 def _blocked(waiting: Decision, reason: str, path: str) -> Decision:
     step = f"choose another mountpoint or, if nothing needs that mount: umount {path}"
-    return waiting._replace(state="blocked", reason=reason, next=step)
+    return waiting.blocked("mountpoint-taken", reason, step)

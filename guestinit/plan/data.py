@@ -14,6 +14,7 @@ from guestinit.model import (
     Volume,
 )
 from guestinit.plan.actions import Action
+from guestinit.plan.causes import Cause
 from guestinit.plan.move import Stage
 
 State = Literal[
@@ -121,6 +122,13 @@ class Decision(NamedTuple):
     alias: Optional[Alias] = None
     unconfirmed: Optional[Replacement] = None
     unprotected: Optional[str] = None  # why it would not be followed if it moved
+    cause: Optional[Cause] = None  # of the `reason`
+
+    def because(self, cause: Cause, reason: str, step: Optional[str] = None) -> "Decision":
+        return self._replace(cause=cause, reason=reason, next=step)
+
+    def blocked(self, cause: Cause, reason: str, step: str) -> "Decision":
+        return self._replace(state="blocked", cause=cause, reason=reason, next=step)
 
     @property
     def is_followed(self) -> bool:

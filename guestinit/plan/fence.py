@@ -42,7 +42,7 @@ def wait_behind(decision: Decision, closed: Container[str]) -> Decision:
         return decision
     reason = f"{action.address} is fenced off, since it does not serve a volume mounted from there"
     step = "correct that volume's source, or remount it; `guestinit status` shows which it is"
-    return decision._replace(reason=reason, next=step, action=None)
+    return decision.because("fenced", reason, step)._replace(action=None)
 
 
 def _is_closed(healths: Sequence[Health]) -> Optional[bool]:

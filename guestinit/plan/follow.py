@@ -66,7 +66,7 @@ def _draining(case: "_Case") -> _Outcome:
         f"if {old} is down for good, take it out of {new.source}; otherwise the "
         "move is made once it resets the connection, or has been silent for a lease"
     )
-    return case.standing._replace(state="unreachable", reason=reason, next=step)
+    return case.standing.because("write-unanswered", reason, step)._replace(state="unreachable")
 
 
 def _gathering(case: "_Case") -> _Outcome:
@@ -82,12 +82,12 @@ def _blocked(case: "_Case") -> _Outcome:
     if case.answering and (trunked := case.facts.trunked_with(volume, mount)):
         reason = f"the kernel keeps it at {mount.address}, with {where(trunked[0])}"
         step = f"unmount everything from {mount.address} at once"
-        return case.standing._replace(state="blocked", reason=reason, next=step)
+        return case.standing.blocked("shared-connection", reason, step)
     if case.mountable:
         return Event.REMOUNTABLE
     reason = f"it cannot move to {new.address}: {case.passages[new].obstacle}"
     step = f"`guestinit check {volume.name} {new.address}` shows each mount's cause"
-    return case.standing._replace(state="blocked", reason=reason, next=step)
+    return case.standing.blocked("cannot-move", reason, step)
 
 
 def _remounting(case: "_Case") -> _Outcome:
@@ -168,7 +168,7 @@ class _Case:
 
     def going(self, new: Candidate, action: actions.Action) -> Decision:
         reason = self.passages[new].obstacle or f"moving to {new.address}"
-        moving = self.standing._replace(state="moving", reason=reason, next=None, action=action)
+        moving = self.standing.because("moving", reason)._replace(state="moving", action=action)
         return moving._replace(trouble=self.is_doubted or moving.trouble)
 
     def passage(self, address: str, answering: bool = True) -> "_Passage":
@@ -238,7 +238,8 @@ def _finish_the_move(case: _Case) -> Optional[Decision]:
         return None
     why = _RELOADED if mount.disturbed else "finishing a move"
     move = actions.Move(mount.address, why, tuple(case.facts.sharing(mount)))
-    return case.standing._replace(state="moving", reason=why, action=move)
+    moving = case.standing._replace(state="moving", reason=why, action=move)
+    return moving._replace(cause="redirect-lost" if mount.disturbed else "moving")
 
 
 def _renew(case: _Case) -> Optional[Decision]:
@@ -248,7 +249,7 @@ def _renew(case: _Case) -> Optional[Decision]:
     state: State = "stale" if address == case.mount.address else "moving"
     reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
     wait = "wait: it is remounted once it is idle" if state == "stale" else None
-    return case.standing._replace(state=state, reason=reason, next=wait, action=action)
+    return case.standing.because("new-handles", reason, wait)._replace(state=state, action=action)
 
 
 def _renewed_at(case: _Case) -> Optional[str]:
@@ -278,8 +279,6 @@ def _return_to_the_former(case: _Case) -> Optional[Decision]:
             export = case.facts.ask_about_export(earlier, candidate.address)
             if export and export.offer and export.verdict is Verdict.SAME:
                 action = actions.Remount(candidate.address, why, case.mount, renews=True)
-                reason = f"{candidate.address}: {why}"
-                return case.standing._replace(
-                    state="moving", reason=reason, next=None, action=action
-                )
+                moving = case.standing.because("moving", f"{candidate.address}: {why}")
+                return moving._replace(state="moving", action=action)
     return None

@@ -30,7 +30,7 @@ def mind_locks(facts: Facts, decision: Decision, mount: Mount) -> Decision:
     is_well = decision.state == "mounted" and here and here.verdict is Verdict.SAME
     if stranded and is_well and mount.mountpoint not in facts.observed.in_upkeep:
         action = Unlock(mount.address, _STRANDED, stranded)
-        decision = decision._replace(reason=_STRANDED, action=action)
+        decision = decision._replace(cause="locks-stranded", reason=_STRANDED, action=action)
         held = in_the_way(table, (m for m in members if m.version == stranded.version), False)
     elif isinstance(action, Move) and action.planned:
         held = in_the_way(table, members, action.is_same_server)
@@ -49,9 +49,9 @@ def waiting(decision: Decision, action: Action, held: str) -> Decision:
     decision = decision._replace(awaits_locks=True, stage=after(decision.stage, Event.HOLD))
     if action.kind != "move":
         step = "let the holder release its locks, or restart it; guestinit then frees them"
-        return decision._replace(reason=f"{_STRANDED}, and {held}", next=step)
+        return decision.because("locks-stranded", f"{_STRANDED}, and {held}", step)
     is_version_3 = action.is_same_server or all(mount.version == 3 for mount in action.mounts)
     harm = "strand" if is_version_3 else "lose"
     reason = f"the move to {action.address} waits, since it would {harm} a lock: {held}"
     step = "keep the old address; the move is made once the holder releases its locks for a moment"
-    return decision._replace(state="blocked", reason=reason, next=step)
+    return decision.blocked("lock-held", reason, step)

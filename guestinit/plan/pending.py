@@ -4,6 +4,7 @@ from typing import Optional
 
 from guestinit.model import PIN, Candidate, Candidates, Mount, Verdict, Volume, is_address
 from guestinit.plan.arrive import remounting
+from guestinit.plan.causes import fault
 from guestinit.plan.data import Decision, Pending
 from guestinit.plan.facts import Facts
 
@@ -48,24 +49,25 @@ def _explain(
     if decision.unprotected:
         step = f"keep {mount.address} until {remounting(decision)} has taken it there"
         reason = f"{listed}, but it cannot be followed: {decision.unprotected}"
-        return decision._replace(reason=reason, next=step)
+        return decision.because("unprotected", reason, step)
     if finding and is_refused:
         step = f"keep {mount.address}; `guestinit check {volume.name} {address}` gives the cause"
-        return decision._replace(reason=f"{listed}, but {finding.detail}", next=step)
+        return decision.because(fault(finding), f"{listed}, but {finding.detail}", step)
     if finding and (anchor := next(iter(facts.anchors(volume, mount)), None)):
         shared = f"it shares its connection with {anchor.name}"
         reason = f"{listed}, but {shared}, which {anchor.origin} keeps at {mount.address}"
         step = f"give {anchor.name} the new address in {anchor.origin}"
         step = f"guestinit unpin {anchor.name}" if anchor.origin == PIN else step
-        return decision._replace(reason=reason, next=step)
-    return decision._replace(reason=f"{listed}, which is being checked")
+        return decision.because("shared-connection", reason, step)
+    return decision.because("checking", f"{listed}, which is being checked")
 
 
 def _blame_the_pin(decision: Decision, volume: Volume, listed: Optional[Candidate]) -> Decision:
     pinned = f"it is pinned to {volume.host}"
     if listed:
         pinned += f", while {listed.source} lists {listed.address}"
-    decision = decision._replace(reason="; ".join(filter(None, [pinned, decision.reason])))
+    reason = "; ".join(filter(None, [pinned, decision.reason]))
     if decision.awaits_locks:  # on the way to the pinned address
-        return decision
-    return decision._replace(next=f"unless the pin is right: guestinit unpin {volume.name}")
+        return decision._replace(cause=decision.cause or "pinned", reason=reason)
+    step = f"unless the pin is right: guestinit unpin {volume.name}"
+    return decision.because("pinned", reason, step)

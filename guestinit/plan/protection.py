@@ -21,7 +21,8 @@ def obstacle(facts: Facts, mounted: Decision, mount: Mount) -> str:
 
 def without(decision: Decision, why: str) -> Decision:
     reason = f"it is unprotected, and would not be followed if it moved: {why}"
-    return decision._replace(unprotected=why, reason=decision.reason or reason)
+    decision = decision._replace(unprotected=why, cause=decision.cause or "unprotected")
+    return decision._replace(reason=decision.reason or reason)
 
 
 def mind_its_name(facts: Facts, decision: Decision, volume: Volume) -> Decision:

@@ -15,24 +15,10 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
+from guestinit.plan.causes import Fault, fault
 from guestinit.plan.data import Observed
 from guestinit.plan.facts import Facts, export_question, where
 from guestinit.plan.locks import in_the_way
-
-Cause = Literal[
-    "no-route",
-    "no-answer",
-    "filtered-port",
-    "closed-port",
-    "refused-export",
-    "missing-version",
-    "another-volume",
-    "older-copy",
-    "fewer-rights",
-    "unproven",
-    "address-taken",
-    "unprotected",
-]
 
 
 class Trial(NamedTuple):
@@ -41,7 +27,7 @@ class Trial(NamedTuple):
     mountpoint: str
     export: str
     port: int
-    cause: Optional[Cause] = None
+    cause: Optional[Fault] = None
     detail: str = ""
     has_new_handles: bool = False
     server: Answer = "unknown"
@@ -117,15 +103,7 @@ def _try_mount(facts: Facts, mount: Mount, address: str, is_same_server: bool) -
 
 
 def _failed(trial: Trial, finding: Finding) -> Trial:
-    causes: dict[Verdict, Cause] = {
-        Verdict.SILENT: "no-answer",
-        Verdict.REFUSED: "missing-version" if finding.lacks_version else "refused-export",
-        Verdict.DIFFERENT: "another-volume",
-        Verdict.BEHIND: "older-copy",
-        Verdict.RESTRICTED: "fewer-rights",
-    }
-    cause = causes.get(finding.verdict, "unproven") if finding.is_checked else "unproven"
-    return trial._replace(cause=cause, detail=finding.detail)
+    return trial._replace(cause=fault(finding), detail=finding.detail)
 
 
 def _unless_taken(facts: Facts, trial: Trial, address: str, replacing: Optional[Mount]) -> Trial:

@@ -40,10 +40,12 @@ def explain(facts: Facts, decision: Decision) -> Decision:
         reason = f"{cause}, so {outcome}; to free the address, {step}"
         # Without the gate this may be such a mount, and then its source is right.
         if vacancy.unguarded and decision.pending and decision.pending.address == address:
-            return decision._replace(reason=reason, next=step)
+            return decision.because("address-taken", reason, step)
         if decision.state == "mounted":
             reason = "; ".join(filter(None, [decision.reason, reason]))
-            return decision._replace(reason=reason, next=decision.next or step)
+            return decision.because(
+                decision.cause or "address-taken", reason, decision.next or step
+            )
     return decision
 
 

@@ -39,6 +39,7 @@ class VolumeStatus(TypedDict):
     state: str
     address: Optional[str]
     origin: Optional[str]
+    cause: Optional[str]
     reason: Optional[str]
     next: Optional[str]
     ready: bool
@@ -49,6 +50,7 @@ class VolumeStatus(TypedDict):
     pending: Optional[PendingStatus]
     overdue: bool
     relayed_from: Optional[str]
+    redirected_from: Optional[str]
     followed: bool
     unprotected: Optional[str]
 
@@ -144,6 +146,7 @@ def volume_status(
         state=decision.state,
         address=mount.address if mount else None,
         origin=decision.origin,
+        cause=decision.cause or ("locks-lost" if decision.lost_locks else None),
         reason=reason(decision),
         next=step,
         ready=decision.has_its_export and not decision.trouble and decision.state != "moving",
@@ -154,6 +157,7 @@ def volume_status(
         pending=pending,
         overdue=is_overdue,
         relayed_from=mount.first_address if mount and mount.is_relayed else None,
+        redirected_from=mount.redirected_from if mount else None,
         followed=decision.is_followed,
         unprotected=decision.unprotected,
     )

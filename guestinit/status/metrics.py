@@ -35,6 +35,11 @@ def render(report: Status) -> str:
         ("volume_state", "1 for the state that a volume is in."): _states(
             "volume", volumes, VOLUME_STATES
         ),
+        ("volume_cause", "1 for the cause, while a volume is not simply mounted."): [
+            ({"volume": name, "cause": c}, 1)
+            for name, v in volumes.items()
+            if (c := v.get("cause"))
+        ],
         ("volume_moves_total", "Moves to another address."): _each("volume", volumes, "moves"),
         ("volume_stall_seconds_total", "Time for which a volume's server was silent."): _each(
             "volume", volumes, "stall_seconds"
@@ -54,6 +59,9 @@ def render(report: Status) -> str:
         ],
         ("volume_relayed", "1 while a zone reaches the volume through its relay."): [
             ({"volume": name}, bool(volume.get("relayed_from"))) for name, volume in volumes.items()
+        ],
+        ("volume_redirected", "1 while the mount depends on a redirect."): [
+            ({"volume": name}, bool(v.get("redirected_from"))) for name, v in volumes.items()
         ],
         ("volume_followed", "1 for a mount that somebody else has made."): _each(
             "volume", volumes, "followed"

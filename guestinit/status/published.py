@@ -17,6 +17,7 @@ _DEAD_AFTER = 4 * HEARTBEAT
 _UNSAID = {
     **dict.fromkeys(["stranded_locks", "overdue", "followed"], False),
     **dict.fromkeys(["lost_locks", "pending", "relayed_from", "unprotected"]),
+    **dict.fromkeys(["cause", "redirected_from"]),
 }
 
 

@@ -44,7 +44,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
 def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus:
     """The last pass's word on a volume holds while the mount table agrees with it."""
     if decision.state == "waiting":
-        decision = decision._replace(reason="not mounted yet", next="guestinit refresh")
+        decision = decision.because("not-mounted", "not mounted yet", "guestinit refresh")
     entry = documents.volume_status(decision)
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry

@@ -8,7 +8,7 @@ from typing import Optional
 
 from guestinit import brands
 from guestinit.config import Config
-from guestinit.model import Mount
+from guestinit.model import OWN_FIREWALL, Mount
 from guestinit.nfs.dialect import NFS_PROGRAM, NULL
 from guestinit.nfs.rpc import Connection
 from guestinit.runtime import jobs
@@ -39,6 +39,7 @@ def examined(config: Config, status: Status) -> Status:
                 volume = volume.copy()
                 volume["state"], volume["ready"], volume["next"] = "unreachable", False, _START
                 volume["reason"] = f"{mount.address}: {silent[mount]}"
+                volume["cause"] = "filtered-port" if silent[mount] == OWN_FIREWALL else "no-answer"
             if need := _need(mount, left_at.get(name)):
                 problems.append(ProblemStatus(subject=name, message=need))
         volumes.append(volume)

@@ -8,9 +8,8 @@ from functools import partial
 from typing import NamedTuple, Optional
 
 from guestinit.errors import BusyError, HungError, LockedError
-from guestinit.plan import Action, Decision, locks
+from guestinit.plan import Action, Decision
 from guestinit.plan.actions import MOUNTING, Mount, Move, Start
-from guestinit.plan.arrive import remounting
 from guestinit.plan.move import Event, Stage, after
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
@@ -28,7 +27,7 @@ _BACKOFF: dict[type, tuple[float, float]] = {
 _Batch = list[tuple[Decision, Action]]
 
 
-class _Failure(NamedTuple):
+class Failure(NamedTuple):
     attempt: object
     error: BaseException
     streak: int
@@ -37,6 +36,15 @@ class _Failure(NamedTuple):
 
     def __str__(self) -> str:
         return cause(self.error)
+
+    @property
+    def was_in_use(self) -> bool:
+        return isinstance(self.error, (BusyError, HungError))
+
+    @property
+    def is_early(self) -> bool:
+        """A server in its grace period may well hold up a move's first tries."""
+        return self.streak <= 3
 
 
 def _attempt(decision: Decision, action: Action) -> object:
@@ -74,7 +82,7 @@ class Dispatcher:
         self._performer = performer
         self._jobs = jobs
         self._ended = ended
-        self._failures: dict[str, _Failure] = {}
+        self._failures: dict[str, Failure] = {}
         self._next_due = math.inf
 
     def start(self, decisions: Sequence[Decision]) -> list[Decision]:
@@ -89,7 +97,7 @@ class Dispatcher:
                 continue
             if len(self.running) >= _MOST_AT_ONCE:
                 break
-            failure = self._failure(decision)
+            failure = self.failure(decision)
             if failure and now < failure.retry_at:
                 self._next_due = min(self._next_due, failure.retry_at)
             elif not any(d.action and _clash(action, d.action) for d in self.running.values()):
@@ -125,50 +133,10 @@ class Dispatcher:
 
     def was_in_use(self, mountpoint: str) -> bool:
         failure = self._failures.get(mountpoint)
-        return bool(failure and isinstance(failure.error, (BusyError, HungError)))
+        return bool(failure and failure.was_in_use)
 
-    def show(self, decision: Decision) -> Decision:
-        """The decision as an operator should see it, given what is under way and what failed."""
-        path = decision.mountpoint
-        shown = self.running.get(path, decision)
-        failure, action = self._failure(shown), shown.action
-        if failure is None or failure.is_shared or action is None:
-            return shown
-        if action.kind == "mount":
-            return shown._replace(reason=str(failure), next="guestinit doctor")
-        if isinstance(failure.error, LockedError):
-            return locks.waiting(shown, action, str(failure))
-        if action.kind == "unlock":
-            step = f"free them on the server; {remounting(shown)} then ends this"
-            return shown._replace(reason=f"{action.why}, and freeing fails: {failure}", next=step)
-        if action.kind == "move" and not action.mounts[0].group:
-            step = f"remove the cause, or stop what uses {path}; it is tried again"
-            reason = f"it is in use, and cannot be relayed to {action.address}: {failure}"
-            return shown._replace(state="blocked", reason=reason, next=step)
-        if action.kind == "move":
-            reason = f"the move to {action.address} is not done: {failure}"
-            step = "keep the old address, and run `guestinit doctor`; it is tried again"
-            # A server in its grace period may well hold up the first tries.
-            return shown._replace(reason=reason, next=step if failure.streak > 3 else None)
-        if action.kind == "start":
-            step = "correct the start hook; it is tried again"
-            return shown._replace(state="blocked", reason=str(failure), next=step)
-        reason = f"{shown.reason}: {failure}"
-        step = f"stop what uses {path}; it is tried again"
-        if action.kind == "unmount" or shown.state in ("mounted", "stale"):
-            step = step if self.was_in_use(path) else "remove the cause; it is tried again"
-            return shown._replace(reason=reason, next=step)
-        if isinstance(failure.error, HungError):
-            command = f"guestinit remount --force {shown.name}"
-            step = f"bring the old server back, or accept the loss: {command}"
-        elif not isinstance(failure.error, BusyError):
-            step = f"remove the cause, then: guestinit remount {shown.name}"
-        reason = (
-            f"it must be remounted from {action.address} ({shown.reason}), but {failure}; {step}"
-        )
-        return shown._replace(state="blocked", reason=reason, next=step)
-
-    def _failure(self, decision: Decision) -> Optional[_Failure]:
+    def failure(self, decision: Decision) -> Optional[Failure]:
+        """Of the very action that it asks for."""
         failure = self._failures.get(decision.mountpoint)
         if failure and decision.action and failure.attempt == _attempt(decision, decision.action):
             return failure
@@ -176,7 +144,7 @@ class Dispatcher:
 
     def _finish(self, batch: _Batch, outcome: "Future[Done]") -> None:
         for decision, action in batch:
-            path, earlier = decision.mountpoint, self._failure(decision)
+            path, earlier = decision.mountpoint, self.failure(decision)
             del self.running[path]
             self._failures.pop(path, None)
             if error := outcome.exception():
@@ -184,5 +152,5 @@ class Dispatcher:
                 first, most = _BACKOFF.get(type(error), (1, 60))
                 retry_at = time.monotonic() + doubling(count, first, most) * (len(batch) == 1)
                 attempt = _attempt(decision, action)
-                self._failures[path] = _Failure(attempt, error, count, retry_at, len(batch) > 1)
+                self._failures[path] = Failure(attempt, error, count, retry_at, len(batch) > 1)
             self._ended(decision, action, None if error else outcome.result())

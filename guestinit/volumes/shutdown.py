@@ -62,5 +62,6 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
         name = claims.by_path[mount.mountpoint].name
         reason = f"{reasons.get(mount.mountpoint, 'its server does not answer')}; {outcome}"
         log.warning("%s: left mounted: %s", name, reason)
-        decisions.append(Decision(name, mount.mountpoint, "unmounting", reason, mount=mount))
+        left = Decision(name, mount.mountpoint, "unmounting", mount=mount)
+        decisions.append(left.because("action-failed", reason))
     return decisions

@@ -80,6 +80,8 @@ class Guest(World):
         try:
             if changed := self.agent.step():
                 for volume in self.publisher.publish()["volumes"]:
+                    has_reason = volume["reason"] or volume["state"] == "paused"
+                    assert bool(volume["cause"]) == bool(has_reason), volume
                     if volume["state"] in ("unreachable", "stale", "blocked", "invalid"):
                         assert volume["reason"] and volume["next"], volume
             if not self._jobs:
