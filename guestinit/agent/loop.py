@@ -116,6 +116,7 @@ class Agent:
         self.prober.ask(act)
         if act:
             self.scribe.start()
+            self.upkeep.retry(self.prober.is_proven, self.dispatcher.running)
         if act and changed:
             self._keep_house()
         return changed
@@ -124,7 +125,7 @@ class Agent:
         """When `step` will have something to start, if nothing arrives before."""
         due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
         due += [self.journal.next_due(), self.scribe.next_due()] if self.upkeep.is_allowed else []
-        due += [self.vacancies.next_due()] if self.upkeep.is_allowed else []
+        due += [self.vacancies.next_due(), self.upkeep.next_due()] if self.upkeep.is_allowed else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 

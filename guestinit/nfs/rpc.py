@@ -92,6 +92,7 @@ class Connection:
         self._port = port
         self._xid = random.getrandbits(31)
         self._received = bytearray()
+        began = time.monotonic()
         try:
             self._socket = connect(address, port, timeout)
         except OSError as error:
@@ -99,6 +100,8 @@ class Connection:
             if is_address(address) and is_blocked_here(address, port):
                 silence = type(silence)(OWN_FIREWALL)
             raise silence from error
+        # The quickest exchange so far, since a slow server or a lost packet is no long path.
+        self.round_trip = time.monotonic() - began
 
     def call(
         self,
@@ -122,7 +125,8 @@ class Connection:
         calls = {(self._xid + n) & 0xFFFFFFFF: each for n, each in enumerate(arguments, 1)}
         self._xid += len(calls)
         sent = (encode_call(xid, program, version, procedure, calls[xid], user) for xid in calls)
-        deadline, records = time.monotonic() + REPLY_TIMEOUT, {}
+        began = time.monotonic()
+        deadline, records = began + REPLY_TIMEOUT, {}
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(b"".join(sent))
@@ -134,6 +138,8 @@ class Connection:
                 deadline = time.monotonic() + REPLY_TIMEOUT
         except OSError as error:
             raise _silence(error) from error
+        if calls:
+            self.round_trip = min(self.round_trip, time.monotonic() - began)
         return [decode_reply(xid, records.get(xid, record)) for xid in calls]
 
     def fileno(self) -> int:

@@ -43,6 +43,9 @@ from guestinit.nfs.xdr import MalformedError
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
 _SAME_SERVER = Finding(Verdict.SAME, is_same_server=True)
 _TRUST_AFTER = 300  # seconds until an address that the mount is using anyway is taken as it is
+_LONGEST_WAIT = 4  # seconds for an acknowledgement, however long the path
+
+_round_trips: dict[str, float] = {}  # the last to each address, for whoever connects to it next
 
 
 def _is_unchanged(export: Export, notes: Identity) -> bool:
@@ -82,7 +85,7 @@ class Server:
         self._is_calling_back: Optional[bool] = None  # for a delegated file's times
 
     def answer(self, question: Question, known: Knowledge, timeout: float) -> Finding:
-        reused = self._connection is not None
+        reused, timeout = self._connection is not None, self._allow_for_the_path(timeout)
         started, self.has_answered = time.monotonic(), False
         try:
             if question.mount is None:
@@ -119,7 +122,7 @@ class Server:
         current client id. None from a server that has not proved itself on this connection."""
         mount, notes = question.mount, known.notes
         assert mount
-        with self._speaking(mount.version, timeout) as dialect:
+        with self._speaking(mount.version, self._allow_for_the_path(timeout)) as dialect:
             is_trusted = self._trusted_from.get(question, math.inf) <= time.monotonic()
             if not is_trusted or (effort and effort.is_afresh):
                 notes = _amended(notes, self._admit(dialect, question, known, is_trusted))
@@ -153,6 +156,9 @@ class Server:
         self.signs.doubt()
         self._is_calling_back = None
 
+    def _allow_for_the_path(self, timeout: float) -> float:
+        return max(timeout, min(3 * _round_trips.get(self.address, 0), _LONGEST_WAIT))
+
     def _connect(self, timeout: float) -> Connection:
         if self._connection is None:
             self._connection = Connection(self.address, self.port, timeout)
@@ -172,6 +178,7 @@ class Server:
             self.close()
             raise
         finally:
+            _round_trips[self.address] = dialect.connection.round_trip
             dialect.finish()
 
     def _require_version(self, dialect: Dialect, mount: Mount) -> None:

@@ -69,9 +69,10 @@ class Health(NamedTuple):
     def is_away(self) -> bool:
         return self.state in (State.SUSPECT, State.DOWN)
 
-    def timeout(self, failing_for: float) -> float:
+    def timeout(self, failing_for: float, has_connected: bool) -> float:
         """For a probe. It grows as a fault lasts, for the sake of a long or lossy path."""
-        if self.state is State.DOWN:  # it loses nothing by a short one, and is found sooner
+        # Once its round trip is known, a short one loses nothing, and finds it sooner.
+        if self.state is State.DOWN and has_connected:
             return in_proportion(failing_for, _SOONEST, 3, _SHARE)
         waited = OVERDUE if self.state is State.SUSPECT else 0  # by the mount's own connection
         return in_proportion(failing_for, SILENT_AFTER, 3, 1 / 2) - waited

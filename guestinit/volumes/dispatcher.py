@@ -1,5 +1,6 @@
 """Starts the plan's actions, one per mountpoint, and backs off from those that fail."""
 
+import logging
 import math
 import time
 from collections.abc import Callable, Sequence
@@ -15,6 +16,8 @@ from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes.apply import DisruptedError, Done, Performer
+
+log = logging.getLogger(__name__)
 
 _MOST_AT_ONCE = 64
 _FORGET = 300  # seconds after which a failure that was never retried is dropped
@@ -69,6 +72,14 @@ def _clash(one: Action, other: Action) -> bool:
     if "move" not in kinds or "start" in kinds:
         return False
     return bool(_addresses(one) & _addresses(other))
+
+
+def _log_early_failure(decision: Decision, action: Action, failure: Failure) -> None:
+    """Later ones, other actions' and a wait for a lock have a next step, and are logged for it."""
+    is_live_move = action.kind == "move" and action.mounts[0].group
+    if is_live_move and failure.is_early and not isinstance(failure.error, LockedError):
+        message = "%s: the move to %s has failed, and is tried again: %s"
+        log.warning(message, decision.name, action.address, failure)
 
 
 class Dispatcher:
@@ -153,4 +164,5 @@ class Dispatcher:
                 retry_at = time.monotonic() + doubling(count, first, most) * (len(batch) == 1)
                 attempt = _attempt(decision, action)
                 self._failures[path] = Failure(attempt, error, count, retry_at, len(batch) > 1)
+                _log_early_failure(decision, action, self._failures[path])
             self._ended(decision, action, None if error else outcome.result())

@@ -197,7 +197,8 @@ class Prober:
         mounts = [question.mount for question in remembered if question.mount]
         evidence = cache(partial(self._brand.evidence, mounts, self._all_down_since(mounts)))
         failing = max(inquiry.failing_for(now) for inquiry in inquiries.values())
-        timeout = (self.health(target.address) if target.watching else Health()).timeout(failing)
+        health = self.health(target.address) if target.watching else Health()
+        timeout = health.timeout(failing, has_connected=server.connections > 0)
 
         def work() -> _Findings:
             with self._brand.reaching(target.address, act and is_way_back):

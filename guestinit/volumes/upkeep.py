@@ -1,13 +1,17 @@
 """Chores around the mounts: bare mountpoints, and whatever the brand keeps."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from functools import partial
+from typing import NamedTuple
 
 from guestinit.brands.base import Brand
-from guestinit.model import Mount, MountTable, Wanted, ancestors
+from guestinit.model import LEASE, Mount, MountTable, Wanted, ancestors
 from guestinit.plan import Decision
+from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes import mountpoints
@@ -17,6 +21,17 @@ log = logging.getLogger(__name__)
 
 _TIDYING = "housekeeping"
 _MOST_AT_ONCE = 8
+
+
+class _Reclaim(NamedTuple):
+    """Tried for as long as the server's grace period may last."""
+
+    root: bytes
+    reclaiming: Callable[[], None]
+    look: Callable[[], None]
+    began: float
+    failures: int = 0
+    due: float = 0
 
 
 class Upkeep:
@@ -29,6 +44,7 @@ class Upkeep:
         self._sealed: set[str] = set()
         self._tidied: object = None
         self._locked: Container[str] = ()
+        self._retries: dict[Mount, _Reclaim] = {}
 
     def tidy_again(self) -> None:
         self._tidied = None
@@ -71,21 +87,44 @@ class Upkeep:
         self, mount: Mount, root: bytes, reclaiming: Callable[[], None], look: Callable[[], None]
     ) -> None:
         """`look` is called if the kernel's table may now tell of lost locks."""
+        self._retries.pop(mount, None)
+        if self.is_allowed:
+            self._reclaim(mount, _Reclaim(root, reclaiming, look, time.monotonic()))
 
+    def retry(self, is_proven: Callable[[Mount], bool], busy: Container[str]) -> None:
+        """A mount that is not proven where it was will have a new connection, and begin again."""
+        now, running = time.monotonic(), self._jobs.running("mountpoint")
+        for mount, reclaim in [*self._retries.items()]:
+            if now < reclaim.due:
+                continue
+            if mount.mountpoint in busy or mount.mountpoint in running:
+                self._retries[mount] = reclaim._replace(due=now + 1)
+                continue
+            del self._retries[mount]
+            if is_proven(mount):
+                self._reclaim(mount, reclaim)
+
+    def next_due(self) -> float:
+        return min((reclaim.due for reclaim in self._retries.values()), default=math.inf)
+
+    def _reclaim(self, mount: Mount, reclaim: _Reclaim) -> None:
         def note(outcome: "Future[bool]") -> None:
             if error := outcome.exception():
-                message = "%s: version 3 locks are lost if %s has restarted: %s"
-                log.warning(message, mount.mountpoint, mount.address, cause(error))
+                if not reclaim.failures:
+                    message = "%s: version 3 locks are lost if %s has restarted: %s"
+                    log.warning(message, mount.mountpoint, mount.address, cause(error))
+                failures = reclaim.failures + 1
+                if (due := time.monotonic() + doubling(failures, 1, 8)) < reclaim.began + LEASE:
+                    self._retries[mount] = reclaim._replace(failures=failures, due=due)
             elif outcome.result():
-                reclaiming()
-                look()
+                reclaim.reclaiming()
+                reclaim.look()
             elif mount.device in self._locked:
-                look()
+                reclaim.look()
 
-        if self.is_allowed:
-            work = partial(self._brand.reclaim_locks, mount, root)
-            # Actions on the mountpoint wait for it: a lock that is reclaimed is not stranded.
-            self._jobs.start("mountpoint", mount.mountpoint, work, note)
+        work = partial(self._brand.reclaim_locks, mount, reclaim.root)
+        # Actions on the mountpoint wait for it: a lock that is reclaimed is not stranded.
+        self._jobs.start("mountpoint", mount.mountpoint, work, note)
 
     def _note_tidied(self, outcome: "Future[None]") -> None:
         self.errors = {_TIDYING: cause(error)} if (error := outcome.exception()) else {}

@@ -62,6 +62,7 @@ class World:
         self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
         self.stand_bys = {}  # a second address in DNS
         self.sources_fail = False
+        self.round_trip = 0  # to every server, in seconds
         self.mounts = []  # oldest first
         self.steps, self.harm = [], []
         self.fault = lambda step: None  # may raise, before and after each step
@@ -251,13 +252,16 @@ class Sources:
 class Connection:
     """To whoever has the address now. It breaks when they leave."""
 
-    def __init__(self, world, address):
-        self.world, self.address, self.timeout = world, address, 1
+    def __init__(self, world, address, timeout=1):
+        self.world, self.address, self.timeout = world, address, timeout
+        self.round_trip = world.round_trip
         self._server = world.servers.get(address)
         self.exports()
 
     def exports(self):
         if self._server is None or self.world.servers.get(self.address) is not self._server:
+            raise SilentError("it does not answer")
+        if self.timeout < self.world.round_trip:
             raise SilentError("it does not answer")
         return self._server
 
