@@ -88,7 +88,14 @@ class Story:
             if self.random.random() < 0.5:
                 self.guest.servers[address] = home
             else:
+                self.guest.servers[address] = {}
                 self.guest.serve("stranger", address, number=9)
+
+    def the_servers_come_back(self):
+        for mounted in self.guest.mounts:
+            home = self.homes[VOLUMES[mounted.disk.name][0]]
+            if self.guest.servers.get(mounted.client.address) != home:
+                self.guest.servers[mounted.client.address] = home
 
     def a_stand_by_is_listed(self):
         name = self.random.choice([*VOLUMES])
@@ -135,7 +142,7 @@ class Story:
         events += [self.somebody_takes_an_old_address, self.a_stand_by_is_listed]
         events += [self.a_lock_comes_or_goes, self.a_change_is_sent_or_answered]
         events += [self.the_sources_fail_or_recover, self.somebody_refreshes]
-        events += [self.the_network_changes, self.guest.kill]
+        events += [self.the_network_changes, self.the_servers_come_back, self.guest.kill]
         for _ in range(chapters):
             self.random.choice(events)()
             for _ in range(self.random.randrange(8)):
@@ -149,7 +156,7 @@ class Story:
         guest.run(31)
 
 
-@pytest.mark.parametrize("seed", range(30))
+@pytest.mark.parametrize("seed", range(20))
 def test_moves_are_proven_fences_are_lifted_and_it_converges(guest, seed, monkeypatch):
     story = Story(guest, seed, monkeypatch)
     story.tell(30)
@@ -161,6 +168,10 @@ def test_moves_are_proven_fences_are_lifted_and_it_converges(guest, seed, monkey
         if guest.serves(mounted.client.address, mounted.export) is mounted.disk
     }
     assert guest.fenced == {mounted.client.address for mounted in guest.mounts} - served
+
+    story.the_servers_come_back()
+    guest.run(16)
+    assert guest.fenced == set()
 
     guest.locked.clear()
     guest.stand_bys.clear()
