@@ -11,7 +11,7 @@ from collections.abc import Iterable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from functools import partial
-from typing import Optional
+from typing import Optional, Union
 
 from guestinit.addresses import floating
 from guestinit.addresses.floating import Floating
@@ -30,13 +30,15 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
-from guestinit.plan import Action, Decision, Observed, Plan, plan
+from guestinit.plan import Action, Decision, Observed, Plan, actions, plan
 from guestinit.plan.data import Remount
 from guestinit.plan.facts import where
+from guestinit.plan.move import has_lead
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
 from guestinit.sources.gather import Caller, Sources
+from guestinit.status import attempts
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
 from guestinit.volumes.apply import Done, Performer
@@ -93,7 +95,7 @@ class Agent:
         self.upkeep.is_allowed = act
         changed = self.jobs.collect() | self._poll_sources()
         changed |= act and time.monotonic() >= self.journal.next_due()
-        changed |= self.prober.doubted.keys() != self.observed.doubted
+        changed |= self.prober.suspects().keys() != self.observed.doubted
         self._observe()
         if not self.is_current():
             return False
@@ -114,6 +116,7 @@ class Agent:
         self.prober.ask(act)
         if act:
             self.scribe.start()
+            self.upkeep.retry(self.prober.is_proven, self.dispatcher.running)
         if act and changed:
             self._keep_house()
         return changed
@@ -122,7 +125,7 @@ class Agent:
         """When `step` will have something to start, if nothing arrives before."""
         due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
         due += [self.journal.next_due(), self.scribe.next_due()] if self.upkeep.is_allowed else []
-        due += [self.vacancies.next_due()] if self.upkeep.is_allowed else []
+        due += [self.vacancies.next_due(), self.upkeep.next_due()] if self.upkeep.is_allowed else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
@@ -202,12 +205,11 @@ class Agent:
 
     def decisions(self) -> list[Decision]:
         """As an operator should see them."""
-        shown = [self.dispatcher.show(decision) for decision in self.plan.decisions]
+        shown = [attempts.shown(self.dispatcher, decision) for decision in self.plan.decisions]
         if any(d.state == "waiting" for d in shown) and (lack := self.brand.lack()):
             step = "guestinit doctor"
             return [
-                d._replace(state="blocked", reason=lack, next=step) if d.state == "waiting" else d
-                for d in shown
+                d.blocked("cannot-mount", lack, step) if d.state == "waiting" else d for d in shown
             ]
         return shown
 
@@ -279,10 +281,10 @@ class Agent:
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
-        trouble, doubted = self.outages.trouble, self.prober.doubted
+        trouble, doubted = self.outages.trouble, self.prober.suspects()
         needy, doubts = dict(trouble), {}
         for decision in self.plan.decisions if trouble or doubted else ():
-            if decision.has_lead and not self.dispatcher.failure_of(decision.mountpoint):
+            if has_lead(self.dispatcher.stage(decision)):
                 needy.pop(decision.name, None)
             elif decision.mount and decision.mount.address in doubted:
                 doubts[decision.name] = doubted[decision.mount.address]
@@ -316,7 +318,7 @@ class Agent:
             self.brand.relays(),
             dict(self.users.busy),
             self.claims.aliases,
-            frozenset(self.prober.doubted),
+            frozenset(self.prober.suspects()),
             reoccupied=self.vacancies.reoccupied(),
         )
         if (self.wanted, self.observed) != before:
@@ -400,24 +402,35 @@ class Agent:
 
     def _action_ended(self, decision: Decision, action: Action, done: Optional[Done]) -> None:
         self.look_again()
+        if isinstance(action, actions.MOUNTING):
+            self._mounting_ended(decision, action, done)
+        if done is None:
+            return self.prober.hurry(lambda question: question.name == decision.name)
+        self.prober.forget(decision.name)
+        for mount in action.mounts if action.kind == "move" else ():
+            self._adopt(mount, action.address)
+        return self.outages.acted(decision, action, self.plan.decisions)
+
+    def _mounting_ended(
+        self,
+        decision: Decision,
+        action: Union[actions.Mount, actions.Remount],
+        done: Optional[Done],
+    ) -> None:
         if action.asked:
             self.remounts.pop(decision.name, None)
         if action.renews if done else action.replaces:  # it is the present volume after all
             self.identities.forget_former(decision.name)
         if done is None:
-            if action.spares_hooks and self.dispatcher.was_in_use(decision.mountpoint):
+            has_relay = action.kind == "remount" and action.spares_hooks
+            if has_relay and self.dispatcher.was_in_use(decision.mountpoint):
                 self.users.refused(decision.mountpoint)
-            return self.prober.hurry(lambda question: question.name == decision.name)
-        self.prober.forget(decision.name)
-        for mount in action.mounts:
-            if action.kind == "move":
-                self._adopt(mount, action.address)
-            elif action.kind == "remount":
-                self.scribe.forget(mount.device)
+            return
+        if action.kind == "remount":
+            self.scribe.forget(action.mount.device)
         if action.replaces or action.renews:
             self.identities.forget_receipts(decision.name)
         if decision.volume and done.identity:
             self.identities.learn_new_mount(decision.volume, action.address, done.identity)
         if done.made_directory:
             self.identities.directories[decision.mountpoint] = True
-        return self.outages.acted(decision, action, self.plan.decisions)

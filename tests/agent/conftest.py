@@ -42,7 +42,8 @@ class Guest(World):
         patch.setattr(child, "call", self._call)
         patch.setattr(child, "run", self._run_hook)
         patch.setattr(loop, "Sources", lambda *_: Sources(self))
-        patch.setattr(server, "Connection", lambda address, *_: Connection(self, address))
+        patch.setattr(server, "Connection", lambda at, _, timeout: Connection(self, at, timeout))
+        patch.setattr(server, "_round_trips", {})
         patch.setattr(server, "_DIALECTS", {4: Nfs})
 
     def path(self, name):
@@ -80,6 +81,8 @@ class Guest(World):
         try:
             if changed := self.agent.step():
                 for volume in self.publisher.publish()["volumes"]:
+                    has_reason = volume["reason"] or volume["state"] == "paused"
+                    assert bool(volume["cause"]) == bool(has_reason), volume
                     if volume["state"] in ("unreachable", "stale", "blocked", "invalid"):
                         assert volume["reason"] and volume["next"], volume
             if not self._jobs:
