@@ -46,7 +46,7 @@ class Lx(Zone):
         """NFS locks fail until the kernel has started lx_lockd, which it does after a mount by
         Linux's mount.nfs and not by the native program. So one export is mounted that way too."""
         super().tidy(volumes, table)
-        mounting.clear(self.staging, table.nfs)
+        mounting.clear(self.staging, self._table().nfs)
         ours = {volume.mountpoint for volume in volumes}
         locking = {m.address: m for m in self._locking(table) if m.mountpoint in ours}
         is_lacking = locking and mounting.program(self.root) and not self._has_lockd()

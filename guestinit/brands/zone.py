@@ -24,6 +24,7 @@ from guestinit.model import (
     Relaying,
     Volume,
     Witness,
+    is_beneath,
     nfs_source,
 )
 from guestinit.nfs import locks
@@ -63,8 +64,10 @@ class Zone(Brand):
         return f"unix:{socket}" if socket.parent.is_dir() else "none"
 
     def observe(self) -> MountTable:
+        """Without our own mounts of a moment, which would seem to stand in a relay's way."""
         table = self._table()
-        return table._replace(nfs=self._relays.place(table.nfs))
+        lasting = [m for m in table.nfs if not is_beneath(m.mountpoint, str(self.staging))]
+        return table._replace(nfs=self._relays.place(lasting))
 
     def strategy(self, mount: Mount) -> str:
         return "relay"
