@@ -274,7 +274,8 @@ class Agent:
         is_well = (
             d.state == "mounted" and not (d.action or d.pending) for d in self.plan.decisions
         )
-        return self.is_current() and time.monotonic() < self._rest_until and all(is_well)
+        may_rest = time.monotonic() < self._rest_until and not self.upkeep.errors
+        return self.is_current() and may_rest and all(is_well)
 
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""

@@ -1,6 +1,8 @@
 """Chores around the mounts: bare mountpoints, and whatever the brand keeps."""
 
 import logging
+import math
+import time
 from collections.abc import Callable, Container, Sequence
 from concurrent.futures import Future
 from functools import partial
@@ -8,6 +10,7 @@ from functools import partial
 from guestinit.brands.base import Brand
 from guestinit.model import Mount, MountTable, Wanted, ancestors
 from guestinit.plan import Decision
+from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes import mountpoints
@@ -15,6 +18,7 @@ from guestinit.volumes.identities import Identities
 
 log = logging.getLogger(__name__)
 
+_FIRST_RETRY, _LONGEST_RETRY = 5, 300  # seconds
 _TIDYING = "housekeeping"
 _MOST_AT_ONCE = 8
 
@@ -28,6 +32,7 @@ class Upkeep:
         self._jobs = jobs
         self._sealed: set[str] = set()
         self._tidied: object = None
+        self._failures, self._retry_at = 0, math.inf
         self._locked: Container[str] = ()
 
     def tidy_again(self) -> None:
@@ -43,7 +48,8 @@ class Upkeep:
         self._locked = table.locked
         ours = [volume for volume in wanted.volumes if not volume.is_followed]
         state = ours, table.nfs, table.others
-        if self._tidied != state and _TIDYING not in self._jobs.running("chore"):
+        is_due = self._tidied != state or time.monotonic() >= self._retry_at
+        if is_due and _TIDYING not in self._jobs.running("chore"):
             self._tidied = state
             tidy = partial(self._brand.tidy, ours, table)
             self._jobs.start("chore", _TIDYING, tidy, self._note_tidied)
@@ -89,6 +95,9 @@ class Upkeep:
 
     def _note_tidied(self, outcome: "Future[None]") -> None:
         self.errors = {_TIDYING: cause(error)} if (error := outcome.exception()) else {}
+        self._failures = self._failures + 1 if error else 0
+        wait = doubling(self._failures, _FIRST_RETRY, _LONGEST_RETRY)
+        self._retry_at = time.monotonic() + wait if error else math.inf
 
     def _note_sealed(self, path: str, outcome: "Future[mountpoints.Prepared]") -> None:
         if error := outcome.exception():
