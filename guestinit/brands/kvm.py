@@ -174,11 +174,13 @@ class Kvm(Brand):
         self._mover.reconnect(mount)
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
-        mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
-        self._mover.tidy()
-        self._gate.keep(prepare=True)
-        self._mover.prepare(table.nfs)
-        self._mover.redirector.finish()
+        try:
+            mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
+        finally:  # a stage that is in use must not keep a redirect alive
+            self._mover.tidy()
+            self._gate.keep(prepare=True)
+            self._mover.prepare(table.nfs)
+            self._mover.redirector.finish()
 
     def requirements(self) -> Sequence[Check]:
         return mounting.checks(self.root)

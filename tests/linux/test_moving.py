@@ -1,10 +1,13 @@
 """The Linux brand moves mounts, in a kernel that is kept in memory."""
 
+import errno
+import os
 from itertools import count
 
 import pytest
 
 from guestinit.errors import GuestinitError, HungError
+from guestinit.linux import libc
 from tests.linux.kernel import KilledError
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -250,3 +253,30 @@ def test_a_redirect_that_cannot_be_removed_is_told_of_and_removed_next_time(kern
     kernel.failing = set()
     agent.tidy()
     assert (kernel.tables, kernel.dead_ends) == ({}, {})
+
+
+def test_a_stage_that_was_left_is_cleared_and_until_then_holds_nothing_up(
+    kernel, agent, monkeypatch
+):
+    def unmount(path, _):
+        if is_busy:
+            raise OSError(errno.EBUSY, "Device or resource busy")
+        os.remove(f"{path}/file")
+        kernel.unmount(left)
+
+    server, mount = kernel.server(A), kernel.mount(A, "4.2")
+    server.addresses = {B}
+    agent.move(mount, B)
+    (stage := agent.brand.staging / "0-abc").mkdir(parents=True)
+    (stage / "file").touch()
+    left, is_busy = kernel.mount(B), True
+    left.path = str(stage)
+    kernel.unmount(mount)
+    monkeypatch.setattr(libc, "unmount", unmount)
+
+    with pytest.raises(OSError):
+        agent.tidy()
+    assert (kernel.tables, os.listdir(stage)) == ({}, ["file"])
+    is_busy = False
+    agent.tidy()
+    assert (kernel.mounts, stage.exists()) == ([], False)
