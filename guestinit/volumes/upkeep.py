@@ -19,6 +19,7 @@ from guestinit.volumes.identities import Identities
 
 log = logging.getLogger(__name__)
 
+_FIRST_RETRY, _LONGEST_RETRY = 5, 300  # seconds
 _TIDYING = "housekeeping"
 _MOST_AT_ONCE = 8
 _FIRST_RETRY, _LONGEST_RETRY = 5, 300  # seconds
