@@ -328,6 +328,12 @@ def test_lx_gets_its_lock_manager_started_once_and_leaves_no_mount(lx, lx_unmoun
     assert (lock_manager(lx).warning, lx.read("etc/mnttab")) == (False, table)
 
 
+def test_lx_does_not_show_its_mount_for_the_lock_manager(lx):
+    stage = lx.brand.staging / "1-a"
+    lx.write("etc/mnttab", f"{zone.SYSTEM_MOUNTS}192.0.2.1:/data\t{stage}\tnfs\tro,dev=1\t5\n")
+    assert lx.brand.observe().nfs == ()
+
+
 def test_lx_needs_no_lock_manager_for_local_locks(lx):
     lx.brand.mount(DATA, "192.0.2.10", Offer(3, locks=False))
     lx.brand.tidy([DATA], lx.brand.observe())
