@@ -33,7 +33,7 @@ from guestinit.model import (
 from guestinit.plan import Action, Decision, Observed, Plan, actions, plan
 from guestinit.plan.data import Remount
 from guestinit.plan.facts import where
-from guestinit.plan.move import has_lead
+from guestinit.plan.move import Stage, has_lead
 from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
@@ -56,6 +56,7 @@ from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
 _MOVE_POLL, _LOCK_POLL, _LONGEST_REST = 1, 2, 300  # seconds
+_RIGHT_OF_WAY = 0.25  # seconds
 
 
 class Agent:
@@ -88,10 +89,11 @@ class Agent:
         # A table that was read before the latest action or request must not be acted on.
         self._changes, self._changes_seen = 1, 0
         self._tick_due = self._counters_due = 0.0
+        self._house_due = math.inf
         self._looked_up: frozenset[str] = frozenset()
 
     def step(self, act: bool = True) -> bool:
-        """Takes in what has arrived, and starts what is due. True if it planned afresh."""
+        """Takes in what has arrived, and starts what is due. True if there is news to publish."""
         self.upkeep.is_allowed = act
         changed = self.jobs.collect() | self._poll_sources()
         changed |= act and time.monotonic() >= self.journal.next_due()
@@ -117,15 +119,28 @@ class Agent:
         if act:
             self.scribe.start()
             self.upkeep.retry(self.prober.is_proven, self.dispatcher.running)
-        if act and changed:
-            self._keep_house()
-        return changed
+        return self._take_stock(changed) if act else changed
+
+    def _take_stock(self, changed: bool) -> bool:
+        """Files and the status wait a moment for a proof or a switch, which they would slow."""
+        now = time.monotonic()
+        if changed:
+            self.journal.follow(self.decisions(), self.fencer.closed)
+            stages = map(self.dispatcher.stage, self.plan.decisions)
+            is_urgent = any(stage in (Stage.PROVING, Stage.SWITCHING) for stage in stages)
+            self._house_due = min(self._house_due, now + (_RIGHT_OF_WAY if is_urgent else 0))
+        if now < self._house_due:
+            return False
+        self._house_due = math.inf
+        self._keep_house()
+        return True
 
     def next_due(self) -> float:
         """When `step` will have something to start, if nothing arrives before."""
         due = [self.prober.next_due(), self.dispatcher.next_due(), self.floating.next_due()]
-        due += [self.journal.next_due(), self.scribe.next_due()] if self.upkeep.is_allowed else []
-        due += [self.vacancies.next_due(), self.upkeep.next_due()] if self.upkeep.is_allowed else []
+        if self.upkeep.is_allowed:
+            due += [self.journal.next_due(), self.scribe.next_due(), self._house_due]
+            due += [self.vacancies.next_due(), self.upkeep.next_due()]
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
@@ -200,7 +215,7 @@ class Agent:
 
     def is_settled(self, since: float) -> bool:
         """Whether what followed from that has been done, too."""
-        is_busy = self.is_working() or self.floating.is_behind(since)
+        is_busy = self.is_working() or self.floating.is_behind(since) or self._house_due < math.inf
         return self.is_informed(since) and not is_busy
 
     def decisions(self) -> list[Decision]:
@@ -234,8 +249,9 @@ class Agent:
     def let_go(self) -> None:
         """Saves the receipts, and lifts the holds of the moves that an exit cuts short."""
         self.scribe.close()
-        with suppress(GuestinitError):  # then they lapse
-            if self.upkeep.is_allowed:
+        if self.upkeep.is_allowed:
+            self.identities.save()
+            with suppress(GuestinitError):  # then they lapse
                 self.brand.let_go()
 
     def _open_sources(self) -> Sources:
@@ -346,7 +362,6 @@ class Agent:
         }
 
     def _keep_house(self) -> None:
-        self.journal.follow(self.decisions(), self.fencer.closed)
         running = self.dispatcher.running
         self.upkeep.start(self.wanted, self._table, self.plan.decisions, running)
         for decision in self.plan.decisions:
