@@ -79,6 +79,9 @@ class Daemon:
         child.kill_all()
         self._agent.let_go()
         self._publisher.publish(last=True)
+        with suppress(GuestinitError):
+            for leftover in self._agent.brand.leftovers():
+                log.warning("%s", leftover)
         if failures >= _MOST_FAILED_PASSES:
             raise GuestinitError(f"{failures} passes in a row have failed, so the daemon ends")
 

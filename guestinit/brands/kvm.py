@@ -167,6 +167,14 @@ class Kvm(Brand):
         self._firewall.fence((), ())
         self._free_addresses()
 
+    def leftovers(self) -> Sequence[str]:
+        return [
+            f"{mount.mountpoint} reaches {mount.address} by a redirect, and would hang after a "
+            "firewall reload until guestinit runs again; a remount ends that"
+            for mount in self._placed()
+            if mount.mountpoint and mount.is_redirected
+        ]
+
     def let_go(self) -> None:
         self._firewall.let_go()
 

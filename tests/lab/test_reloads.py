@@ -61,6 +61,7 @@ def test_a_flush_costs_a_pause_with_the_daemon_and_a_wait_without_it(lab, scenar
         lab.run(f"{FLUSH}; ss -K dport = :2049")
         time.sleep(KERNEL_RETRIES)
         disturb(lab, scenario, "systemctl start guestinit")
+    assert "/mnt/v0 reaches" in lab.daemon.log()
     assert_only_ours_was_written(scenario, strangers)
 
 
