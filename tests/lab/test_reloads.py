@@ -11,7 +11,7 @@ BY_INTERFACE = (
     "table inet admin { chain output { type filter hook output priority 0; policy drop; "
     "oifname { lo, eth0 } accept; }; }"
 )
-KERNEL_RETRIES = 5  # seconds
+KERNEL_RETRIES = 3.5  # seconds, in which it connects again, and well within the lab's lease
 
 
 def moved_away_from_strangers(lab, scenario, kinds):
@@ -58,9 +58,14 @@ def test_a_flush_costs_a_pause_with_the_daemon_and_a_wait_without_it(lab, scenar
 
     for end in (lab.daemon.stop, lab.daemon.kill):
         end()
-        lab.run(f"{FLUSH}; ss -K dport = :2049")
+        lab.run(FLUSH)
+        # At both ends. Linux 6.12's server would call back on a connection whose end it has missed,
+        # and so revoke a delegation, from a stock mount too.
+        for volume in scenario.volumes:
+            volume.server.run("ss -K sport = :2049")
+        lab.run("ss -K dport = :2049")
         time.sleep(KERNEL_RETRIES)
-        disturb(lab, scenario, "systemctl start guestinit")
+        disturb(lab, scenario, "systemctl start --job-mode=ignore-dependencies guestinit")
     assert "/mnt/v0 reaches" in lab.daemon.log()
     assert_only_ours_was_written(scenario, strangers)
 
