@@ -5,6 +5,7 @@ import time
 
 from tests.lab.daemon import CURSOR, UNITS
 from tests.lab.exports import DISKS
+from tests.lab.servers import Linux
 from tests.lab.waiting import wait_until
 
 # Mounts that the system makes on demand.
@@ -24,6 +25,7 @@ def reset(lab):
 
     for server in lab.servers:
         server.clear()
+    forget_sessions([server for server in lab.servers if isinstance(server, Linux)])
     if lab.network.has_second:
         lab.network.remove_second()
     lab.network.used.clear()
@@ -38,6 +40,15 @@ def reset(lab):
         journalctl -q -n 1 --cursor-file={CURSOR}.new
         mv {CURSOR}.new {CURSOR}
     """)
+
+
+def forget_sessions(servers):
+    """They share one count of session memory, which any start zeroes. If sessions end after that,
+    new ones get a single slot, with which a client deadlocks as it recovers."""
+    for server in servers:
+        server.stop()
+    for server in servers:
+        server.start(grace=False)
 
 
 def stop_processes(lab):
