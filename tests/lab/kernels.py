@@ -4,6 +4,7 @@ import argparse
 import os
 import subprocess
 import sys
+from collections import Counter
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -28,7 +29,9 @@ def run(suite, server, more):
     cases = [*results.iter("testcase")]
     passed = sum(not {"failure", "error", "skipped"} & {e.tag for e in case} for case in cases)
     kernel = next((found.get("value") for found in results.iter("property")), "did not boot")
-    return code, f"| {suite} | {kernel} | {server} | {passed} of {len(cases)} |"
+    excused = Counter(e.get("type").removeprefix("pytest.") for e in results.iter("skipped"))
+    score = ", ".join([f"{passed} of {len(cases)}", *(f"{n} {why}" for why, n in excused.items())])
+    return code, f"| {suite} | {kernel} | {server} | {score} |"
 
 
 def main():

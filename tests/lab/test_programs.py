@@ -5,6 +5,7 @@ import pytest
 from tests.lab.inside.programs import page
 
 PROGRAMS = "/opt/lab/tests/lab/inside/programs.py"
+CANNOT_OPEN = "unable to open database file"
 CHECK_DATABASE = """
 import sqlite3, sys
 database = sqlite3.connect(sys.argv[1])
@@ -47,14 +48,29 @@ def work_through_moves(lab, scenario, volume, kinds, tolerated=()):
     return [len(rounds(program)) for program in running]
 
 
+def check_database(lab, folder):
+    return lab.run(["python3", "-SIc", CHECK_DATABASE, f"{folder}/database"], check=False)
+
+
+def on_a_stock_mount(lab, version):
+    lab.mount(lab.server().export().source, "/mnt/stock", f"vers={version}")
+    lab.run(
+        f"rm /tmp/stop; (sleep 8; touch /tmp/stop) & python3 -SI {PROGRAMS} sqlite /mnt/stock; wait"
+    )
+    return check_database(lab, "/mnt/stock")
+
+
 @pytest.mark.parametrize("version", ["3", "4.0", pytest.param("4.2", marks=pytest.mark.core)])
 def test_sqlite_keeps_every_transaction(lab, scenario, version):
     volume = scenario.add(options=f"vers={version}", named=True)
     stranded = ("database is locked", "disk I/O error") if version == "3" else ()
     (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"], stranded)
     lab.wait_for("data", stranded_locks=False)
-    checked = lab.run(["python3", "-SIc", CHECK_DATABASE, "/mnt/data/database"])
-    assert checked.stdout.split() == ["ok", str(rounds)]
+    checked = check_database(lab, "/mnt/data")
+    if CANNOT_OPEN in checked.stderr and CANNOT_OPEN in on_a_stock_mount(lab, version).stderr:
+        assert check_database(lab, volume.export.on_disk()).stdout.split() == ["ok", str(rounds)]
+        pytest.xfail("a stock mount that never moved cannot open its database either")
+    assert checked.stdout.split() == ["ok", str(rounds)], checked.stderr
 
 
 @pytest.mark.slow
