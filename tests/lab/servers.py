@@ -349,8 +349,10 @@ class Ganesha(Program):
             }}\n"""
             for e in self.exports
         )
+        # Debian 13's spins for good on the first datagram that it gets, and starves the guest.
+        udp = "Enable_UDP = false;" if "trixie" in self.guest.read("/etc/os-release") else ""
         settings = f"""
-            NFS_CORE_PARAM {{ Protocols = 3, 4; Enable_RQUOTA = false; }}
+            NFS_CORE_PARAM {{ Protocols = 3, 4; Enable_RQUOTA = false; {udp} }}
             NFS_KRB5 {{ Active_krb5 = false; }}
             MDCACHE {{ Dir_Chunk = 0; }}
             NFSV4 {{
