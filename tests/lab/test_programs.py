@@ -68,7 +68,8 @@ def test_sqlite_keeps_every_transaction(lab, scenario, version):
     lab.wait_for("data", stranded_locks=False)
     checked = check_database(lab, "/mnt/data")
     if CANNOT_OPEN in checked.stderr and CANNOT_OPEN in on_a_stock_mount(lab, version).stderr:
-        assert check_database(lab, volume.export.on_disk()).stdout.split() == ["ok", str(rounds)]
+        lab.run(f"cp {volume.export.on_disk('database')} /tmp")
+        assert check_database(lab, "/tmp").stdout.split() == ["ok", str(rounds)]
         pytest.xfail("a stock mount that never moved cannot open its database either")
     assert checked.stdout.split() == ["ok", str(rounds)], checked.stderr
 
