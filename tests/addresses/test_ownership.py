@@ -7,7 +7,7 @@ import pytest
 
 from guestinit.addresses.linux import launcher
 from guestinit.addresses.pacing import Pacing
-from tests.addresses.namespaces import actions, listed, states
+from tests.addresses.namespaces import actions, listed, states, until
 
 V4, V6 = "192.0.2.77/24", "2001:db8::77/64"
 ROUTED = listed(
@@ -87,6 +87,7 @@ def test_f27_an_administrators_addresses_routes_and_rules_survive(guest):
 
 def test_an_address_that_an_administrator_put_there_never_becomes_ours(guest):
     guest.ip(f"addr add {V4} dev eth0", "addr add 2001:db8::77/128 dev lo")
+    until(lambda: any(line.startswith("local 2001:db8::77") for line in guest.snapshot()))
     before = guest.snapshot()
     outcome = guest.reconcile(listed(V4, V6, "192.0.2.50/24"))
     assert set(states(outcome).values()) == {"blocked"}
