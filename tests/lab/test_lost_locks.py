@@ -130,8 +130,8 @@ def test_a_lock_that_is_taken_just_before_the_switch_stops_it(lab, scenario):
 
 @pytest.mark.core
 def test_locks_that_another_node_does_not_know_are_named_until_their_holders_end(lab, scenario):
-    server, volumes = add_each_version(lab, scenario)
     node = lab.server()
+    server, volumes = add_each_version(lab, scenario, node.flavour)
     start(lab, scenario)
     for volume in volumes:
         node.serve(volume.export)
