@@ -1,5 +1,7 @@
 """A guest's sources, wired to a stand-in metadata host and a real DNS server."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
@@ -96,15 +98,24 @@ class Rig:
         self.machine = Machine(identity, self.machine.boot + "'", time.monotonic())
 
 
+# Each worker has its own, below those that the kernel hands out while dnsmasq is not listening.
+FIRST_PORT = 20000 + 100 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw99")[2:])
+PORTS = itertools.cycle(range(FIRST_PORT, FIRST_PORT + 100))
+
+
+def is_free(port):
+    with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+        return True
+    return False
+
+
 class Dnsmasq:
     """Authoritative for `test`; it refuses every other name."""
 
     def __init__(self, folder):
         self._log = folder / "dnsmasq.log"
         self._process = None
-        with socket.socket() as probe:
-            probe.bind(("127.0.0.1", 0))
-            self.port = probe.getsockname()[1]
+        self.port = next(filter(is_free, PORTS))
 
     def serve(self, *records):
         self.stop()
@@ -115,7 +126,8 @@ class Dnsmasq:
         with self._log.open("w") as log:
             command = [program, *(f"--{each}" for each in [*options.split(), *records])]
             self._process = subprocess.Popen(command, stderr=log)
-        until(lambda: "started" in self._log.read_text())
+        until(lambda: "started" in self._log.read_text() or self._process.poll())
+        assert self._process.poll() is None, self._log.read_text()
 
     @property
     def lookups(self):
