@@ -331,6 +331,9 @@ class Ganesha(Program):
     def start(self, grace=True):
         super().start(grace)
         self.has_frozen_locks = grace
+        # Debian 13's can spin for good after a datagram. Its statd needs UDP, but mounts do not.
+        if self.process and "trixie" in self.guest.read("/etc/os-release"):
+            self.run("for on in udp udp6; do rpcinfo -d -T $on 100005 3; done", check=False)
         if grace:
             self.run("sm-notify -f -m 1", lasting=True)
 
@@ -349,10 +352,8 @@ class Ganesha(Program):
             }}\n"""
             for e in self.exports
         )
-        # Debian 13's spins for good on the first datagram that it gets, and starves the guest.
-        udp = "Enable_UDP = false;" if "trixie" in self.guest.read("/etc/os-release") else ""
         settings = f"""
-            NFS_CORE_PARAM {{ Protocols = 3, 4; Enable_RQUOTA = false; {udp} }}
+            NFS_CORE_PARAM {{ Protocols = 3, 4; Enable_RQUOTA = false; }}
             NFS_KRB5 {{ Active_krb5 = false; }}
             MDCACHE {{ Dir_Chunk = 0; }}
             NFSV4 {{
