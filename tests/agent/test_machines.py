@@ -133,7 +133,8 @@ class Story:
         self.left += [(address, self.guest.servers.pop(address)) for address in gone]
 
     def announce(self, server):
-        self.guest.servers[address := next(self.addresses)] = server
+        address = next(self.addresses)
+        self.guest.servers[address] = server
         self.guest.names |= {disk.name: address for disk in server.values()}
 
     def tell(self, chapters):
