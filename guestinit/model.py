@@ -23,8 +23,6 @@ LOCAL = "local"
 PIN = "pin"
 FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
 
-REDIRECTED = "redirected from "  # begins the group of a mount that moves by a redirect
-
 OWN_FIREWALL = "this guest's own firewall blocks it"
 
 ANY_SOURCE = "*"  # in place of a mount's "host:/export"
@@ -205,6 +203,30 @@ class Machine(NamedTuple):
     started: float = 0  # time.monotonic() when this guest booted; a zone shares its host's clock
 
 
+class Options(NamedTuple):
+    """Those of a mount's options that guestinit must mind."""
+
+    is_tcp: bool = True
+    security: str = "sys"
+    noresvport: bool = False  # it connects from any port, as other programs do
+    local_locks: bool = False  # its server never hears of them
+    obstacle: str = ""  # why it cannot be followed
+
+
+class Route(NamedTuple):
+    """How a mount would get to another address, and whether its last move is complete."""
+
+    way: Literal["remount", "repoint", "redirect", "relay"] = "remount"
+    group: str = ""  # mounts of one group share transports; "" if it can only be remounted
+    via: str = ""  # the address that the kernel believes in, for a redirect or a relay
+    # Torn if a move stopped half way, and disturbed if the firewall lost or changed its redirect.
+    condition: Literal["whole", "torn", "disturbed"] = "whole"
+
+    @property
+    def is_whole(self) -> bool:
+        return self.condition == "whole"
+
+
 class Mount(NamedTuple):
     mountpoint: str  # "" when the kernel holds it but our mount table does not show it
     export: str
@@ -212,30 +234,26 @@ class Mount(NamedTuple):
     device: str  # the same for bind mounts of one file system
     mode: str = "rw"
     version: int = 3
-    port: int = NFS_PORT
-    first_address: str = ""  # where the kernel files its client, if it does
-    group: str = ""  # mounts of one group share transports; "" if it can only be remounted
-    torn: bool = False  # a move stopped half way
-    covered_by: str = ""  # the type of a file system that was mounted on top of it
-    noresvport: bool = False  # it connects from any port, as other programs do
     minor_version: int = 0
-    local_locks: bool = False  # its server never hears of them
-    is_relayed: bool = False  # from `first_address`, which the kernel still believes in
+    port: int = NFS_PORT
     host: str = ""  # the name or address that it was made with, if the table shows one
-    obstacle: str = ""  # why it cannot be followed
-    is_tcp: bool = True
-    security: str = "sys"
+    first_address: str = ""  # where the kernel files its client, if it does
     namespace: str = ""  # another's mount namespace, which `mountpoint` reaches through /proc
-    disturbed: bool = False  # it is torn because the firewall lost or changed its redirect
+    covered_by: str = ""  # the type of a file system that was mounted on top of it
+    options: Options = Options()
+    route: Route = Route()
+
+    @property
+    def group(self) -> str:
+        return self.route.group
 
     @property
     def is_redirected(self) -> bool:
-        return self.group.startswith(REDIRECTED) and self.group != REDIRECTED + self.address
+        return self.route.way == "redirect" and self.route.via != self.address
 
     @property
-    def redirected_from(self) -> Optional[str]:
-        """The address that the kernel believes in, while a redirect takes it to another."""
-        return self.group.removeprefix(REDIRECTED) if self.is_redirected else None
+    def is_relayed(self) -> bool:
+        return self.route.way == "relay"
 
 
 class Vacancy(NamedTuple):

@@ -6,7 +6,7 @@ from functools import cache
 from guestinit.agent import requests
 from guestinit.agent.loop import Agent
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.model import Volume, listed
+from guestinit.model import Mount, Volume, listed
 from guestinit.nfs import reach
 from guestinit.plan import Decision
 from guestinit.plan.causes import Fault
@@ -60,7 +60,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
         "server": trials[0].server,
         "reason": reason,
         "next": step.format(address=address, export=failed.export) if step and failed else None,
-        "strategy": agent.brand.strategy(mount) if mount and strategy == "move" else strategy,
+        "strategy": _way(mount) if mount and strategy == "move" else strategy,
         "files_stay_open": strategy in (None, "move"),
         "mounts": [
             {
@@ -74,6 +74,10 @@ def check(agent: Agent, name: str, address: str) -> Verification:
         ],
         "warnings": warnings,
     }
+
+
+def _way(mount: Mount) -> str:
+    return mount.route.way if mount.group else "relay"
 
 
 def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, Rehearsal]:

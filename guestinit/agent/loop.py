@@ -154,7 +154,7 @@ class Agent:
         for descriptor in (self.waker.reader.fileno(), *kernel, *connections, *network, *readers):
             poller.register(descriptor, kernel.get(descriptor, select.POLLIN))
         while True:
-            tick = self._tick_due if self.brand.stalls and self._table.nfs else math.inf
+            tick = self._tick_due if self.brand.insight.stalls and self._table.nfs else math.inf
             ready = dict(poller.poll(max(min(until, tick) - time.monotonic(), 0) * 1000))
             now = time.monotonic()
             if (now >= tick and self._notice_stalls(now)) or ready or now >= until:
@@ -328,10 +328,10 @@ class Agent:
             dict(self.remounts),
             self._looked_up,
             self.identities.noted(),
-            self.brand.can_fence(),
+            self.brand.firewall is not None,
             self._candidates(volume.unpinned() for volume in volumes if volume.origin == PIN),
             frozenset(map(str, self.jobs.running("mountpoint"))),
-            self.brand.relays(),
+            self.users.relaying,
             dict(self.users.busy),
             self.claims.aliases,
             frozenset(self.prober.suspects()),
@@ -384,7 +384,7 @@ class Agent:
         self.scribe.follow(findings, self._table.nfs)
 
     def _notice_stalls(self, now: float) -> bool:
-        stalls, stalled = self.brand.stalls, set[str]()
+        stalls, stalled = self.brand.insight.stalls, set[str]()
         assert stalls
         changes = stalls.changes
         if now >= self._counters_due:

@@ -2,13 +2,13 @@
 
 import os
 import select
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Optional
 
 from guestinit.brands import wiring
-from guestinit.brands.base import Brand
+from guestinit.brands.base import Brand, Firewall, Insight, LockRecovery
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.linux import (
@@ -29,7 +29,6 @@ from guestinit.linux import (
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
-    Fence,
     Holder,
     Identity,
     Machine,
@@ -37,7 +36,6 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
-    Vacancy,
     Volume,
     Witness,
     Writes,
@@ -48,24 +46,54 @@ from guestinit.runtime.store import Store, read_text
 _HOLDERS_TIMEOUT = 10
 
 
+class _Insight(Insight):
+    takes_delegations = True
+
+    def __init__(self, root: Path, tables: Callable[[], nfsfs.Tables]) -> None:
+        self._root, self._tables = root, tables
+        self.stalls: Stalls = Stalls(root / "proc")
+        self.gathered = evidence.Evidence(root / "proc")
+        self._changes = changes.Changes(root, self.stalls.counters)
+
+    def changes(self, mount: Mount) -> Optional[int]:
+        return None if mount.namespace else self.stalls.changes.get(mount.mountpoint, 0)
+
+    def evidence(
+        self, mounts: Sequence[Mount], silent_since: Optional[float] = None
+    ) -> Mapping[Mount, Identity]:
+        return self.gathered.gather(mounts, self._tables(), silent_since)
+
+    def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
+        counted = {
+            at: mountstats.writes(each) for at, each in mountstats.sections(self._root / "proc")
+        }
+        unstable = changes.unstable(read_text(self._root / "proc/vmstat"))
+        return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
+
+    def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
+        return self._changes.is_any_unanswered(mounts)
+
+
 class Kvm(Brand):
     name = "kvm"
     versions = (4, 3)
     address_backend = "netlink"
-    takes_delegations = True
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
-        self._evidence = evidence.Evidence(root / "proc")
-        self.stalls: Stalls = Stalls(root / "proc")
-        self._changes = changes.Changes(root, self.stalls.counters)
+        self.insight: _Insight = _Insight(root, self._tables)
+        self.locks = LockRecovery(self._reclaim_locks, self._free_locks)
         self._namespaces = namespaces.Namespaces(root / "proc")
         store = Store(config.run_dir, self.machine().boot)
-        self._mover = mover.Mover(root, store, self.stalls, self._tables)
+        self._mover = mover.Mover(root, store, self.insight.stalls, self._tables)
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._firewall = self._mover.firewall
-        self._gate = gate.Gate(root, self._placed)
+        self.gate: gate.Gate = gate.Gate(root, self._placed)
+
+    @property
+    def firewall(self) -> Optional[Firewall]:
+        return self._firewall if self.config.fence and self._firewall.is_installed else None
 
     def machine(self) -> Machine:
         return machine.identify(self.root, self.config.run_dir)
@@ -78,8 +106,8 @@ class Kvm(Brand):
     def observe(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
         table = self._mover.locking.describe(self._table)
-        self._evidence.keep_only(table.nfs)
-        return table._replace(vacancies=self._gate.vacancies(table.nfs))
+        self.insight.gathered.keep_only(table.nfs)
+        return table._replace(vacancies=self.gate.vacancies(table.nfs))
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:
@@ -103,7 +131,7 @@ class Kvm(Brand):
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
         with suppress(GuestinitError):  # afterwards nothing would show that they are stranded
-            self.free_locks(mount)
+            self._free_locks(mount)
         if force:
             mounting.force_off(mount.mountpoint)
         else:
@@ -117,35 +145,17 @@ class Kvm(Brand):
     def seal(self, directory: str, sealed: bool) -> None:
         child.call(f"sealing {directory}", 5, libc.set_immutable, directory, sealed)
 
-    def evidence(
-        self, mounts: Sequence[Mount], silent_since: Optional[float] = None
-    ) -> Mapping[Mount, Identity]:
-        return self._evidence.gather(mounts, self._tables(), silent_since)
-
-    def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
-        counted = {
-            at: mountstats.writes(each) for at, each in mountstats.sections(self.root / "proc")
-        }
-        unstable = changes.unstable(read_text(self.root / "proc/vmstat"))
-        return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
-
-    def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
-        return self._changes.is_any_unanswered(mounts)
-
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         return evidence.describe(mount, name)
 
     def move(self, moves: Sequence[Move]) -> None:
-        with self._gate.closed_for(moves):
+        with self.gate.closed_for(moves):
             self._mover.move(moves, self.observe().nfs if any(m.planned for m in moves) else ())
 
-    def strategy(self, mount: Mount) -> str:
-        return mover.strategy(mount)
+    def _reclaim_locks(self, mount: Mount, root: bytes) -> bool:
+        return self._mover.locking.reclaim(mount, root, self.insight.evidence)
 
-    def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
-        return self._mover.locking.reclaim(mount, root, self.evidence)
-
-    def free_locks(self, mount: Mount) -> None:
+    def _free_locks(self, mount: Mount) -> None:
         table = self.observe()
         if mount.device in table.stranded:
             self._mover.locking.free(mount, table.nfs)
@@ -153,15 +163,6 @@ class Kvm(Brand):
     def flush(self, mount: Mount, timeout: float) -> bool:
         child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
         return True
-
-    def can_fence(self) -> bool:
-        return self.config.fence and self._firewall.is_installed
-
-    def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:
-        self._firewall.fence(fences, proven)
-
-    def admit(self, vacancy: Vacancy, sources: Collection[str]) -> None:
-        self._gate.admit(vacancy, sources)
 
     def uninstall(self) -> None:
         self._firewall.fence((), ())
@@ -186,7 +187,7 @@ class Kvm(Brand):
             mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
         finally:  # a stage that is in use must not keep a redirect alive
             self._mover.tidy()
-            self._gate.keep(prepare=True)
+            self.gate.keep(prepare=True)
             self._mover.prepare(table.nfs)
             self._mover.redirector.finish()
 
@@ -209,18 +210,18 @@ class Kvm(Brand):
             fix = 'install nftables and conntrack, and leave `strategy = "auto"`'
             moves = Check("moves", True, risk, fix, warning=True)
         fences = Check("fence", True, "the kernel is kept from addresses that are in doubt")
-        if not self.can_fence():
+        if not self.firewall:
             risk = "none: a server that takes over a volume's address can make its writers fail"
             fix = "set `fence = true`" if self._firewall.is_installed else "install nftables"
             fences = Check("fence", True, risk, fix, warning=True)
-        return [*self.requirements(), moves, fences, self._gate.check(), *wiring.checks(self.root)]
+        return [*self.requirements(), moves, fences, self.gate.check(), *wiring.checks(self.root)]
 
     def _free_addresses(self) -> None:
         """A redirect must go before the gate that guards it."""
         self._mover.keep_redirects()
-        if self._gate.is_in_use():
+        if self.gate.is_in_use():
             self._mover.tidy()
-            self._gate.keep()
+            self.gate.keep()
 
     def _placed(self) -> Sequence[Mount]:
         return self._table().nfs

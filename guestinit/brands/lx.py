@@ -66,7 +66,7 @@ class Lx(Zone):
 
     def _locking(self, table: MountTable) -> list[Mount]:
         """The mounts whose locks go to their server."""
-        return [mount for mount in table.nfs if not mount.local_locks]
+        return [mount for mount in table.nfs if not mount.options.local_locks]
 
     def _run_relay(self, is_wanted: bool) -> None:
         wiring.control(self.root, "guestinit-relay", "start" if is_wanted else "stop")

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import ClassVar, Optional
 
-from guestinit.brands.base import Brand
+from guestinit.brands.base import Brand, LockRecovery, Relay
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.illumos import options
@@ -21,7 +21,6 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
-    Relaying,
     Volume,
     Witness,
     is_beneath,
@@ -40,11 +39,12 @@ class Zone(Brand):
     mount_timeout = 30.0
     unmount_timeout = 15.0
     lookup_timeout = 3.0
-    probes_often = True
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
         self._relays = Relays(root, self._native("usr/sbin/ipadm"), self._run_relay)
+        self.relay = Relay(lambda: self._relays.start(self._table().nfs), self._relays.bypassing)
+        self.locks = LockRecovery(self._reclaim_locks)
 
     @abstractmethod
     def _run_relay(self, is_wanted: bool) -> None:
@@ -69,16 +69,6 @@ class Zone(Brand):
         lasting = [m for m in table.nfs if not is_beneath(m.mountpoint, str(self.staging))]
         return table._replace(nfs=self._relays.place(lasting))
 
-    def strategy(self, mount: Mount) -> str:
-        return "relay"
-
-    def relays(self) -> Relaying:
-        ways: dict[str, Relaying] = {"auto": "in need", "relay": "always"}
-        return ways.get(self.config.strategy, "never")
-
-    def prepare_relay(self) -> None:
-        self._relays.start(self._table().nfs)
-
     def move(self, moves: Sequence[Move]) -> None:
         for move in moves:
             if move.last_look:
@@ -88,14 +78,9 @@ class Zone(Brand):
                 riders.require_proven(move, mounts, self.describe)
             self._relays.move(move, mounts)
 
-    def reaching(
-        self, address: str, may_interrupt: bool
-    ) -> contextlib.AbstractContextManager[None]:
-        return self._relays.bypassing(address, may_interrupt)
-
-    def reclaim_locks(self, mount: Mount, root: bytes) -> bool:
+    def _reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         """A zone cannot see which locks it holds, so its statd is told in any case."""
-        if not mount.is_relayed or mount.version != 3 or mount.local_locks:
+        if not mount.is_relayed or mount.version != 3 or mount.options.local_locks:
             return False
         self._relays.refresh(mount, self._table().nfs)
         if is_restarted := locks.is_in_grace(locks.lock_manager(mount.address), root):
@@ -176,7 +161,8 @@ class Zone(Brand):
         listed = line.options.get("port", "")
         port = int(listed) if listed.isdecimal() and len(listed) <= 5 else 0
         address, version = _canonical(mount.address), self._version(line)
-        mount = mount._replace(local_locks=not {"llock", "nolock"}.isdisjoint(line.options))
+        is_local = not {"llock", "nolock"}.isdisjoint(line.options)
+        mount = mount._replace(options=mount.options._replace(local_locks=is_local))
         return mount._replace(address=address, version=version, port=port or NFS_PORT)
 
     def _version(self, line: Line) -> int:

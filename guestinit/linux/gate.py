@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import bpf, btf, gatecode, libc, mover
+from guestinit.linux import bpf, btf, gatecode, libc
 from guestinit.linux.gatecode import VACATED
 from guestinit.model import Check, Mount, Move, Vacancy
 from guestinit.runtime import child
@@ -39,7 +39,7 @@ _NO_TYPES = "this kernel has no BTF"
 def vacated(mounts: Sequence[Mount]) -> dict[str, tuple[Mount, ...]]:
     found = defaultdict(list)
     for mount in mounts:
-        for address in _ways_to(mount) - {"" if mount.torn else mount.address}:
+        for address in _ways_to(mount) - {mount.address if mount.route.is_whole else ""}:
             found[address].append(mount)
     return {address: tuple(moved) for address, moved in found.items()}
 
@@ -47,7 +47,7 @@ def vacated(mounts: Sequence[Mount]) -> dict[str, tuple[Mount, ...]]:
 def standing_words(address: str, moved: Sequence[Mount]) -> set[str]:
     """A redirect takes every connection. After a repoint, a mount that gets a client of its own,
     as one of another version does, really reaches the address."""
-    is_taken = any(mount.torn or mover.redirected_from(mount) == address for mount in moved)
+    is_taken = any(not mount.route.is_whole or mount.route.via == address for mount in moved)
     return {VACATED} if is_taken else {VACATED, address}
 
 
@@ -59,7 +59,7 @@ def newcomer(moves: Sequence[Move], mounts: Sequence[Mount]) -> Optional[Mount]:
 
 
 def _ways_to(mount: Mount) -> set[str]:
-    return {mount.first_address, mover.redirected_from(mount)} - {""}
+    return {mount.first_address, mount.route.via} - {""}
 
 
 @contextmanager

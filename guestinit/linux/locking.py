@@ -288,7 +288,7 @@ def _is_lost(ends: _Ends) -> bool:
 
 
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:
-    return [mount for mount in mounts if mount.version == 3 and not mount.local_locks]
+    return [mount for mount in mounts if mount.version == 3 and not mount.options.local_locks]
 
 
 def _by_address(mounts: Iterable[Mount]) -> dict[str, Mount]:

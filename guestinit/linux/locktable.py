@@ -87,7 +87,7 @@ class LockTable:
         return listed(sorted(set(map(label, locks))))
 
     def _read(self, mounts: Iterable[Mount]) -> set[Lock]:
-        devices = {mount.device for mount in mounts if not mount.local_locks}
+        devices = {mount.device for mount in mounts if not mount.options.local_locks}
         found = parse(read_text(self._proc / "locks") if devices else "")
         return {lock for lock in found if lock.device in devices}
 

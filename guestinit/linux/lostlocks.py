@@ -125,7 +125,7 @@ class LostLocks:
                 self._line = max((each.number for each in self._log.complaints()), default=0)
                 self._is_up_to_date = True
         self._is_acting = True
-        if mount.local_locks:
+        if mount.options.local_locks:
             return Change.NONE
         now, held = self._meet(mount), self._table.lasting([mount])
         with self._noting:

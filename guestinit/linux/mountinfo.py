@@ -5,7 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from guestinit.model import Mount, MountTable, obstacle
+from guestinit.model import Mount, MountTable, Options, obstacle
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -65,13 +65,12 @@ def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> Mo
         host, export = split_source(line.source)
         cover = "" if top[line.mountpoint] is line else top[line.mountpoint].fstype
         mount = Mount(line.mountpoint, export, host, line.device, line.mode, covered_by=cover)
-        transport = line.options.get("proto", "tcp")
-        mount = mount._replace(
-            host=host.lower().rstrip("."),
-            obstacle=obstacle(host, line.options.get),
-            is_tcp=transport.startswith("tcp"),
+        options = Options(
+            is_tcp=line.options.get("proto", "tcp").startswith("tcp"),
             security=line.options.get("sec", "sys"),
+            obstacle=obstacle(host, line.options.get),
         )
+        mount = mount._replace(host=host.lower().rstrip("."), options=options)
         mounts.append(complete(line, mount))
     others = {line.mountpoint: line.fstype for line in lines if line.fstype not in NFS_TYPES}
     return MountTable(tuple(mounts), others)

@@ -15,7 +15,7 @@ from guestinit.linux.redirect import Redirector
 from guestinit.linux.repoint import resend, sunrpc
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.stalls import Stalls
-from guestinit.model import REDIRECTED, Mount, Move
+from guestinit.model import Mount, Move, Route
 from guestinit.nfs import confirm
 from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
@@ -47,7 +47,7 @@ class Mover:
         # after a repoint no delegation could be recalled.
         called_back = {mount.address for mount in mounts if mount.minor_version and can_redirect}
         called_back -= {m.address for m in repointable.values() if m.group != m.first_address}
-        called_back -= {m.address for m in repointable.values() if m.torn}
+        called_back -= {m.address for m in repointable.values() if not m.route.is_whole}
 
         def placed(mount: Mount) -> Mount:
             rule, other = (
@@ -57,17 +57,18 @@ class Mover:
             is_preferred = rule or mount.address in called_back
             # A redirect needs a route to the address that the kernel believes in.
             if other and not (is_preferred and routes.source_for(mount.address)):
-                return other._replace(address=rule.target, torn=True) if rule else other
-            redirected = mount._replace(group=REDIRECTED + mount.address)
-            if rule:
-                is_torn = rule.state is not State.WORKING
-                is_disturbed = rule.state is State.DISTURBED
-                return redirected._replace(
-                    address=rule.target, torn=is_torn, disturbed=is_disturbed
-                )
-            return redirected if can_redirect else mount
+                torn = other.route._replace(condition="torn")
+                return other._replace(address=rule.target, route=torn) if rule else other
+            route = Route("redirect", f"redirected from {mount.address}", mount.address)
+            if not rule:
+                return mount._replace(route=route) if can_redirect else mount
+            if rule.state is State.DISTURBED:
+                route = route._replace(condition="disturbed")
+            elif rule.state is not State.WORKING:
+                route = route._replace(condition="torn")
+            return mount._replace(address=rule.target, route=route)
 
-        return tuple(placed(mount) if mount.is_tcp else mount for mount in mounts)
+        return tuple(placed(mount) if mount.options.is_tcp else mount for mount in mounts)
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
@@ -96,15 +97,16 @@ class Mover:
             jobs.submit(partial(self._recover_replies, move))
 
     def reconnect(self, mount: Mount) -> None:
-        servers = {(redirected_from(mount) or mount.address, mount.port)}
+        servers = {(mount.route.via or mount.address, mount.port)}
         old = sockets.established(servers)
         self._hurry(servers)
         sockets.drop(old)
         self._stalls.expect_a_connection()  # which a last reset of the old one may have fenced
 
     def prepare(self, mounts: Sequence[Mount]) -> None:
-        for mount in filter(redirected_from, mounts):
-            self.redirector.prepare(redirected_from(mount), mount.port)
+        for mount in mounts:
+            if mount.route.via:
+                self.redirector.prepare(mount.route.via, mount.port)
 
     def tidy(self) -> None:
         self.forget_transports()
@@ -152,7 +154,7 @@ class Mover:
         believed = {m.device: m.address for m in mounts if m.mountpoint}
         for move in moves:
             original = believed.get(move.mounts[0].device, move.mounts[0].address)
-            if redirected_from(move.mounts[0]):
+            if move.mounts[0].route.via:
                 redirected[original] = move
             elif move.address == original or move.address not in self.firewall.redirects():
                 members = (
@@ -176,7 +178,7 @@ class Mover:
             if m.mountpoint
         }
         counters = self._stalls.counters(set(clients.values()))
-        believed = {redirected_from(mount) or mount.address for mount in mounts}
+        believed = {mount.route.via or mount.address for mount in mounts}
         pending = sunrpc.pending(self._root / sunrpc.SWITCHES, believed)
         return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
 
@@ -189,15 +191,6 @@ class Mover:
 
     def _kernels(self) -> Sequence[Mount]:
         return self._tables().mounts
-
-
-def strategy(mount: Mount) -> str:
-    return "redirect" if redirected_from(mount) else "repoint" if mount.group else "remount"
-
-
-def redirected_from(mount: Mount) -> str:
-    """The address that the kernel believes in, or "" for a mount that moves by repointing."""
-    return mount.group.partition(REDIRECTED)[2]
 
 
 def _devices(move: Move) -> set[str]:

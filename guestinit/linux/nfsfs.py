@@ -56,11 +56,12 @@ def parse_mounts(mount_table: bytes, superblocks: Mapping[str, Superblock]) -> M
         # After a move only `addr` is new: the source keeps the old address.
         address = line.options.get("addr", mount.address)
         fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
-        mount = mount._replace(
+        options = mount.options._replace(
             noresvport="noresvport" in line.options,
-            minor_version=int(line.options.get("vers", "").partition(".")[2] or 0),
             local_locks=line.options.get("local_lock") == "all",
         )
+        minor_version = int(line.options.get("vers", "").partition(".")[2] or 0)
+        mount = mount._replace(minor_version=minor_version, options=options)
         return _placed(mount, superblocks.get(line.device, fallback), address)
 
     return mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)

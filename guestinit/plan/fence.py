@@ -22,7 +22,7 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
     # What was asked for by a person may yet fail as busy, so it counts once the old mount is gone.
     mounting = (d.action for d in decisions if isinstance(d.action, MOUNTING))
     accepted = {a.address for a in mounting if a.renews or (a.asked and a.kind == "mount")}
-    unreserved = {mount.address for mount in facts.observed.table.nfs if mount.noresvport}
+    unreserved = {mount.address for mount in facts.observed.table.nfs if mount.options.noresvport}
 
     found = set()
     for address, there in groups.items():

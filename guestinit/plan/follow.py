@@ -34,8 +34,8 @@ class Follower:
 
 
 def _steady(case: "_Case") -> _Outcome:
-    is_unsettled = not case.answering or case.is_doubted or case.answers or case.mount.torn
-    return Event.UNSETTLED if is_unsettled else case.standing
+    is_well = case.answering and not case.is_doubted and case.mount.route.is_whole
+    return case.standing if is_well and not case.answers else Event.UNSETTLED
 
 
 def _resolving(case: "_Case") -> _Outcome:
@@ -232,14 +232,15 @@ def _remedy(case: _Case) -> Optional[Decision]:
 
 def _finish_the_move(case: _Case) -> Optional[Decision]:
     mount = case.mount
-    if not (mount.torn and case.here and case.answering):
+    if mount.route.is_whole or not (case.here and case.answering):
         return None
     if case.passage(mount.address) != _Passage():
         return None
-    why = _RELOADED if mount.disturbed else "finishing a move"
+    is_disturbed = mount.route.condition == "disturbed"
+    why = _RELOADED if is_disturbed else "finishing a move"
     move = actions.Move(mount.address, why, tuple(case.facts.sharing(mount)))
     moving = case.standing._replace(state="moving", reason=why, action=move)
-    return moving._replace(cause="redirect-lost" if mount.disturbed else "moving")
+    return moving._replace(cause="redirect-lost" if is_disturbed else "moving")
 
 
 def _renew(case: _Case) -> Optional[Decision]:

@@ -8,14 +8,16 @@ from guestinit.plan.facts import Facts
 def obstacle(facts: Facts, mounted: Decision, mount: Mount) -> str:
     if mounted.alias and mounted.alias.is_referred:
         return f"its server has referred it to {mount.address}:{mount.export}; list that by name"
-    if known := mount.obstacle or (mounted.volume and mounted.volume.obstacle()):
+    if known := mount.options.obstacle or (mounted.volume and mounted.volume.obstacle()):
         return known
     if mounted.is_followed and not mount.group:
         return "this guest could move it only by remounting, which is for its owner to do"
     here = facts.ask_about_mount(mount, mount.address)
-    is_refused = here and here.verdict is Verdict.REFUSED and mount.security != "sys"
+    is_refused = here and here.verdict is Verdict.REFUSED and mount.options.security != "sys"
     if here and (here.needs_credentials or is_refused):
-        return f"it uses sec={mount.security}, and its server will prove nothing with sec=sys"
+        return (
+            f"it uses sec={mount.options.security}, and its server will prove nothing with sec=sys"
+        )
     return ""
 
 

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from guestinit.errors import GuestinitError
 from guestinit.illumos import ipadm
-from guestinit.model import PORTMAPPER_PORT, Mount, Move, is_address, is_beneath
+from guestinit.model import PORTMAPPER_PORT, Mount, Move, Route, is_address, is_beneath
 from guestinit.nfs import confirm, locks
 from guestinit.relay import wake
 from guestinit.relay.client import Client, Entry
@@ -49,13 +49,10 @@ class Relays:
             is_whole = (
                 is_running and self._objects.get(original) and original not in self._unconfirmed
             )
-            return mount._replace(
-                address=entry.target,
-                first_address=original,
-                group=f"relayed from {original}",
-                torn=not is_whole,
-                is_relayed=True,
+            route = Route(
+                "relay", f"relayed from {original}", original, "whole" if is_whole else "torn"
             )
+            return mount._replace(address=entry.target, first_address=original, route=route)
 
         return tuple(map(placed, mounts))
 
@@ -195,7 +192,7 @@ def _name(address: str) -> str:
 def _ports(mounts: Sequence[Mount], target: str) -> set[int]:
     """Version 3's client finds the lock manager through the portmapper."""
     ports = {mount.port for mount in mounts}
-    if any(mount.version == 3 and not mount.local_locks for mount in mounts):
+    if any(mount.version == 3 and not mount.options.local_locks for mount in mounts):
         ports.add(PORTMAPPER_PORT)
         with suppress(GuestinitError):  # it may come later, and then `refresh` finds it
             ports.add(locks.lock_manager(target).port)

@@ -157,7 +157,7 @@ def volume_status(
         pending=pending,
         overdue=is_overdue,
         relayed_from=mount.first_address if mount and mount.is_relayed else None,
-        redirected_from=mount.redirected_from if mount else None,
+        redirected_from=mount.route.via if mount and mount.is_redirected else None,
         followed=decision.is_followed,
         unprotected=decision.unprotected,
     )

@@ -49,7 +49,7 @@ def examined(config: Config, status: Status) -> Status:
 
 def silences(mounts: Sequence[Mount]) -> dict[Mount, str]:
     """Those whose server does not answer one NULL call, and why. No mountpoint is touched."""
-    servers = {m: (m.address, m.port, m.version) for m in mounts if not m.obstacle}
+    servers = {m: (m.address, m.port, m.version) for m in mounts if not m.options.obstacle}
     calls = {server: jobs.submit(partial(_call, *server)) for server in {*servers.values()}}
     ended = futures.wait(calls.values(), LONGEST_WAIT).done
     errors = {
@@ -65,7 +65,7 @@ def _call(address: str, port: int, version: int) -> None:
 
 
 def _need(mount: Mount, left_at: Optional[str]) -> Optional[str]:
-    if mount.torn:
+    if not mount.route.is_whole:
         return f"its move to {mount.address} is not finished; {_START}"
     if mount.is_redirected:
         return (

@@ -68,7 +68,7 @@ class Performer:
         if action.kind == "move":
             self._brand.move([self._move(each) for each in batch if each.kind == "move"])
         elif action.kind == "unlock":
-            self._brand.free_locks(action.mount)
+            self._brand.locks.free(action.mount)
         elif action.kind == "unmount":
             self._unmount(action.mount, force=False)
             self._claims.set(action.mount.mountpoint, None)
@@ -82,7 +82,7 @@ class Performer:
 
     def _move(self, action: actions.Move) -> Move:
         def last_look() -> None:
-            if action.needs_calm and self._brand.has_unanswered_change(action.mounts):
+            if action.needs_calm and self._brand.insight.has_unanswered_change(action.mounts):
                 raise GuestinitError(
                     f"{action.mounts[0].address} may yet carry out a change of ours"
                 )

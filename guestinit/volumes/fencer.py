@@ -4,8 +4,9 @@ import logging
 from collections.abc import Collection
 from concurrent.futures import Future
 from functools import partial
+from typing import Optional
 
-from guestinit.brands.base import Brand
+from guestinit.brands.base import Brand, Firewall
 from guestinit.model import Fence, Mount
 from guestinit.plan.actions import Move
 from guestinit.runtime.jobs import Jobs
@@ -18,6 +19,7 @@ class Fencer:
     def __init__(self, brand: Brand, jobs: Jobs) -> None:
         self.closed: set[str] = set()  # as far as the kernel has taken them
         self._brand = brand
+        self._firewall: Optional[Firewall] = None
         self._jobs = jobs
         self._fences: frozenset[Fence] = frozenset()
         self._is_due = False
@@ -37,6 +39,7 @@ class Fencer:
     def keep(self, fences: frozenset[Fence], moves: Collection[Move]) -> None:
         """While a move is under way, some transports may still point at the old address, and the
         new server may reset what is left of the old connection."""
+        self._firewall = self._brand.firewall or self._firewall  # which may have fences to open
         arriving = {move.address for move in moves}
         leaving = {mount.address for move in moves for mount in move.mounts} - arriving
         kept = {f for f in self._fences if f.is_closed and f.address in leaving}
@@ -53,7 +56,8 @@ class Fencer:
 
     def _apply(self, fences: frozenset[Fence], proven: set[str], back: list[Mount]) -> None:
         try:
-            self._brand.fence(fences, proven)
+            if self._firewall:
+                self._firewall.fence(fences, proven)
         finally:
             for mount in back:
                 self._brand.reconnect(mount)

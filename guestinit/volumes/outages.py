@@ -59,7 +59,8 @@ class Outages:
             for volume, mount in ((other.volume, other.mount) for other in others):
                 if not (volume and mount and mount.device in moved):
                     continue
-                if action.mounts[0].disturbed and action.mounts[0].address == action.address:
+                first = action.mounts[0]
+                if first.route.condition == "disturbed" and first.address == action.address:
                     self._record("restored", volume.name, why, self.trouble.pop(volume.name, None))
                 else:
                     self._moved("moved", volume.name, why, action.address)

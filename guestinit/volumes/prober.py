@@ -148,7 +148,9 @@ class Prober:
         """For a worker. These are about one address that mounts might move to."""
         target = _Target(*questions[0][:2], watching=False)
         remembered = {question: self._identities.identity(question) for question in questions}
-        evidence = cache(partial(self._brand.evidence, [q.mount for q in questions if q.mount]))
+        evidence = cache(
+            partial(self._brand.insight.evidence, [q.mount for q in questions if q.mount])
+        )
         return self._probe(target, Server(*target[:2]), remembered, evidence, SILENT_AFTER)
 
     def idle_connections(self) -> Mapping[int, str]:
@@ -195,7 +197,9 @@ class Prober:
         is_way_back = all(q.mount and q.mount.first_address == q.address for q in questions)
 
         mounts = [question.mount for question in remembered if question.mount]
-        evidence = cache(partial(self._brand.evidence, mounts, self._all_down_since(mounts)))
+        evidence = cache(
+            partial(self._brand.insight.evidence, mounts, self._all_down_since(mounts))
+        )
         failing = max(inquiry.failing_for(now) for inquiry in inquiries.values())
         health = self.health(target.address) if target.watching else Health()
         timeout = health.timeout(failing, has_connected=server.connections > 0)
@@ -259,7 +263,7 @@ class Prober:
         found = filter(None, map(self.findings.get, asked))
         was_owed = any(finding.threat is Threat.MAY_WRITE for finding in found)
         mounts = [question.mount for question in asked if question.mount]
-        is_owed = was_owed or self._brand.has_unanswered_change(mounts)
+        is_owed = was_owed or self._brand.insight.has_unanswered_change(mounts)
         return Threat.MAY_WRITE if is_owed else Threat.ASLEEP
 
     def _cached(self, mount: Mount, name: str) -> Optional[Witness]:
@@ -337,7 +341,7 @@ class Prober:
 
     def _schedule(self, probe: _Probe, out: Sequence[Question], answers: _Findings) -> None:
         now, period = time.monotonic(), IDLE_PROBE
-        if self._brand.probes_often:  # one a second in all
+        if not self._brand.insight.stalls:  # so one a second in all
             period = min(sum(question.is_current for question in self._inquiries) or 1, IDLE_PROBE)
         routine = (now // period + 1) * period  # in step, so that the loop wakes once for all
         turn = routine if probe.target.watching else None
@@ -369,13 +373,13 @@ class Prober:
         """A server that cannot be known again by its signs will be asked for the open files."""
         notes = map(self._identities.identity, questions)
         if not all(each and has_signs(each.instance) for each in notes):
-            gather = partial(self._brand.evidence, [], since)
+            gather = partial(self._brand.insight.evidence, [], since)
             self._jobs.start("evidence", None, gather, lambda _: False)
 
     def _may_await_reset(self, mount: Optional[Mount]) -> bool:
         """Not at its first proof, unless a move was cut short. Vouching for its address could then
         only undo a stranger's reset that has come since."""
-        return bool(mount and (mount.torn or mount.device in self._met))
+        return bool(mount and (not mount.route.is_whole or mount.device in self._met))
 
 
 def _resting(inquiries: Mapping[Question, Inquiry], server: Server) -> set[Question]:

@@ -110,7 +110,7 @@ def consult(brand: Brand, question: Question, known: Knowledge) -> Optional[Iden
 
 
 def _may_be_delegated(brand: Brand, mount: Mount) -> bool:
-    return brand.takes_delegations and mount.version == 4
+    return brand.insight.takes_delegations and mount.version == 4
 
 
 def _take(
@@ -220,7 +220,7 @@ class Scribe:
     def _changes(self, book: _Book) -> Optional[int]:
         """None where the kernel keeps no count that we can see."""
         mounts = [*map(_mount_of, book.questions)]
-        return self._brand.changes(mounts[0]) if any(m.mode == "rw" for m in mounts) else 0
+        return self._brand.insight.changes(mounts[0]) if any(m.mode == "rw" for m in mounts) else 0
 
     def _due(self, desk: _Desk) -> float:
         return max(
@@ -254,18 +254,18 @@ class Scribe:
 
     def _run(self, server: Server, errands: Sequence[_Errand]) -> list[_Outcome]:
         mounts = [_mount_of(question) for errand in errands for question in errand.questions]
-        kernel, outcomes = cache(partial(self._brand.evidence, mounts)), []
+        kernel, outcomes = cache(partial(self._brand.insight.evidence, mounts)), []
         for errand in errands:
             try:
                 outcomes.append(self._attend(server, errand, lambda q: kernel().get(_mount_of(q))))
             except SilentError:  # the prober will tell of that
                 break
         delegated = [mount for mount in mounts if _may_be_delegated(self._brand, mount)]
-        writes = self._brand.writes(delegated) if delegated else {}
+        writes = self._brand.insight.writes(delegated) if delegated else {}
         for errand, outcome in zip(errands, outcomes):
             outcome.writes = writes.get(_mount_of(errand.questions[0]))
         if not any(errand.is_amid_writes for errand in errands):
-            self._brand.has_unanswered_change(mounts)  # which learns from each calm moment
+            self._brand.insight.has_unanswered_change(mounts)  # which learns from each calm moment
         return outcomes
 
     def _attend(

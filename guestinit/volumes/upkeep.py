@@ -126,7 +126,7 @@ class Upkeep:
             elif mount.device in self._locked:
                 reclaim.look()
 
-        work = partial(self._brand.reclaim_locks, mount, reclaim.root)
+        work = partial(self._brand.locks.reclaim, mount, reclaim.root)
         # Actions on the mountpoint wait for it: a lock that is reclaimed is not stranded.
         self._jobs.start("mountpoint", mount.mountpoint, work, note)
 

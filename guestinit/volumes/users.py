@@ -3,16 +3,15 @@
 import time
 from collections.abc import Sequence
 from concurrent.futures import Future
-from contextlib import suppress
 from functools import partial
 
 from guestinit.brands.base import Brand
-from guestinit.errors import GuestinitError
-from guestinit.model import Mount
+from guestinit.model import Mount, Relaying
 from guestinit.plan import Decision
 from guestinit.runtime.jobs import Jobs
 
 _FRESH_FOR, _REFUSAL_COUNTS_FOR = 3, 60  # seconds
+_RELAYING: dict[str, Relaying] = {"auto": "in need", "relay": "always"}  # by strategy
 
 
 class Users:
@@ -22,8 +21,12 @@ class Users:
         self._jobs = jobs
         self._good_until: dict[str, float] = {}
 
+    @property
+    def relaying(self) -> Relaying:
+        return _RELAYING.get(self._brand.config.strategy, "never") if self._brand.relay else "never"
+
     def follow(self, decisions: Sequence[Decision], act: bool) -> None:
-        relaying = self._brand.relays()
+        relaying = self.relaying
         mounts = {
             d.mountpoint: d.mount
             for d in (decisions if relaying != "never" else ())
@@ -47,10 +50,7 @@ class Users:
         before = self.busy.get(path := mount.mountpoint)
         self.busy[path] = is_busy = not outcome.exception() and bool(outcome.result())
         self._good_until[path] = time.monotonic() + _FRESH_FOR
-        if is_busy and act and not before:
-            self._jobs.start("users", None, self._prepare)
+        if is_busy and act and not before and self._brand.relay:
+            # If this fails, the move will meet the same fault, and tell of it.
+            self._jobs.start("users", None, self._brand.relay.prepare)
         return is_busy != before
-
-    def _prepare(self) -> None:
-        with suppress(GuestinitError):  # the move will meet the same fault, and tell of it
-            self._brand.prepare_relay()

@@ -61,7 +61,9 @@ class Vacancies:
         occupant = Occupant.SAME if finding.is_same_server else Occupant.OTHER
         if finding.verdict is Verdict.SILENT and not server.connections:
             occupant = Occupant.NOBODY
-        self._brand.admit(vacancy, sources := admitted(vacancy, occupant, ours))
+        sources = admitted(vacancy, occupant, ours)
+        if self._brand.gate:
+            self._brand.gate.admit(vacancy, sources)
         return occupant, bool(sources)
 
     def _note(self, vacancy: Vacancy, outcome: "Future[tuple[Occupant, bool]]") -> bool:

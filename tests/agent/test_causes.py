@@ -7,7 +7,7 @@ from typing import get_args
 import pytest
 
 from guestinit.errors import GuestinitError
-from guestinit.model import REDIRECTED, Mount
+from guestinit.model import Mount, Route
 from guestinit.plan import Decision
 from guestinit.plan.causes import Cause
 from guestinit.status import documents, metrics
@@ -77,9 +77,14 @@ def test_the_manual_lists_every_cause():
 
 
 @pytest.mark.parametrize(
-    ("address", "group", "shown"), [(B, REDIRECTED + A, A), (A, REDIRECTED + A, None), (B, A, None)]
+    ("address", "route", "shown"),
+    [
+        (B, Route("redirect", A, A), A),
+        (A, Route("redirect", A, A), None),
+        (B, Route("repoint", A), None),
+    ],
 )
-def test_only_a_mount_that_a_redirect_has_moved_depends_on_one(address, group, shown):
-    mount = Mount("/mnt/data", "/data", address, "0:50", first_address=A, group=group)
+def test_only_a_mount_that_a_redirect_has_moved_depends_on_one(address, route, shown):
+    mount = Mount("/mnt/data", "/data", address, "0:50", first_address=A, route=route)
     decision = Decision("data", "/mnt/data", "mounted", mount=mount)
     assert documents.volume_status(decision)["redirected_from"] == shown

@@ -8,17 +8,19 @@ from guestinit.model import (
     Finding,
     Mount,
     MountTable,
+    Route,
     Verdict,
     Volume,
     Wanted,
 )
 from guestinit.plan import Observed, plan
+from guestinit.volumes.users import Users
 from tests.agent.world import Kernel
 
 A, B = "192.0.2.1", "192.0.2.2"
 DATA = Volume("data", "nas.test", "/data", "/mnt/data")
 OURS, THEIRS = Mount("/mnt/data", "/data", A, "1"), Mount("/srv/theirs", "/theirs", A, "2")
-RELAYED = OURS._replace(address=B, first_address=A, group="relayed", is_relayed=True)
+RELAYED = OURS._replace(address=B, first_address=A, route=Route("relay", "relayed", A))
 
 
 def decide(mounts=(OURS,), silent=(A,), lacks=(), listed=(B, True), **observed):
@@ -74,7 +76,7 @@ def test_only_a_live_source_has_the_taken_address_asked():
 
 @pytest.mark.parametrize("relaying", ["in need", "always"])
 def test_users_are_not_looked_for_while_a_slow_remount_is_under_way(guest, monkeypatch, relaying):
-    monkeypatch.setattr(Kernel, "relays", lambda _: relaying)
+    monkeypatch.setattr(Users, "relaying", relaying)
     monkeypatch.setattr(Kernel, "holders", lambda *_: guest.step("holders") or [])
     guest.moves_live = False
     guest.serve("data", A)

@@ -8,8 +8,10 @@ written down in `World.harm`.
 import itertools
 import os
 from dataclasses import dataclass
+from math import inf
+from types import SimpleNamespace
 
-from guestinit.brands.base import Brand
+from guestinit.brands.base import Brand, Insight, LockRecovery
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.model import (
     PIN,
@@ -21,6 +23,7 @@ from guestinit.model import (
     Machine,
     Mount,
     MountTable,
+    Route,
     Wanted,
     Writes,
 )
@@ -99,13 +102,18 @@ class World:
         return self.mounts[-1]
 
 
-class Kernel(Brand):
+class Kernel(Brand, Insight):
+    """It plays every role itself."""
+
     name, versions, address_backend = "kvm", (4,), "none"
     takes_delegations = True
+    stalls = SimpleNamespace(look=set, unheard=lambda _: set(), changes={}, interval=lambda: inf)
 
     def __init__(self, config, world, moves_live):
         super().__init__(config)
         self.world, self.moves_live = world, moves_live
+        self.insight = self
+        self.locks = LockRecovery(lambda *given: self.reclaim_locks(*given), self.free_locks)
 
     def machine(self):
         return Machine("guest", str(self.world.boot))
@@ -119,8 +127,15 @@ class Kernel(Brand):
     def seal(self, directory, sealed):
         self.world.step("seal")
 
-    def can_fence(self):
-        return self.config.fence
+    @property
+    def firewall(self):
+        return self if self.config.fence else None
+
+    def describe(self, mount, name):
+        return None
+
+    def reclaim_locks(self, mount, root):
+        return False
 
     def fence(self, fences, proven):
         self.world.step("fence")
@@ -135,17 +150,14 @@ class Kernel(Brand):
             first = mounted.client.first
             place = mounted.path, mounted.export, mounted.client.address, mounted.device
             cover = "" if self.world.top(mounted.path) is mounted else "tmpfs"
-            group = first * self.moves_live
-            mount = Mount(*place, version=4, first_address=first, group=group, covered_by=cover)
+            route = Route("repoint", first) if self.moves_live else Route()
+            mount = Mount(*place, version=4, first_address=first, route=route, covered_by=cover)
             return mount._replace(host=mounted.host or first)
 
         mounts = self.world.mounts
         others = {mounted.path: "tmpfs" for mounted in mounts if not mounted.client}
         nfs = tuple(shown(mounted) for mounted in mounts if mounted.client)
         return MountTable(nfs, others, frozenset(self.world.stranded), dict(self.world.locked))
-
-    def strategy(self, mount):
-        return "repoint" if mount.group else "remount"
 
     def free_locks(self, mount):
         if mount.device in self.world.locked:

@@ -76,7 +76,7 @@ def test_a_mount_is_made_by_address_in_one_attempt(any_zone):
     assert any_zone.calls()[-1].endswith(
         "-o vers=4,retry=0,ro,port=2050,sec=sys [2001:db8::7]:/exports/data /mnt/team files"
     )
-    mount = Mount("/mnt/team files", "/exports/data", "2001:db8::7", "8b00002", "ro", 4, 2050)
+    mount = Mount("/mnt/team files", "/exports/data", "2001:db8::7", "8b00002", "ro", 4, port=2050)
     assert any_zone.brand.observe().nfs == (mount._replace(host=mount.address),)
 
 

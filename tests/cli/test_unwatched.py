@@ -12,7 +12,7 @@ from click.testing import CliRunner
 from guestinit import brands, cli
 from guestinit.config import Config, Entry
 from guestinit.inputs import settings
-from guestinit.model import Mount, MountTable
+from guestinit.model import Mount, MountTable, Options, Route
 from guestinit.nfs import rpc
 from guestinit.status import current, published
 from tests.agent.world import Kernel, World
@@ -73,10 +73,14 @@ def host(tmp_path, monkeypatch):
 
 def test_mounts_that_answer_and_need_no_daemon_are_well(host):
     port = host.server()
-    host.mount("plain", port, first_address=HERE, group=f"redirected from {HERE}")
-    host.mount("repointed", port, first_address=BEFORE, group=f"moved from {BEFORE}")
-    host.mount("relayed", port, first_address=BEFORE, is_relayed=True)
-    host.mount("udp", host.server("closed"), is_tcp=False, obstacle="it uses UDP")
+    host.mount(
+        "plain", port, first_address=HERE, route=Route("redirect", f"redirected from {HERE}", HERE)
+    )
+    host.mount(
+        "repointed", port, first_address=BEFORE, route=Route("repoint", f"moved from {BEFORE}")
+    )
+    host.mount("relayed", port, first_address=BEFORE, route=Route("relay"))
+    host.mount("udp", host.server("closed"), options=Options(False, obstacle="it uses UDP"))
     assert host.status()[0] == 0
 
 
@@ -104,11 +108,11 @@ def test_a_call_that_never_ends_does_not_hold_it_up(host, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("fields", "why"),
-    [({"group": f"redirected from {BEFORE}"}, "firewall"), ({"torn": True}, "not finished")],
+    ("route", "why"),
+    [(Route("redirect", via=BEFORE), "firewall"), (Route(condition="torn"), "not finished")],
 )
-def test_a_mount_that_depends_on_the_daemon_needs_attention_without_it(host, fields, why):
-    host.mount("data", host.server(), **fields)
+def test_a_mount_that_depends_on_the_daemon_needs_attention_without_it(host, route, why):
+    host.mount("data", host.server(), route=route)
     code, report = host.status()
     (problem,) = report["problems"]
     assert (code, problem["subject"]) == (3, "data") and why in problem["message"]

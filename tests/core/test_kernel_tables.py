@@ -184,9 +184,9 @@ def test_a_reused_transport_name_is_dropped_from_its_trail():
 
 def test_a_transport_left_behind_makes_a_move_torn_unless_another_mount_is_there():
     moved, transports = mount(B, A), {"nfs": B, "lockd": A}
-    assert ownership.group([moved], transports, {})[0].torn
+    assert ownership.group([moved], transports, {})[0].route.condition == "torn"
     assert ownership.owned([moved], [moved], transports, {}) == transports
-    assert not ownership.group([moved, mount(A, A, "0:42")], transports, {})[0].torn
+    assert ownership.group([moved, mount(A, A, "0:42")], transports, {})[0].route.is_whole
 
 
 def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():

@@ -11,6 +11,7 @@ from guestinit.model import (
     Mount,
     MountTable,
     Offer,
+    Route,
     Verdict,
     Volume,
     Wanted,
@@ -19,7 +20,7 @@ from guestinit.plan import Claim, Observed, move, plan
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 DATA = Volume("data", A, "/data", "/mnt/data")
-AT_A = Mount("/mnt/data", "/data", A, "0:50", first_address=A, group=A)
+AT_A = Mount("/mnt/data", "/data", A, "0:50", first_address=A, route=Route("repoint", A))
 OURS = {"/mnt/data": Claim("data", "/data", "rw", ())}
 SAME = Finding(Verdict.SAME, offer=Offer(3))
 NEW = Finding(Verdict.UNPROVEN, offer=Offer(3))
@@ -106,7 +107,7 @@ def test_whether_a_mounted_volume_stays(answers, found, expected):
 
 
 def test_nothing_is_mounted_from_an_address_that_a_moved_mount_is_still_filed_under():
-    moved = Mount("/mnt/other", "/other", B, "0:51", first_address=A, group=B)
+    moved = Mount("/mnt/other", "/other", B, "0:51", first_address=A, route=Route("repoint", B))
     (refused,) = decide({A: NEW}, live(A), mounts=[moved])
     assert (refused.state, refused.action, refused.next) == ("blocked", None, "unmount /mnt/other")
     others = decide({A: NEW, C: NEW}, live(A), live(C), mounts=[moved])

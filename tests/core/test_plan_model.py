@@ -18,6 +18,7 @@ from guestinit.model import (
     Mount,
     MountTable,
     Offer,
+    Route,
     Verdict,
     Volume,
     Wanted,
@@ -199,7 +200,8 @@ class Guest(RuleBasedStateMachine):
             client = mounted.client
             first = client.first if self.live_moves else ""
             where = (path, mounted.export, client.address, mounted.device)
-            return Mount(*where, first_address=first, group=first, torn=client.torn)
+            route = Route("repoint", first, condition="torn" if client.torn else "whole")
+            return Mount(*where, first_address=first, route=route)
 
         return MountTable(tuple(itertools.starmap(shown, self.mounts.items())))
 

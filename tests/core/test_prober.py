@@ -25,8 +25,8 @@ class Watch:
         monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Prober, "_probe", self._probe)
         memory = SimpleNamespace(identity=lambda _: None)
-        brand = SimpleNamespace(probes_often=False, reaching=lambda *_: nullcontext())
-        brand.evidence = lambda *_: {}
+        brand = SimpleNamespace(reaching=lambda *_: nullcontext())
+        brand.insight = SimpleNamespace(stalls=True, evidence=lambda *_: {})
         self.jobs = Jobs(self._answered.release)
         self.prober = Prober(brand, memory, self.jobs, None, list)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]

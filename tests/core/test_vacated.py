@@ -15,6 +15,7 @@ from guestinit.model import (
     Mount,
     MountTable,
     Move,
+    Route,
     Vacancy,
     Verdict,
     Volume,
@@ -24,9 +25,9 @@ from guestinit.plan import Observed, plan
 from guestinit.plan.vacated import Occupant, admitted
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
-UNMOVED = Mount("/mnt/data", "/data", A, "0:50", first_address=A, group=A, host=A)
-REPOINTED = UNMOVED._replace(address=B, group=f"moved from {A}")
-REDIRECTED = UNMOVED._replace(address=B, group=f"redirected from {A}")
+UNMOVED = Mount("/mnt/data", "/data", A, "0:50", first_address=A, route=Route("repoint", A), host=A)
+REPOINTED = UNMOVED._replace(address=B, route=Route("repoint", f"moved from {A}"))
+REDIRECTED = UNMOVED._replace(address=B, route=Route("redirect", f"redirected from {A}", A))
 SIBLING = REPOINTED._replace(mountpoint="/mnt/logs", export="/logs", device="0:51")
 DATA = Volume("data", "files.example.test", "/data", "/mnt/data")
 
@@ -35,15 +36,15 @@ DATA = Volume("data", "files.example.test", "/data", "/mnt/data")
     ("mount", "expected"),
     [
         (UNMOVED, {}),
-        (UNMOVED._replace(group=f"redirected from {A}"), {}),
-        (UNMOVED._replace(torn=True), {A: {VACATED}}),
+        (UNMOVED._replace(route=Route("redirect", f"redirected from {A}", A)), {}),
+        (UNMOVED._replace(route=UNMOVED.route._replace(condition="torn")), {A: {VACATED}}),
         (REPOINTED, {A: {VACATED, A}}),
-        (REPOINTED._replace(torn=True), {A: {VACATED}}),
+        (REPOINTED._replace(route=REPOINTED.route._replace(condition="torn")), {A: {VACATED}}),
         (REPOINTED._replace(mountpoint=""), {A: {VACATED, A}}),
         (REDIRECTED, {A: {VACATED}}),
         (REPOINTED._replace(address=C), {A: {VACATED, A}}),
         (
-            UNMOVED._replace(address=C, group=f"redirected from {B}"),
+            UNMOVED._replace(address=C, route=Route("redirect", f"redirected from {B}", B)),
             {A: {VACATED, A}, B: {VACATED}},
         ),
     ],
@@ -57,7 +58,7 @@ def test_a_mount_that_was_made_after_the_proof_is_noticed():
     move = Move((UNMOVED,), B)
     late = UNMOVED._replace(mountpoint="/mnt/late", device="0:60")
     bound = UNMOVED._replace(mountpoint="/srv/view")
-    elsewhere = late._replace(address=C, first_address=C, group=C)
+    elsewhere = late._replace(address=C, first_address=C, route=Route("repoint", C))
     assert gate.newcomer([move], [UNMOVED, bound, elsewhere]) is None
     assert gate.newcomer([move], [UNMOVED, bound, late]) == late
 

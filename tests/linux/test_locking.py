@@ -84,12 +84,12 @@ def test_a_lock_that_an_outage_strands_is_freed_once_none_is_in_use(kernel, agen
     agent.start()
     assert agent.is_stranded(locked)
     with pytest.raises(LockedError):
-        agent.brand.free_locks(agent.sees(locked))
+        agent.brand.locks.free(agent.sees(locked))
     assert len(server.filed) == 2
 
     kernel.unlock(locked)
     assert not kernel.lock(locked)
-    agent.brand.free_locks(agent.sees(locked))
+    agent.brand.locks.free(agent.sees(locked))
     assert (server.filed, agent.is_stranded(locked)) == ({THEIRS}, False)
     assert kernel.lock(locked)
 
@@ -100,13 +100,13 @@ def test_a_kill_at_any_step_of_freeing_leaves_it_to_be_done_again(kernel, agent,
         kernel.unlock(locked)
         kernel.steps_left = steps
         try:
-            agent.brand.free_locks(agent.sees(locked))
+            agent.brand.locks.free(agent.sees(locked))
         except KilledError:
             agent.start(agent.brand.config.strategy)
         else:
             assert steps > 3
             return
-        agent.brand.free_locks(agent.sees(locked))
+        agent.brand.locks.free(agent.sees(locked))
         kernel.now += 31  # by when the dead agent's holds have lapsed
         assert server.filed == {THEIRS} and kernel.lock(locked), steps
 
@@ -129,7 +129,7 @@ def test_behind_a_nat_no_lock_is_freed(kernel, agent, server, locked):
     agent.move(locked, B)
     kernel.unlock(locked)
     with pytest.raises(GuestinitError, match="other guests' locks might be freed"):
-        agent.brand.free_locks(agent.sees(locked))
+        agent.brand.locks.free(agent.sees(locked))
     agent.move(locked, C, **PLANNED)
     assert (len(server.filed), agent.is_stranded(locked)) == (2, True)
 
@@ -141,16 +141,16 @@ def test_nor_is_one_under_an_address_that_the_guest_has_lost(kernel, agent, serv
     assert (kernel.reached(locked), agent.is_stranded(locked)) == ({A}, True)
     kernel.unlock(locked)
     with pytest.raises(GuestinitError, match="which this guest has lost"):
-        agent.brand.free_locks(agent.sees(locked))
+        agent.brand.locks.free(agent.sees(locked))
     assert len(server.filed) == 2
 
 
 def test_locks_are_reclaimed_from_a_server_that_restarted_elsewhere(kernel, agent, server, locked):
     server.restart()
     agent.move(locked, B)
-    assert agent.brand.reclaim_locks(agent.sees(locked), b"root")
+    assert agent.brand.locks.reclaim(agent.sees(locked), b"root")
     assert (server.filed, agent.is_stranded(locked)) == ({(12, B, kernel.address)}, False)
 
     agent.move(locked, C)  # in the same grace period, when a second reclaim would be refused
-    assert not agent.brand.reclaim_locks(agent.sees(locked), b"root")
+    assert not agent.brand.locks.reclaim(agent.sees(locked), b"root")
     assert agent.is_stranded(locked)

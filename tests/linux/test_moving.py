@@ -17,7 +17,7 @@ each_way = pytest.mark.parametrize(("strategy", "version"), WAYS)
 
 def assert_arrived(kernel, agent, mount, address):
     seen = agent.sees(mount)
-    assert (kernel.reached(mount), seen.address, seen.torn) == ({address}, address, False)
+    assert (kernel.reached(mount), seen.address, seen.route.is_whole) == ({address}, address, True)
     assert not any(map(kernel.is_held, mount.transports))
 
 
@@ -102,7 +102,7 @@ def test_a_move_that_no_io_gets_through_stays_torn(kernel, agent, strategy, vers
     server.addresses = set()
     with pytest.raises(HungError):
         agent.move(mount, B)
-    assert agent.sees(mount).torn
+    assert not agent.sees(mount).route.is_whole
 
     server.addresses = {C}
     agent.move(mount, C)
@@ -163,7 +163,7 @@ def test_a_redirect_is_put_back_after_a_flush_and_goes_with_its_mount(kernel, ag
     agent.move(mount, B)
 
     kernel.flush_ruleset()
-    assert (kernel.reached(mount), agent.sees(mount).disturbed) == ({None}, True)
+    assert (kernel.reached(mount), agent.sees(mount).route.condition) == ({None}, "disturbed")
     agent.move(mount, B)
     assert_arrived(kernel, agent, mount, B)
 
@@ -206,7 +206,7 @@ def kill_at_each_step(kernel, agent, strategy, version, way, planned, after_the_
         after_the_kill()
         agent.start(strategy)
         agent.tidy()
-        if (seen := agent.sees(mount)).torn or seen.address != last:
+        if not (seen := agent.sees(mount)).route.is_whole or seen.address != last:
             agent.move(mount, last)
         assert kernel.reached(mount) == {last}, step
         assert_arrived(kernel, agent, mount, last)

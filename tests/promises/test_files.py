@@ -93,7 +93,7 @@ def test_a_moved_mount_is_still_ours_and_keeps_its_transports(folder, config):
     transport.mkdir(parents=True)
     (transport / "dstaddr").write_text(MOVED.address)
     (mount,) = Repointer(folder, Store(config.run_dir, GUEST.boot)).group([MOVED])
-    assert (mount.group, mount.torn) == ("moved from 192.0.2.10", False)
+    assert (mount.group, mount.route.condition) == ("moved from 192.0.2.10", "whole")
 
 
 def test_the_machine_the_status_and_events(folder, config):

@@ -19,7 +19,7 @@ class Hold(NamedTuple):
 
 
 def render(table: str, hold: Hold) -> str:
-    servers = sorted({(m.address, m.port, m.noresvport) for m in hold.mounts})
+    servers = sorted({(m.address, m.port, m.options.noresvport) for m in hold.mounts})
     ports = ", ".join(sorted({f"{port} timeout {hold.seconds}s" for _, port, _ in servers}))
     lines = [
         f"table {table} {{",

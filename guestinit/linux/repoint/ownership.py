@@ -9,7 +9,7 @@ group.
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple, Optional
 
-from guestinit.model import Mount
+from guestinit.model import Mount, Route
 
 ELSEWHERE = "elsewhere"
 
@@ -41,7 +41,7 @@ def prune(
 def group(
     mounts: Sequence[Mount], transports: Mapping[str, str], transfers: Transfers
 ) -> list[Mount]:
-    """Fills in `group` and `torn`."""
+    """Fills in their routes."""
     grouped = []
     mounts = [_locate(mount, transports, transfers) for mount in mounts]
     for mount in mounts:
@@ -49,7 +49,8 @@ def group(
             name, torn = f"moved from {mount.first_address}", not transfer.ended
         else:
             name, torn = mount.address, bool(_left_behind(mount, mounts, transports))
-        grouped.append(mount._replace(group=name, torn=torn))
+        route = Route("repoint", name, condition="torn" if torn else "whole")
+        grouped.append(mount._replace(route=route))
     return grouped
 
 
