@@ -454,6 +454,13 @@ class Fence(NamedTuple):
     has_stranger: bool = False  # somebody answers there, and it is not the volume's server
 
 
+class Why(NamedTuple):
+    """What the planner has found. `status/sentences.py` has each topic's cause and words."""
+
+    topic: str
+    facts: Mapping[str, object]
+
+
 class AddressStatus(TypedDict):
     address: str
     interface: Optional[str]

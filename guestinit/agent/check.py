@@ -12,6 +12,7 @@ from guestinit.plan import Decision
 from guestinit.plan.causes import Fault
 from guestinit.plan.rehearsal import Rehearsal, Trial, rehearse
 from guestinit.status.documents import FORMAT, Verification
+from guestinit.status.sentences import say, words
 
 _TIMEOUT, _SOURCES_TIMEOUT = 30, 3
 _STEPS: dict[Fault, str] = {
@@ -40,12 +41,12 @@ def check(agent: Agent, name: str, address: str) -> Verification:
 
     trials = [*map(diagnosed, rehearsal.trials)]
     failed = next((trial for trial in trials if trial.cause), None)
-    reason = failed.detail if failed else None
+    reason = say(failed.detail) if failed else None
     if failed and failed is not trials[0]:
         neighbour = failed.mountpoint or "a mount in another namespace"
         reason = f"{neighbour} shares its connection, and for that one, {reason}"
 
-    strategy, warnings, mount = rehearsal.action, [*rehearsal.warnings], decision.mount
+    strategy, warnings, mount = rehearsal.action, [*map(say, rehearsal.warnings)], decision.mount
     if mount and strategy == "remount" and (holders := agent.brand.holders(mount)):
         users = listed([*map(str, holders)])
         has_hook = volume.hooks and volume.hooks.stop
@@ -68,7 +69,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
                 "export": trial.export or None,
                 "cause": trial.cause,
                 "server": trial.server,
-                "detail": trial.detail or None,
+                "detail": say(trial.detail) or None,
             }
             for trial in trials
         ],
@@ -90,12 +91,12 @@ def _rehearse(agent: Agent, name: str, address: str) -> tuple[Decision, Volume, 
         if agent.is_current() and (is_late or not agent.sources.busy()):
             decision = requests.decision_on(agent, name)
             if decision.volume is None:
-                raise ConfigError(f"{name} cannot be checked: {decision.reason}")
+                raise ConfigError(f"{name} cannot be checked: {words(decision).reason}")
             mount, observed = decision.mount, agent.observed
             if mount and (why := decision.unprotected):
                 trial = Trial(mount.mountpoint, mount.export, mount.port, "unprotected", why)
                 return decision, decision.volume, Rehearsal((), (trial,), "remount")
-            if mount and observed.relaying != "never":
+            if mount and observed.means.relaying != "never":
                 observed = observed._replace(busy={mount.mountpoint: bool(holders(mount))})
             rehearsal = rehearse(agent.wanted, observed, decision.volume, address)
             if rehearsal.trials:

@@ -31,7 +31,7 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Action, Decision, Observed, Plan, actions, plan
-from guestinit.plan.data import Remount
+from guestinit.plan.data import Means, Notes, Remount
 from guestinit.plan.facts import where
 from guestinit.plan.move import Stage, has_lead
 from guestinit.runtime import child
@@ -41,12 +41,12 @@ from guestinit.sources.gather import Caller, Sources
 from guestinit.status import attempts
 from guestinit.status.events import Events
 from guestinit.status.journal import Journal
+from guestinit.status.outages import Outages
 from guestinit.volumes.apply import Done, Performer
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.dispatcher import Dispatcher
 from guestinit.volumes.fencer import Fencer
 from guestinit.volumes.identities import Identities
-from guestinit.volumes.outages import Outages
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.scribe import Scribe
 from guestinit.volumes.upkeep import Upkeep
@@ -222,9 +222,8 @@ class Agent:
         """As an operator should see them."""
         shown = [attempts.shown(self.dispatcher, decision) for decision in self.plan.decisions]
         if any(d.state == "waiting" for d in shown) and (lack := self.brand.lack()):
-            step = "guestinit doctor"
             return [
-                d.blocked("cannot-mount", lack, step) if d.state == "waiting" else d for d in shown
+                d.blocked("cannot mount", lack=lack) if d.state == "waiting" else d for d in shown
             ]
         return shown
 
@@ -284,7 +283,7 @@ class Agent:
         """At each look as well as each plan, since a look that finds nothing leads to no plan."""
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
             self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
-        if any(decision.awaits_locks for decision in self.plan.decisions):
+        if any(decision.locks.awaited for decision in self.plan.decisions):
             self._observe_due = min(self._observe_due, time.monotonic() + _LOCK_POLL)
 
     def _is_at_rest(self) -> bool:
@@ -315,26 +314,21 @@ class Agent:
             self._listed = listed
             self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
             self.sources.follow(tuple(v for v in self.wanted.volumes if v.is_followed))
-        volumes = self.wanted.volumes
+        volumes, claims = self.wanted.volumes, self.claims
         self.observed = Observed(
             self._table,
             self._candidates(volumes),
             dict(self.prober.findings),
-            self.claims.by_path,
-            self.brand.versions,
-            self.config.paused,
-            self.floating.outcome.leaving,
-            self.claims.stopped,
-            dict(self.remounts),
-            self._looked_up,
-            self.identities.noted(),
-            self.brand.firewall is not None,
-            self._candidates(volume.unpinned() for volume in volumes if volume.origin == PIN),
-            frozenset(map(str, self.jobs.running("mountpoint"))),
-            self.users.relaying,
-            dict(self.users.busy),
-            self.claims.aliases,
-            frozenset(self.prober.suspects()),
+            Notes(claims.by_path, claims.aliases, claims.stopped, self.identities.noted()),
+            Means(self.brand.versions, self.brand.firewall is not None, self.users.relaying),
+            paused=self.config.paused,
+            remounts=dict(self.remounts),
+            looked_up=self._looked_up,
+            unpinned=self._candidates(v.unpinned() for v in volumes if v.origin == PIN),
+            in_upkeep=frozenset(map(str, self.jobs.running("mountpoint"))),
+            busy=dict(self.users.busy),
+            doubted=frozenset(self.prober.suspects()),
+            leaving=self.floating.outcome.leaving,
             reoccupied=self.vacancies.reoccupied(),
         )
         if (self.wanted, self.observed) != before:

@@ -10,6 +10,7 @@ from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
 from guestinit.plan.actions import MOUNTING
 from guestinit.plan.data import Remount, Replacement
+from guestinit.status.sentences import say, words
 
 
 class Request(NamedTuple):
@@ -44,7 +45,7 @@ def decision_on(agent: Agent, name: str) -> Decision:
 
 def refusal(name: str, found: Replacement) -> UnconfirmedError:
     return UnconfirmedError(
-        f"{name} was left alone: {found.description}. "
+        f"{name} was left alone: {say(found.description)}. "
         "If that address is a mistake, correct its source; otherwise --yes accepts what is there"
     )
 
@@ -81,7 +82,7 @@ def _remount(
         yield False
     check_wanted()
     if (decision := decision_on(agent, name)).volume is None:
-        raise ConfigError(f"{name} cannot be remounted: {decision.reason}")
+        raise ConfigError(f"{name} cannot be remounted: {words(decision).reason}")
     if decision.is_followed:
         raise ConfigError(f"{name} is only followed; whoever mounted it must remount it")
     agent.ask_for_remount(name, asked)
@@ -89,11 +90,11 @@ def _remount(
         while agent.remounts.get(name) is asked:
             now = (each for each in agent.plan.decisions if each.name == name)
             decision = next(now, decision._replace(action=None))
-            is_late = time.monotonic() >= deadline and decision.reason
+            is_late = time.monotonic() >= deadline and decision.why
             if is_late or (agent.is_settled(since) and not decision.action):
                 if decision.unconfirmed:
                     raise refusal(name, decision.unconfirmed)
-                raise GuestinitError(f"cannot remount {name}: {decision.reason}")
+                raise GuestinitError(f"cannot remount {name}: {words(decision).reason}")
             check_wanted()
             yield False
     finally:  # a request that outlived its command could force a mount days later

@@ -24,6 +24,7 @@ from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import overrides, values
 from guestinit.plan.data import ANYTHING, Remount
 from guestinit.status.events import Events
+from guestinit.status.sentences import say
 
 
 @click.command()
@@ -149,7 +150,7 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
             raise requests.refusal(volume, found)
         if found:
             advice = "If that address is a mistake, correct its source instead."
-            output.note(f"{found.description}. {advice}")
+            output.note(f"{say(found.description)}. {advice}")
             _confirm(f"Mount it as {volume}?", f"{volume} was left alone")
             accepts = found.key
     if force:

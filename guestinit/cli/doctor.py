@@ -19,6 +19,7 @@ from guestinit.plan import Decision, others
 from guestinit.runtime.logs import span
 from guestinit.status import current, documents
 from guestinit.status.documents import Status, VolumeStatus
+from guestinit.status.sentences import say, words
 
 _ROOM = 1 << 20  # bytes; the agent's files are small
 _SOURCE_FIXES = {
@@ -156,17 +157,18 @@ def _others(agent: Agent) -> Iterator[Check]:
 
 def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:
     name, action, mount = f"volume {decision.name}", decision.action, decision.mount
+    said = words(decision)
     if action and mount and mount.is_relayed and documents.is_settled(decision):
         fix = f"stop what uses {decision.mountpoint} for a moment, or give the volume hooks"
-        return Check(name, True, decision.reason or action.why, fix, warning=True)
+        return Check(name, True, said.reason or say(action.why), fix, warning=True)
     if action:
         reason, step = (known["reason"], known["next"]) if known else (None, None)
-        detail = reason or f"a {action.kind} is due: {action.why}"
+        detail = reason or f"a {action.kind} is due: {say(action.why)}"
         return Check(name, False, detail, step or "guestinit refresh")
     if decision.unprotected and documents.is_settled(decision):
         fix = "keep its server's address, or remount it after a move"
-        return Check(name, True, decision.reason or decision.unprotected, fix, warning=True)
+        return Check(name, True, said.reason or say(decision.unprotected), fix, warning=True)
     if mount and documents.is_settled(decision):
         return Check(name, True, f"mounted, and {mount.address} answers")
-    fix = decision.next or f"guestinit explain {decision.name}"
+    fix = said.step or f"guestinit explain {decision.name}"
     return Check(name, False, documents.reason(decision) or decision.state, fix)

@@ -7,7 +7,7 @@ from guestinit import model
 
 class Mount(NamedTuple):
     address: str
-    why: str
+    why: model.Why
     finding: model.Finding
     renews: bool = False  # the volume is taken to be the same, although its handles are new
     asked: bool = False  # by an operator
@@ -17,7 +17,7 @@ class Mount(NamedTuple):
 
 class Remount(NamedTuple):
     address: str
-    why: str
+    why: model.Why
     mount: model.Mount
     renews: bool = False  # these three as for a Mount
     asked: bool = False
@@ -29,7 +29,7 @@ class Remount(NamedTuple):
 
 class Move(NamedTuple):
     address: str
-    why: str
+    why: model.Why
     mounts: tuple[model.Mount, ...]  # the volume's own first
     planned: bool = False  # from an address that still answers
     is_same_server: bool = False  # to another address of the running server
@@ -41,7 +41,7 @@ class Move(NamedTuple):
 
 class Unmount(NamedTuple):
     address: str
-    why: str
+    why: model.Why
     mount: model.Mount
     kind: Literal["unmount"] = "unmount"
 
@@ -50,7 +50,7 @@ class Unlock(NamedTuple):
     """Frees stranded locks."""
 
     address: str
-    why: str
+    why: model.Why
     mount: model.Mount
     kind: Literal["unlock"] = "unlock"
 
@@ -59,7 +59,7 @@ class Start(NamedTuple):
     """Runs the start hook."""
 
     address: str
-    why: str
+    why: model.Why
     kind: Literal["start"] = "start"
 
 

@@ -1,27 +1,36 @@
 """Chooses the address to mount a volume from."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Optional
 
-from guestinit.model import OWN_FIREWALL, PIN, Candidate, Finding, Mount, Verdict, Volume, ancestors
+from guestinit.model import (
+    OWN_FIREWALL,
+    PIN,
+    Candidate,
+    Candidates,
+    Finding,
+    Mount,
+    Verdict,
+    Volume,
+    Why,
+    ancestors,
+)
 from guestinit.plan import actions
-from guestinit.plan.causes import Cause, fault
+from guestinit.plan.causes import fault, says, why
 from guestinit.plan.data import ANYTHING, Decision, Replacement
 from guestinit.plan.facts import Facts, where
-
-NEW_HANDLES = "it is back with new file handles, as after a migration"
 
 
 def arrive(facts: Facts, waiting: Decision, volume: Volume) -> Decision:
     """For a volume with nothing of NFS on its mountpoint."""
     path = volume.mountpoint
     if occupant := facts.observed.table.others.get(path):
-        return _blocked(waiting, f"another file system ({occupant}) is on {path}", path)
+        return waiting.blocked("occupied", kind=occupant, path=path)
     if hidden := facts.mounted_beneath.get(path):
-        return _blocked(waiting, f"mounting it would hide the mount on {hidden}", hidden)
+        return waiting.blocked("would hide", path=hidden)
     for parent in ancestors(path):
         if parent in facts.volume_at and parent not in facts.mount_at:
-            return waiting.because("parent-unmounted", f"{parent} must be mounted first")
+            return waiting.because("parent", path=parent)
     return choose(facts, waiting, volume)
 
 
@@ -44,9 +53,9 @@ def choose(
         return is_refused and facts.accepts_new_handles(volume, candidate.address)
 
     def use(candidate: Candidate, finding: Finding) -> Decision:
-        why = f"{candidate.source} lists {candidate.address}"
+        lead = why("lists", listed=candidate)
         if renews := is_renewed(candidate, finding):
-            why = f"{why}; {NEW_HANDLES}"
+            lead = why("quote", text=[lead, why("renewed")])
         address, asked = candidate.address, request is not None
         is_sure = finding.verdict is Verdict.SAME or renews
         doubt = finding.detail if asked and not is_sure else ""
@@ -56,9 +65,11 @@ def choose(
                 waiting._replace(unconfirmed=found), candidate, finding, found.description
             )
         if replacing:
-            remount = actions.Remount(address, "asked for", replacing, asked=asked, replaces=doubt)
+            remount = actions.Remount(
+                address, why("asked for"), replacing, asked=asked, replaces=doubt
+            )
             return waiting._replace(action=remount._replace(force=bool(request and request.force)))
-        return waiting._replace(action=actions.Mount(address, why, finding, renews, asked, doubt))
+        return waiting._replace(action=actions.Mount(address, lead, finding, renews, asked, doubt))
 
     # The volume that we remember beats any other, and a live source beats a frozen one.
     offers = {c: finding for c, finding in answers.items() if finding and finding.offer}
@@ -76,38 +87,33 @@ def choose(
         ):
             return use(candidate, finding)
     if awaited:
-        return waiting.because("checking", "looking for its server")._replace(trouble=None)
+        return waiting.because("looking")._replace(trouble=None)
 
     stuck = waiting._replace(trouble=True)
     for candidate in (c for c, finding in offers.items() if not _is_unchecked(finding)):
         if (finding := offers[candidate]).verdict is Verdict.BEHIND:
             return behind(stuck, candidate.address, finding)
-        return misled(stuck, candidate, finding, f"{candidate.address} now serves another volume")
+        return misled(stuck, candidate, finding, why("replaced", address=candidate.address))
     if taken:
         candidate, rival = taken[0]
         owner = facts.volume_of(rival)
-        step = f"unmount {where(rival)}"
-        step = f"guestinit remount {owner.name}" if owner and not owner.is_followed else step
-        reason = (
-            f"the kernel still files {where(rival)} under {candidate.address}, and would send "
-            f"this volume to that server; to free the address, {step}"
+        way = why("unmount", other=where(rival))
+        if owner and not owner.is_followed:
+            way = why("remount", other=owner.name)
+        return stuck.blocked(
+            "address taken", other=where(rival), address=candidate.address, way=way
         )
-        return stuck.blocked("address-taken", reason, step)
-    said = [f"{c.address}: {finding.detail}" for c, finding in answers.items() if finding]
-    reason = "; ".join([*said, *candidates.notes]) or "no source gives an address"
-    if volume.origin == PIN:
-        step = f"unless the pin is right: guestinit unpin {volume.name}"
-        return stuck.because("pinned", f"it is pinned to {volume.host}; {reason}", step)
-    first = next(filter(None, answers.values()), None)
-    return out_of_reach(stuck, fault(first) if first else "no-address", reason)
+    said = {candidate.address: finding for candidate, finding in answers.items() if finding}
+    stuck = out_of_reach(stuck, said, candidates)
+    return stuck.above_all("pinned", pin=volume.host, other="") if volume.origin == PIN else stuck
 
 
-def out_of_reach(decision: Decision, cause: Cause, reason: str) -> Decision:
-    step = "check the server and its network; guestinit keeps looking for it"
-    if OWN_FIREWALL in reason:
-        step = "let NFS out through this guest's firewall; guestinit keeps trying"
-        cause = "filtered-port"
-    return decision.because(cause, reason, step)
+def out_of_reach(decision: Decision, said: Mapping[str, Finding], sources: Candidates) -> Decision:
+    reasons = [*map(says, said, said.values()), *sources.notes] or why("no address")
+    if any(OWN_FIREWALL in finding.detail for finding in said.values()):
+        return decision.because("own firewall", said=reasons)
+    cause = next(map(fault, said.values()), "no-address")
+    return decision.because("out of reach", fault=cause, said=reasons)
 
 
 def _examine(
@@ -130,10 +136,8 @@ def _examine(
 def _replacement(address: str, finding: Finding) -> Replacement:
     root = finding.identity and finding.identity.root
     key = f"{address} {finding.verdict.value} {root.handle.hex() if root else ''}"
-    if finding.verdict is Verdict.BEHIND:
-        return Replacement(key, f"{address} has an older copy of the volume: {finding.detail}")
-    doubt = f"{address} has not proved that it has the same volume"
-    return Replacement(key, f"{doubt}: {finding.detail}")
+    topic = "behind" if finding.verdict is Verdict.BEHIND else "unproven"
+    return Replacement(key, why(topic, address=address, detail=finding.detail))
 
 
 def _is_unchecked(finding: Finding) -> bool:
@@ -148,26 +152,10 @@ def _of_its_family(volume: Volume, found: Sequence[Candidate]) -> Sequence[Candi
     ] or found
 
 
-def misled(decision: Decision, candidate: Candidate, finding: Finding, reason: str) -> Decision:
-    """A wrong record is likelier than a new volume, and correcting it can do no harm."""
-    step = f"correct {candidate.source}, which gives {candidate.address} for {decision.name}"
-    if candidate.source == PIN:
-        step = f"guestinit unpin {decision.name}"
-    replace = f"only if the volume was replaced, {remounting(decision)} accepts it"
-    return decision.blocked(fault(finding), f"{reason}; {step}; {replace}", step)
+def misled(decision: Decision, candidate: Candidate, finding: Finding, found: Why) -> Decision:
+    topic = "misled by a pin" if candidate.source == PIN else "misled"
+    return decision.blocked(topic, fault=fault(finding), found=found, listed=candidate)
 
 
 def behind(decision: Decision, address: str, finding: Finding) -> Decision:
-    accepting = f"`guestinit remount --force --yes {decision.name}`"
-    accepting = "mounting it again" if decision.is_followed else accepting
-    step = f"bring back the server that has the latest data; or {accepting} accepts the loss"
-    return decision.blocked("older-copy", _replacement(address, finding).description, step)
-
-
-def remounting(decision: Decision) -> str:
-    return "mounting it again" if decision.is_followed else f"`guestinit remount {decision.name}`"
-
-
-def _blocked(waiting: Decision, reason: str, path: str) -> Decision:
-    step = f"choose another mountpoint or, if nothing needs that mount: umount {path}"
-    return waiting.blocked("mountpoint-taken", reason, step)
+    return decision.blocked("older copy", found=_replacement(address, finding).description)

@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from guestinit.model import Finding, Verdict
+from guestinit.model import Finding, Verdict, Why
 
 # What is wrong with an address. `check` gives these too.
 Fault = Literal[
@@ -48,6 +48,14 @@ Cause = Literal[
     "pinned",
     "paused",
 ]
+
+
+def why(topic: str, **facts: object) -> Why:
+    return Why(topic, facts)
+
+
+def says(address: str, finding: Finding) -> Why:
+    return why("says", address=address, detail=finding.detail)
 
 
 def fault(finding: Finding) -> Fault:

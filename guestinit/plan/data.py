@@ -12,9 +12,9 @@ from guestinit.model import (
     Question,
     Relaying,
     Volume,
+    Why,
 )
 from guestinit.plan.actions import Action
-from guestinit.plan.causes import Cause
 from guestinit.plan.move import Stage
 
 State = Literal[
@@ -68,29 +68,50 @@ class Replacement(NamedTuple):
     """What a remount has found in the volume's place."""
 
     key: str  # differs for another address, volume or verdict
-    description: str
+    description: Why
+
+
+class Notes(NamedTuple):
+    """What we have written down."""
+
+    claims: Mapping[str, Claim] = {}  # by mountpoint
+    aliases: Mapping[str, Alias] = {}  # by mountpoint
+    stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
+    known: frozenset[str] = frozenset()  # the names under which a volume's identity is noted
+
+
+class Means(NamedTuple):
+    """What this guest can do."""
+
+    versions: tuple[int, ...] = (4, 3)
+    can_fence: bool = False
+    relaying: Relaying = "never"
 
 
 class Observed(NamedTuple):
     table: MountTable
     candidates: Mapping[str, Candidates] = {}  # by volume name
     findings: Mapping[Question, Finding] = {}
-    claims: Mapping[str, Claim] = {}  # by mountpoint
-    versions: tuple[int, ...] = (4, 3)
+    notes: Notes = Notes()
+    means: Means = Means()
+    # Of volumes, by name
     paused: frozenset[str] = frozenset()
-    leaving: frozenset[str] = frozenset()  # servers reached only from an address that is going
-    stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
     remounts: Mapping[str, Remount] = {}  # asked for
     looked_up: frozenset[str] = frozenset()  # in trouble, and the sources have been asked since
-    noted: frozenset[str] = frozenset()  # the names under which a volume's identity is known
-    can_fence: bool = False
-    unpinned: Mapping[str, Candidates] = {}  # what the sources say of a volume that is pinned
-    in_upkeep: frozenset[str] = frozenset()  # mountpoints whose locks may yet be reclaimed
-    relaying: Relaying = "never"
-    busy: Mapping[str, bool] = {}  # by mountpoint, for those that might need a relay
-    aliases: Mapping[str, Alias] = {}  # by mountpoint
-    doubted: frozenset[str] = frozenset()  # addresses that have missed a call, and are being asked
-    reoccupied: frozenset[str] = frozenset()  # vacated addresses at which another server answers
+    unpinned: Mapping[str, Candidates] = {}  # what the sources say of one that is pinned
+    # Of mountpoints
+    in_upkeep: frozenset[str] = frozenset()  # its locks may yet be reclaimed
+    busy: Mapping[str, bool] = {}  # for those that might need a relay
+    # Of addresses
+    doubted: frozenset[str] = frozenset()  # it has missed a call, and is being asked
+    leaving: frozenset[str] = frozenset()  # it is reached only from an address that is going
+    reoccupied: frozenset[str] = frozenset()  # it was vacated, and another server answers there
+
+
+class Locks(NamedTuple):
+    stranded: bool = False  # the server may keep some that nobody here can release
+    lost: Optional[str] = None  # whose the server has dropped, and why
+    awaited: bool = False  # the kernel does not tell us when they are released
 
 
 class Pending(NamedTuple):
@@ -106,8 +127,7 @@ class Decision(NamedTuple):
     name: str
     mountpoint: str  # "" for an invalid entry that names none
     state: State
-    reason: Optional[str] = None
-    next: Optional[str] = None
+    why: tuple[Why, ...] = ()
     origin: Optional[str] = None
     volume: Optional[Volume] = None
     mount: Optional[Mount] = None
@@ -115,20 +135,23 @@ class Decision(NamedTuple):
     # Whether it needs an address that it does not have. None while answers are awaited.
     trouble: Optional[bool] = False
     stage: Stage = Stage.STEADY
-    stranded: bool = False  # its server may keep locks that nobody here can release
-    lost_locks: Optional[str] = None  # whose locks the server has dropped, and why
-    awaits_locks: bool = False  # the kernel does not tell us when they are released
+    locks: Locks = Locks()
     pending: Optional[Pending] = None
     alias: Optional[Alias] = None
     unconfirmed: Optional[Replacement] = None
-    unprotected: Optional[str] = None  # why it would not be followed if it moved
-    cause: Optional[Cause] = None  # of the `reason`
+    unprotected: Optional[Why] = None  # it would not be followed if it moved
 
-    def because(self, cause: Cause, reason: str, step: Optional[str] = None) -> "Decision":
-        return self._replace(cause=cause, reason=reason, next=step)
+    def because(self, topic: str, **facts: object) -> "Decision":
+        return self._replace(why=(Why(topic, facts),))
 
-    def blocked(self, cause: Cause, reason: str, step: str) -> "Decision":
-        return self._replace(state="blocked", cause=cause, reason=reason, next=step)
+    def blocked(self, topic: str, **facts: object) -> "Decision":
+        return self._replace(state="blocked", why=(Why(topic, facts),))
+
+    def also(self, topic: str, **facts: object) -> "Decision":
+        return self._replace(why=(*self.why, Why(topic, facts)))
+
+    def above_all(self, topic: str, **facts: object) -> "Decision":
+        return self._replace(why=(Why(topic, facts), *self.why))
 
     @property
     def is_followed(self) -> bool:

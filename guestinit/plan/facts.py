@@ -78,7 +78,7 @@ class Facts:
         return volume if is_its else None
 
     def alias_of(self, volume: Volume, mount: Mount) -> Optional[Alias]:
-        alias = self.observed.aliases.get(mount.mountpoint)
+        alias = self.observed.notes.aliases.get(mount.mountpoint)
         return alias if alias and alias[:2] == (volume.export, mount.device) else None
 
     def trunked_with(self, volume: Volume, mount: Mount) -> list[Mount]:
@@ -104,7 +104,7 @@ class Facts:
         return finding.verdict.is_acceptable if is_excused else finding.verdict is Verdict.SAME
 
     def claim_on(self, mount: Mount) -> Optional[Claim]:
-        claim = self.observed.claims.get(mount.mountpoint)
+        claim = self.observed.notes.claims.get(mount.mountpoint)
         return claim if claim and claim.covers(mount) else None
 
     def candidates(self, volume: Volume) -> Candidates:
@@ -136,7 +136,7 @@ class Facts:
 
     def anchors(self, volume: Volume, mount: Mount) -> list[Volume]:
         """The volumes on the same transports that want them here, and would pull them back."""
-        is_shared = mount.group or self.observed.relaying == "always"
+        is_shared = mount.group or self.observed.means.relaying == "always"
         listed = self._listed_at(mount.group, mount.address) if is_shared else []
         return [anchor for anchor in listed if anchor.origin == PIN or volume.origin != PIN]
 
@@ -151,7 +151,7 @@ class Facts:
     def may_relay(self, mount: Mount, address: str, answering: bool) -> bool:
         if mount.group or not is_address(mount.address) or address in self.filed_under:
             return False
-        relaying = self.observed.relaying
+        relaying = self.observed.means.relaying
         is_wanted = relaying == "always" or (relaying == "in need" and not answering)
         return is_wanted and (":" in address) == (":" in mount.address)
 
@@ -162,7 +162,7 @@ class Facts:
         return self.ask(self.about(mount, address))
 
     def ask_about_export(self, volume: Volume, address: str) -> Optional[Finding]:
-        return self.ask(export_question(volume, address, self.observed.versions))
+        return self.ask(export_question(volume, address, self.observed.means.versions))
 
     def ask(self, question: Question) -> Optional[Finding]:
         self.questions[question] = None

@@ -17,7 +17,7 @@ def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
     for mount in facts.mount_at.values():
         volume, here = facts.volume_of(mount), facts.finding_on(mount, mount.address)
         is_stranger = here and here.verdict in (Verdict.DIFFERENT, Verdict.BEHIND)
-        if volume and (is_stranger or volume.name in facts.observed.noted):
+        if volume and (is_stranger or volume.name in facts.observed.notes.known):
             groups[mount.address][mount.group].append(mount)
     # What was asked for by a person may yet fail as busy, so it counts once the old mount is gone.
     mounting = (d.action for d in decisions if isinstance(d.action, MOUNTING))
@@ -40,9 +40,7 @@ def wait_behind(decision: Decision, closed: Container[str]) -> Decision:
     action = decision.action
     if not (action and action.kind == "mount" and action.address in closed):
         return decision
-    reason = f"{action.address} is fenced off, since it does not serve a volume mounted from there"
-    step = "correct that volume's source, or remount it; `guestinit status` shows which it is"
-    return decision.because("fenced", reason, step)._replace(action=None)
+    return decision.because("fenced", address=action.address)._replace(action=None)
 
 
 def _is_closed(healths: Sequence[Health]) -> Optional[bool]:

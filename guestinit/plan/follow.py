@@ -8,14 +8,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple, Optional, Union
 
-from guestinit.model import Candidate, Mount, Threat, Verdict, Volume, former, is_address
+from guestinit.model import Candidate, Mount, Threat, Verdict, Volume, Why, former, is_address
 from guestinit.plan import actions, staying
-from guestinit.plan.arrive import NEW_HANDLES
-from guestinit.plan.data import Decision, State
+from guestinit.plan.causes import says, why
+from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts, where
 from guestinit.plan.move import TRANSITIONS, Event, Stage, after
-
-_RELOADED = "the firewall lost or changed its redirect, as a reload does"
 
 _Outcome = Union[Event, Decision]
 
@@ -57,16 +55,7 @@ def _draining(case: "_Case") -> _Outcome:
         return Event.HARMLESS
     if case.answering:
         return case.standing
-    old, new = case.mount.address, case.proven[0]
-    reason = (
-        f"{new.address} has the same data, but {old} is another server, and may "
-        "only be stalled with a write of ours in its queue"
-    )
-    step = (
-        f"if {old} is down for good, take it out of {new.source}; otherwise the "
-        "move is made once it resets the connection, or has been silent for a lease"
-    )
-    return case.standing.because("write-unanswered", reason, step)._replace(state="unreachable")
+    return case.standing.because("draining", listed=case.proven[0])._replace(state="unreachable")
 
 
 def _gathering(case: "_Case") -> _Outcome:
@@ -80,20 +69,17 @@ def _gathering(case: "_Case") -> _Outcome:
 def _blocked(case: "_Case") -> _Outcome:
     volume, mount, new = case.volume, case.mount, case.proven[0]
     if case.answering and (trunked := case.facts.trunked_with(volume, mount)):
-        reason = f"the kernel keeps it at {mount.address}, with {where(trunked[0])}"
-        step = f"unmount everything from {mount.address} at once"
-        return case.standing.blocked("shared-connection", reason, step)
+        return case.standing.blocked("trunked", other=where(trunked[0]))
     if case.mountable:
         return Event.REMOUNTABLE
-    reason = f"it cannot move to {new.address}: {case.passages[new].obstacle}"
-    step = f"`guestinit check {volume.name} {new.address}` shows each mount's cause"
-    return case.standing.blocked("cannot-move", reason, step)
+    obstacle = case.passages[new].obstacle
+    return case.standing.blocked("cannot move", address=new.address, obstacle=obstacle)
 
 
 def _remounting(case: "_Case") -> _Outcome:
     mount, new = case.mount, case.mountable[0]
     spares_hooks = case.facts.may_relay(mount, new.address, case.answering) and not case.is_busy
-    remount = actions.Remount(new.address, case.why(new), mount, spares_hooks=spares_hooks)
+    remount = actions.Remount(new.address, case.lead(new), mount, spares_hooks=spares_hooks)
     return case.going(new, remount)
 
 
@@ -101,7 +87,7 @@ def _switching(case: "_Case") -> _Outcome:
     new, members = case.clear[0], tuple(case.facts.sharing(case.mount))
     # One in doubt was to leave anyway, and a planned move would wait for replies that never come.
     is_planned = case.answering and not case.is_doubted
-    move = actions.Move(new.address, case.why(new), members, is_planned, case.is_same_server)
+    move = actions.Move(new.address, case.lead(new), members, is_planned, case.is_same_server)
     if is_planned and not case.is_same_server:
         move = move._replace(proofs=tuple(case.facts.about(m, new.address) for m in members))
     elif not case.is_same_server:
@@ -161,14 +147,13 @@ class _Case:
         ours = () if self.volume.is_followed else self.proven
         return [c for c in ours if all(m.device == device for m in filed.get(c.address, ()))]
 
-    def why(self, new: Candidate) -> str:
-        listed = f"{new.source} lists {new.address}"
-        failure = self.here and not self.answering and f"{self.mount.address}: {self.here.detail}"
-        return f"{failure}; {listed}" if failure else listed
+    def lead(self, new: Candidate) -> Why:
+        failure = says(self.mount.address, self.here) if self.here and not self.answering else ""
+        return why("quote", text=[failure, why("lists", listed=new)])
 
     def going(self, new: Candidate, action: actions.Action) -> Decision:
-        reason = self.passages[new].obstacle or f"moving to {new.address}"
-        moving = self.standing.because("moving", reason)._replace(state="moving", action=action)
+        how = self.passages[new].obstacle or why("moving to", address=new.address)
+        moving = self.standing.because("moving", how=how)._replace(state="moving", action=action)
         return moving._replace(trouble=self.is_doubted or moving.trouble)
 
     def passage(self, address: str, answering: bool = True) -> "_Passage":
@@ -177,9 +162,9 @@ class _Case:
             passage = self._weigh_group(mount.group, mount.address, address)
             return passage if self.is_busy else _Passage(awaited=True)
         if not mount.group:
-            return _Passage(obstacle="this guest can move it only by remounting")
+            return _Passage(obstacle=why("only remounting"))
         if (":" in address) != (":" in mount.address):
-            return _Passage(obstacle="a mount cannot change between IPv4 and IPv6")
+            return _Passage(obstacle=why("family"))
         return self._weigh_group(mount.group, "", address)
 
     def _alternatives(self, answering: bool) -> list[Candidate]:
@@ -205,7 +190,7 @@ class _Passage(NamedTuple):
     """What stands between a group of mounts and an address."""
 
     awaited: bool = False
-    obstacle: Optional[str] = None
+    obstacle: Optional[Why] = None
 
 
 def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passage:
@@ -217,11 +202,11 @@ def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passa
     is_same_server = any(finding and finding.is_same_server for finding in findings.values())
     for member, finding in findings.items():
         volume = facts.volume_of(member)
-        shared = f"it shares its connection with {where(member)}"
         if finding and not facts.is_enough(member, finding, is_same_server):
-            return _Passage(obstacle=f"{shared}, of which {address} says: {finding.detail}")
+            refusal = why("companion", other=where(member), address=address, detail=finding.detail)
+            return _Passage(obstacle=refusal)
         if volume and facts.is_paused(volume.name):
-            return _Passage(obstacle=f"{shared}, which is paused")
+            return _Passage(obstacle=why("paused companion", other=where(member)))
     return _Passage()
 
 
@@ -237,20 +222,20 @@ def _finish_the_move(case: _Case) -> Optional[Decision]:
     if case.passage(mount.address) != _Passage():
         return None
     is_disturbed = mount.route.condition == "disturbed"
-    why = _RELOADED if is_disturbed else "finishing a move"
-    move = actions.Move(mount.address, why, tuple(case.facts.sharing(mount)))
-    moving = case.standing._replace(state="moving", reason=why, action=move)
-    return moving._replace(cause="redirect-lost" if is_disturbed else "moving")
+    how = why("reloaded" if is_disturbed else "finishing")
+    move = actions.Move(mount.address, how, tuple(case.facts.sharing(mount)))
+    moving = case.standing.because("redirect lost" if is_disturbed else "moving", how=how)
+    return moving._replace(state="moving", action=move)
 
 
 def _renew(case: _Case) -> Optional[Decision]:
     if not (address := _renewed_at(case)):
         return None
-    action = actions.Remount(address, NEW_HANDLES, case.mount, renews=True)
-    state: State = "stale" if address == case.mount.address else "moving"
-    reason = f"{address}: {NEW_HANDLES}, so it must be remounted"
-    wait = "wait: it is remounted once it is idle" if state == "stale" else None
-    return case.standing.because("new-handles", reason, wait)._replace(state=state, action=action)
+    action = actions.Remount(address, why("renewed"), case.mount, renews=True)
+    renewing = case.standing.because("new handles", address=address)._replace(action=action)
+    if address == case.mount.address:
+        return renewing.also("once idle")._replace(state="stale")
+    return renewing._replace(state="moving")
 
 
 def _renewed_at(case: _Case) -> Optional[str]:
@@ -274,12 +259,12 @@ def _renewed_at(case: _Case) -> Optional[str]:
 def _return_to_the_former(case: _Case) -> Optional[Decision]:
     """A source that has been corrected leads back to the earlier volume."""
     earlier = case.volume._replace(name=former(case.volume.name))
-    why = "it has the volume that was mounted before this one was accepted"
     for candidate, finding in case.answers.items():
-        if earlier.name in case.facts.observed.noted and candidate.live and finding:
+        if earlier.name in case.facts.observed.notes.known and candidate.live and finding:
             export = case.facts.ask_about_export(earlier, candidate.address)
             if export and export.offer and export.verdict is Verdict.SAME:
-                action = actions.Remount(candidate.address, why, case.mount, renews=True)
-                moving = case.standing.because("moving", f"{candidate.address}: {why}")
+                action = actions.Remount(candidate.address, why("former"), case.mount, renews=True)
+                how = why("says", address=candidate.address, detail=action.why)
+                moving = case.standing.because("moving", how=how)
                 return moving._replace(state="moving", action=action)
     return None

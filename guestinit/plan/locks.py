@@ -5,11 +5,10 @@ from typing import Optional
 
 from guestinit.model import Mount, MountTable, Verdict
 from guestinit.plan.actions import Action, Move, Unlock
-from guestinit.plan.data import Decision
+from guestinit.plan.causes import why
+from guestinit.plan.data import Decision, Locks
 from guestinit.plan.facts import Facts
 from guestinit.plan.move import Event, after
-
-_STRANDED = "its move may have stranded version 3 locks on the server"
 
 
 def mind_locks(facts: Facts, decision: Decision, mount: Mount) -> Decision:
@@ -21,16 +20,13 @@ def mind_locks(facts: Facts, decision: Decision, mount: Mount) -> Decision:
     ours = (mount, *(member for member in members if not facts.volume_of(member)))
     stranded = next((each for each in ours if each.device in table.stranded), None)
     lost = dict.fromkeys(filter(None, (table.lost_locks.get(each.device) for each in ours)))
-    decision = decision._replace(
-        stranded=bool(stranded),
-        lost_locks="; ".join(lost) or None,
-        awaits_locks=bool(lost) or any(each.device in table.recovering for each in ours),
-    )
+    awaited = bool(lost) or any(each.device in table.recovering for each in ours)
+    decision = decision._replace(locks=Locks(bool(stranded), "; ".join(lost) or None, awaited))
     here = facts.ask_about_mount(mount, mount.address)
     is_well = decision.state == "mounted" and here and here.verdict is Verdict.SAME
     if stranded and is_well and mount.mountpoint not in facts.observed.in_upkeep:
-        action = Unlock(mount.address, _STRANDED, stranded)
-        decision = decision._replace(cause="locks-stranded", reason=_STRANDED, action=action)
+        action = Unlock(mount.address, why("stranded"), stranded)
+        decision = decision.because("stranded")._replace(action=action)
         held = in_the_way(table, (m for m in members if m.version == stranded.version), False)
     elif isinstance(action, Move) and action.planned:
         held = in_the_way(table, members, action.is_same_server)
@@ -46,12 +42,10 @@ def in_the_way(table: MountTable, mounts: Iterable[Mount], is_same_server: bool)
 
 
 def waiting(decision: Decision, action: Action, held: str) -> Decision:
-    decision = decision._replace(awaits_locks=True, stage=after(decision.stage, Event.HOLD))
+    locks = decision.locks._replace(awaited=True)
+    decision = decision._replace(locks=locks, stage=after(decision.stage, Event.HOLD))
     if action.kind != "move":
-        step = "let the holder release its locks, or restart it; guestinit then frees them"
-        return decision.because("locks-stranded", f"{_STRANDED}, and {held}", step)
+        return decision.because("stranded and held", held=held)
     is_version_3 = action.is_same_server or all(mount.version == 3 for mount in action.mounts)
     harm = "strand" if is_version_3 else "lose"
-    reason = f"the move to {action.address} waits, since it would {harm} a lock: {held}"
-    step = "keep the old address; the move is made once the holder releases its locks for a moment"
-    return decision.blocked("lock-held", reason, step)
+    return decision.blocked("lock held", address=action.address, harm=harm, held=held)

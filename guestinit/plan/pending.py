@@ -1,10 +1,10 @@
 """Says why a mount is not at the address that has been announced for it."""
 
+from functools import partial
 from typing import Optional
 
 from guestinit.model import PIN, Candidate, Candidates, Mount, Verdict, Volume, is_address
-from guestinit.plan.arrive import remounting
-from guestinit.plan.causes import fault
+from guestinit.plan.causes import fault, why
 from guestinit.plan.data import Decision, Pending
 from guestinit.plan.facts import Facts
 
@@ -43,31 +43,20 @@ def _explain(
     finding = facts.finding_on(mount, address)
     is_refused = bool(finding and finding.verdict is not Verdict.SAME and not is_going)
     decision = decision._replace(pending=Pending(address, is_refused))
-    if decision.state != "mounted" or decision.next:
+    if decision.state != "mounted" or any(w.topic == "stranded and held" for w in decision.why):
         return decision
-    listed = f"{announced.source} lists {address}"
+    because = partial(decision.because, listed=announced, address=address)
     if decision.unprotected:
-        step = f"keep {mount.address} until {remounting(decision)} has taken it there"
-        reason = f"{listed}, but it cannot be followed: {decision.unprotected}"
-        return decision.because("unprotected", reason, step)
+        return because("cannot follow", obstacle=decision.unprotected)
     if finding and is_refused:
-        step = f"keep {mount.address}; `guestinit check {volume.name} {address}` gives the cause"
-        return decision.because(fault(finding), f"{listed}, but {finding.detail}", step)
+        return because("refused", fault=fault(finding), detail=finding.detail)
     if finding and (anchor := next(iter(facts.anchors(volume, mount)), None)):
-        shared = f"it shares its connection with {anchor.name}"
-        reason = f"{listed}, but {shared}, which {anchor.origin} keeps at {mount.address}"
-        step = f"give {anchor.name} the new address in {anchor.origin}"
-        step = f"guestinit unpin {anchor.name}" if anchor.origin == PIN else step
-        return decision.because("shared-connection", reason, step)
-    return decision.because("checking", f"{listed}, which is being checked")
+        unpin, relist = why("unpin", other=anchor.name), why("relist", anchor=anchor)
+        return because("anchored", anchor=anchor, release=unpin if anchor.origin == PIN else relist)
+    return because("checking")
 
 
 def _blame_the_pin(decision: Decision, volume: Volume, listed: Optional[Candidate]) -> Decision:
-    pinned = f"it is pinned to {volume.host}"
-    if listed:
-        pinned += f", while {listed.source} lists {listed.address}"
-    reason = "; ".join(filter(None, [pinned, decision.reason]))
-    if decision.awaits_locks:  # on the way to the pinned address
-        return decision._replace(cause=decision.cause or "pinned", reason=reason)
-    step = f"unless the pin is right: guestinit unpin {volume.name}"
-    return decision.because("pinned", reason, step)
+    topic = "going to its pin" if decision.locks.awaited and decision.why else "pinned"
+    other = why("while listed", listed=listed) if listed else ""
+    return decision.above_all(topic, pin=volume.host, other=other)

@@ -1,7 +1,7 @@
 """What would happen if an address were announced for a volume: `guestinit check`."""
 
 from collections.abc import Iterator
-from typing import Literal, NamedTuple, Optional
+from typing import Literal, NamedTuple, Optional, Union
 
 from guestinit.model import (
     PIN,
@@ -14,8 +14,9 @@ from guestinit.model import (
     Verdict,
     Volume,
     Wanted,
+    Why,
 )
-from guestinit.plan.causes import Fault, fault
+from guestinit.plan.causes import Fault, fault, why
 from guestinit.plan.data import Observed
 from guestinit.plan.facts import Facts, export_question, where
 from guestinit.plan.locks import in_the_way
@@ -28,7 +29,7 @@ class Trial(NamedTuple):
     export: str
     port: int
     cause: Optional[Fault] = None
-    detail: str = ""
+    detail: Union[str, Why] = ""
     has_new_handles: bool = False
     server: Answer = "unknown"
 
@@ -37,7 +38,7 @@ class Rehearsal(NamedTuple):
     questions: tuple[Question, ...]
     trials: tuple[Trial, ...] = ()  # the volume's own first; none until every answer is in
     action: Optional[Literal["mount", "move", "remount"]] = None  # None if it is there already
-    warnings: tuple[str, ...] = ()
+    warnings: tuple[Why, ...] = ()
 
 
 def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -> Rehearsal:
@@ -64,7 +65,7 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     if own.has_new_handles or (action and not is_live):
         action, own = "remount", _unless_taken(facts, own, address, mount)
         if volume.is_followed and not own.cause:
-            own = own._replace(cause="unprotected", detail="only its owner can remount it")
+            own = own._replace(cause="unprotected", detail=why("owner remounts"))
     warnings = tuple(_warnings(facts, volume, mount, address, action))
     return Rehearsal(tuple(facts.questions), (own, *filter(None, rest)), action, warnings)
 
@@ -111,30 +112,29 @@ def _unless_taken(facts: Facts, trial: Trial, address: str, replacing: Optional[
     rival = next((m for m in filed if not replacing or m.device != replacing.device), None)
     if trial.cause or not rival:
         return trial
-    detail = f"the kernel still files {where(rival)} under that address"
-    return trial._replace(cause="address-taken", detail=detail)
+    return trial._replace(cause="address-taken", detail=why("filed", other=where(rival)))
 
 
 def _warnings(
     facts: Facts, volume: Volume, mount: Mount, address: str, action: Optional[str]
-) -> Iterator[str]:
+) -> Iterator[Why]:
     """What would delay the move, or be left behind by it."""
     if action is None:
         return
     group = facts.sharing(mount) if action == "move" else [mount]
     for each in filter(None, map(facts.volume_of, group)):
         if facts.is_paused(each.name):
-            yield f"{each.name} is paused, so the move would wait for `guestinit resume`"
+            yield why("waits for resume", other=each.name)
     if volume.origin == PIN and volume.host != address:
-        yield f"{volume.name} is pinned, so the move would wait for `guestinit unpin {volume.name}`"
+        yield why("waits for unpin", other=volume.name)
     if action == "move":
         for anchor in facts.anchors(volume, mount):
-            yield f"{anchor.name} shares the connection, so {anchor.origin} must move it too"
+            yield why("waits for anchor", anchor=anchor)
         proof = facts.finding_on(mount, address)
         if held := in_the_way(facts.observed.table, group, bool(proof and proof.is_same_server)):
-            yield f"the move would wait for as long as {held}"
+            yield why("waits for lock", held=held)
     devices = {member.device for member in group}
     for other in facts.observed.table.nfs:
         follows = (listed := facts.volume_of(other)) and facts.lists(listed, address)
         if other.address == mount.address != address and not (other.device in devices or follows):
-            yield f"{where(other)} would stay at {mount.address}"
+            yield why("left behind", other=where(other), address=mount.address)

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Optional
 
 from guestinit.model import Candidate, Finding, Mount, Verdict, Volume
-from guestinit.plan.arrive import behind, misled, out_of_reach, remounting
-from guestinit.plan.causes import fault
+from guestinit.plan.arrive import behind, misled, out_of_reach
+from guestinit.plan.causes import fault, says, why
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts
 
@@ -22,25 +22,19 @@ def standing(
         return mounted._replace(trouble=None)
     mounted = mounted._replace(trouble=not here.verdict.is_acceptable)
     if here.verdict is Verdict.DIFFERENT:
-        reason = f"{mount.address} no longer serves this volume: {here.detail}"
-        step = (
-            "if the volume has moved, announce its new address; only if it was replaced or "
-            f"has migrated, {remounting(mounted)} accepts what is there now"
-        )
-        return mounted.because("another-volume", reason, step)._replace(state="stale")
+        return mounted.because("stale", detail=here.detail)._replace(state="stale")
     if here.verdict is Verdict.BEHIND:
         return behind(mounted, mount.address, here)._replace(state="stale")
     found = {candidate: finding for candidate, finding in answers.items() if finding}
     if refusal := _refusal(mounted, mount, found):
         return refusal
     said = {c.address: finding for c, finding in found.items() if finding.detail}
-    others = [f"{address}: {finding.detail}" for address, finding in said.items()]
     if mounted.trouble:
-        notes = facts.candidates(volume).notes
-        reason = "; ".join([f"{mount.address}: {here.detail}", *others, *notes])
-        return out_of_reach(mounted._replace(state="unreachable"), fault(here), reason)
+        said = {mount.address: here, **said}
+        return out_of_reach(mounted._replace(state="unreachable"), said, facts.candidates(volume))
     if first := here if here.detail else next(iter(said.values()), None):
-        return mounted.because(fault(first), "; ".join(filter(None, [here.detail, *others])))
+        remarks = [here.detail, *map(says, said, said.values())]
+        return mounted.because("remark", fault=fault(first), said=remarks)
     return mounted
 
 
@@ -49,16 +43,15 @@ def _refusal(
 ) -> Optional[Decision]:
     """Of another address, which answers and will not do."""
     for candidate, finding in found.items():
-        address = candidate.address
+        address, detail = candidate.address, finding.detail
         if finding.verdict is Verdict.BEHIND:
             return behind(mounted, address, finding)
         if finding.verdict is Verdict.RESTRICTED:
-            reason = f"not moving to {address}: {finding.detail}"
-            step = f"export {mount.export} to this guest at {address} as at {mount.address}"
-            return mounted.blocked("fewer-rights", reason, step)
+            export = mount.export
+            return mounted.blocked("fewer rights", address=address, detail=detail, export=export)
     for candidate, finding in found.items():
         is_doubtful = finding.verdict in (Verdict.DIFFERENT, Verdict.UNPROVEN)
         if is_doubtful and not candidate.needs_proof:  # or else the view may be split
-            reason = f"not moving to {candidate.address}: {finding.detail}"
-            return misled(mounted, candidate, finding, reason)
+            refusal = why("not moving", address=candidate.address, detail=finding.detail)
+            return misled(mounted, candidate, finding, refusal)
     return None

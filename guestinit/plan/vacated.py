@@ -2,7 +2,8 @@
 
 from enum import Enum
 
-from guestinit.model import ANY_SOURCE, Vacancy, listed, nfs_source
+from guestinit.model import ANY_SOURCE, Vacancy, Why, listed, nfs_source
+from guestinit.plan.causes import why
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts, where
 
@@ -29,33 +30,21 @@ def explain(facts: Facts, decision: Decision) -> Decision:
     for vacancy in facts.observed.table.vacancies:
         if not (mount and vacancy.address in taken and mount in vacancy.mounts):
             continue
-        address, step = vacancy.address, _way_out(facts, vacancy)
-        cause = f"the kernel still files it under {address}, where another server answers"
-        outcome = f"a new mount of {address} that would reach {mount.address} is refused"
-        if vacancy.unguarded:
-            outcome = (
-                f"a mount of {address} made since the move reaches {mount.address} instead, "
-                f"and cannot be refused ({vacancy.unguarded})"
-            )
-        reason = f"{cause}, so {outcome}; to free the address, {step}"
+        address, lack = vacancy.address, vacancy.unguarded
+        topic, way = "unguarded" if lack else "vacated", _way_out(facts, vacancy)
         # Without the gate this may be such a mount, and then its source is right.
-        if vacancy.unguarded and decision.pending and decision.pending.address == address:
-            return decision.because("address-taken", reason, step)
+        if lack and decision.pending and decision.pending.address == address:
+            return decision.because(topic, address=address, lack=lack, way=way)
         if decision.state == "mounted":
-            reason = "; ".join(filter(None, [decision.reason, reason]))
-            return decision.because(
-                decision.cause or "address-taken", reason, decision.next or step
-            )
+            return decision.also(topic, address=address, lack=lack, way=way)
     return decision
 
 
-def _way_out(facts: Facts, vacancy: Vacancy) -> str:
+def _way_out(facts: Facts, vacancy: Vacancy) -> Why:
     """While one mount keeps the kernel's client, another that is made again gets it too."""
     first, *others = (mount for mount in vacancy.mounts if mount not in facts.submounts)
     owners = [v for v in map(facts.volume_of, (first, *others)) if v and not v.is_followed]
     paths = listed([where(mount) for mount in (first, *others)])
     if not owners:
-        return f"unmount {paths}, and only then mount again from {first.address}"
-    if others:
-        return f"stop guestinit, unmount {paths}, and start it again"
-    return f"guestinit remount {owners[0].name}"
+        return why("unmount first", other=paths, address=first.address)
+    return why("unmount all", other=paths) if others else why("remount", other=owners[0].name)

@@ -15,6 +15,7 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
+from guestinit.status.sentences import say, words
 
 if TYPE_CHECKING:  # to read a status, none of them need be loaded
     from guestinit.addresses.reconciler import Outcome
@@ -134,41 +135,41 @@ def volume_status(
     pending_since: Optional[str] = None,
     is_overdue: bool = False,
 ) -> VolumeStatus:
-    mount, pending = decision.mount, None
+    mount, pending, said = decision.mount, None, words(decision)
     if decision.pending:
-        why = decision.reason or decision.state
+        why = said.reason or decision.state
         why = f"it is paused; {why}" if decision.state == "paused" else why
         pending = PendingStatus(address=decision.pending.address, since=pending_since, reason=why)
-    step = decision.next or (_RESTART_THE_HOLDER if decision.lost_locks else None)
+    step = said.step or (_RESTART_THE_HOLDER if decision.locks.lost else None)
     return VolumeStatus(
         name=decision.name,
         mountpoint=decision.mountpoint or None,
         state=decision.state,
         address=mount.address if mount else None,
         origin=decision.origin,
-        cause=decision.cause or ("locks-lost" if decision.lost_locks else None),
+        cause=said.cause or ("locks-lost" if decision.locks.lost else None),
         reason=reason(decision),
         next=step,
         ready=decision.has_its_export and not decision.trouble and decision.state != "moving",
         moves=moves,
         stall_seconds=round(stall_seconds, 2),
-        stranded_locks=decision.stranded,
-        lost_locks=decision.lost_locks,
+        stranded_locks=decision.locks.stranded,
+        lost_locks=decision.locks.lost,
         pending=pending,
         overdue=is_overdue,
         relayed_from=mount.first_address if mount and mount.is_relayed else None,
         redirected_from=mount.route.via if mount and mount.is_redirected else None,
         followed=decision.is_followed,
-        unprotected=decision.unprotected,
+        unprotected=say(decision.unprotected) if decision.unprotected else None,
     )
 
 
 def reason(decision: "Decision") -> Optional[str]:
-    return "; ".join(filter(None, [decision.lost_locks, decision.reason])) or None
+    return "; ".join(filter(None, [decision.locks.lost, words(decision).reason])) or None
 
 
 def is_settled(decision: "Decision") -> bool:
-    is_owed = decision.pending or decision.stranded or decision.lost_locks
+    is_owed = decision.pending or decision.locks.stranded or decision.locks.lost
     return decision.state == "mounted" and not is_owed
 
 
@@ -272,7 +273,7 @@ def explanation(
     findings = {q.address: f for q, f in observed.findings.items() if q.name == decision.name}
     listed = {c.address: c.source for c in candidates.found} if candidates else {}
     current = decision.mount.address if decision.mount else None
-    action = decision.action
+    action, why = decision.action, words(decision).reason
     if action and decision.state == "mounted" and action.address == current:  # it is staying
         action = None
     rows: list[Row] = []
@@ -280,15 +281,15 @@ def explanation(
         finding = findings.get(address)
         verdict = finding.verdict if finding else None
         if action and action.address == address:
-            outcome = f"taken: {action.why}"
+            outcome = f"taken: {say(action.why)}"
         elif address == current:
             outcome = "in use" if not action else "in use, and to be left"
         elif verdict in (Verdict.SILENT, Verdict.REFUSED, Verdict.DIFFERENT):
             outcome = "passed over: it does not serve this volume"
         elif finding:
-            outcome = f"passed over: {'another comes first' if action else decision.reason}"
+            outcome = f"passed over: {'another comes first' if action else why}"
         else:
-            outcome = f"not asked: {decision.reason or 'the address in use answers'}"
+            outcome = f"not asked: {why or 'the address in use answers'}"
         rows.append(
             {
                 "address": address,

@@ -10,6 +10,7 @@ from guestinit.runtime.store import Store
 from guestinit.status import documents
 from guestinit.status.documents import OVERDUE_AFTER, VolumeStatus
 from guestinit.status.events import Events, timestamp
+from guestinit.status.sentences import say, words
 
 _FILE = "pending.json"
 
@@ -83,11 +84,12 @@ class Journal:
         self, decision: Decision, fenced: Collection[str]
     ) -> Iterator[tuple[str, str, str]]:
         """Each kind of event that stands, with its address and why."""
-        here, why = decision.mount.address if decision.mount else "", decision.reason or ""
+        here, said = decision.mount.address if decision.mount else "", words(decision)
+        why = said.reason or ""
         if decision.is_followed:
             yield "followed", "", f"{decision.mountpoint} was mounted by somebody else"
         if decision.unprotected:
-            yield "unprotected", "", decision.unprotected
+            yield "unprotected", "", say(decision.unprotected)
         if decision.state == "unreachable" or (decision.state == "waiting" and decision.trouble):
             yield "unreachable", here, why
         if decision.pending and decision.pending.is_refused:
@@ -99,10 +101,10 @@ class Journal:
             yield "relayed", mount.first_address, f"from {mount.first_address}, {ends}"
         if here in fenced:
             yield "fenced", here, f"the kernel is kept from {here} until it is proven again"
-        if decision.stranded and decision.next:
+        if decision.locks.stranded and said.step:
             yield "stranded", here, why
-        if decision.lost_locks:
-            yield "lost", here, decision.lost_locks
+        if decision.locks.lost:
+            yield "lost", here, decision.locks.lost
         if decision.pending and self._is_overdue(decision):
             address = decision.pending.address
             yield "overdue", address, f"it is not at {address} after {OVERDUE_AFTER} s: {why}"

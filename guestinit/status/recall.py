@@ -8,6 +8,7 @@ from guestinit.brands.base import Brand
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.plan import Decision, Observed, plan
+from guestinit.plan.data import Notes
 from guestinit.runtime.jobs import Jobs
 from guestinit.sources.gather import Caller, Sources
 from guestinit.status import documents
@@ -23,7 +24,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
     table = brand.observe()
     claims = Claims(config, machine)
     wanted = complete(config, brand, sources.wanted(), table, claims)
-    observed = Observed(table, claims=claims.by_path, paused=config.paused, aliases=claims.aliases)
+    observed = Observed(table, notes=Notes(claims.by_path, claims.aliases), paused=config.paused)
     decisions = plan(wanted, observed).decisions
     earlier = {(v["name"], v["mountpoint"]): v for v in last["volumes"]} if last else {}
     addresses = Outcome()
@@ -44,10 +45,10 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
 def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus:
     """The last pass's word on a volume holds while the mount table agrees with it."""
     if decision.state == "waiting":
-        decision = decision.because("not-mounted", "not mounted yet", "guestinit refresh")
+        decision = decision.because("not mounted")
     entry = documents.volume_status(decision)
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry
     is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
-    is_lasting &= earlier["lost_locks"] == decision.lost_locks
+    is_lasting &= earlier["lost_locks"] == decision.locks.lost
     return earlier if is_lasting and earlier["address"] == entry["address"] else entry

@@ -63,5 +63,5 @@ def unmount_all(brand: Brand, claims: Claims, timeout: float) -> list[Decision]:
         reason = f"{reasons.get(mount.mountpoint, 'its server does not answer')}; {outcome}"
         log.warning("%s: left mounted: %s", name, reason)
         left = Decision(name, mount.mountpoint, "unmounting", mount=mount)
-        decisions.append(left.because("action-failed", reason))
+        decisions.append(left.because("left mounted", failure=reason))
     return decisions

@@ -14,6 +14,7 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Observed, plan
+from guestinit.plan.data import Means
 from guestinit.volumes.users import Users
 from tests.agent.world import Kernel
 
@@ -27,6 +28,7 @@ def decide(mounts=(OURS,), silent=(A,), lacks=(), listed=(B, True), **observed):
     """Answers every question that the planner asks."""
     address, live = listed
     candidates = {"data": Candidates((Candidate(address, "dns", live),))}
+    observed["means"] = Means(relaying=observed.pop("relaying", "never"))
     seen, findings = Observed(MountTable(mounts), candidates, **observed), {}
     for _ in range(3):
         made = plan(Wanted((DATA,)), seen._replace(findings=findings))

@@ -15,6 +15,7 @@ from guestinit.model import (
 )
 from guestinit.plan import Observed, plan
 from guestinit.plan.data import ANYTHING, Remount
+from guestinit.status.sentences import say, words
 
 A, B = "192.0.2.1", "192.0.2.2"
 DATA = Volume("data", "nas.test", "/data", "/mnt/data")
@@ -37,7 +38,7 @@ def decide(request, mounts=(AT_A,), by_notes=BEHIND, by_mount=BEHIND):
 def test_a_remount_says_how_far_behind_it_is_and_force_alone_does_not_accept_it(by_notes):
     refused = decide(Remount(force=True), by_notes=by_notes)
     assert refused.action is None
-    assert refused.unconfirmed.description == f"{B} has an older copy of the volume: 15 s"
+    assert say(refused.unconfirmed.description) == f"{B} has an older copy of the volume: 15 s"
     for answer in (ANYTHING, refused.unconfirmed.key):
         action = decide(Remount(True, answer), by_notes=by_notes).action
         assert (action.address, action.force, action.replaces) == (B, True, "15 s")
@@ -45,7 +46,7 @@ def test_a_remount_says_how_far_behind_it_is_and_force_alone_does_not_accept_it(
 
 def test_a_live_name_does_not_lead_a_first_mount_to_it():
     refused = decide(None, mounts=())
-    assert (refused.state, refused.action) == ("blocked", None) and "15 s" in refused.reason
+    assert (refused.state, refused.action) == ("blocked", None) and "15 s" in words(refused).reason
     assert decide(Remount(accepts=ANYTHING), mounts=()).action.kind == "mount"
 
 

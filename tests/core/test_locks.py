@@ -13,6 +13,7 @@ from guestinit.model import Mount, MountTable
 from guestinit.nfs import translation
 from guestinit.nfs.lockstate import Change, Run, compare
 from guestinit.plan import Decision
+from guestinit.plan.data import Locks
 from guestinit.plan.locks import in_the_way
 from guestinit.sources.gather import MetadataReport
 from guestinit.status import documents, metrics
@@ -145,7 +146,7 @@ def test_the_address_must_be_known_to_be_ours_alone(clients, is_neighbour, doubt
 
 @pytest.mark.parametrize(("lost", "health"), [(None, "ok"), ("they are lost", "degraded")])
 def test_a_lost_lock_shows_in_the_status_and_the_metrics(lost, health):
-    volume = documents.volume_status(Decision("data", "/mnt", "mounted", lost_locks=lost))
+    volume = documents.volume_status(Decision("data", "/mnt", "mounted", locks=Locks(lost=lost)))
     status = documents.status("kvm", [volume], [], [], MetadataReport(), MountTable())
 
     validate("status", status)

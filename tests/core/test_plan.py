@@ -17,6 +17,8 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Claim, Observed, move, plan
+from guestinit.plan.data import Notes
+from guestinit.status.sentences import words
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 DATA = Volume("data", A, "/data", "/mnt/data")
@@ -44,6 +46,7 @@ def frozen(address):
 def decide(answers, *found, mounts=(), wanted=None, pending=False, **facts):
     wanted = wanted or Wanted((DATA,))
     facts.setdefault("candidates", {"data": Candidates(found, pending)})
+    facts["notes"] = Notes(facts.pop("claims", {}))
     observed = Observed(MountTable(tuple(mounts), facts.pop("others", {})), **facts)
     for _ in range(2):  # an answer may raise another question
         questions = plan(wanted, observed).questions
@@ -109,7 +112,11 @@ def test_whether_a_mounted_volume_stays(answers, found, expected):
 def test_nothing_is_mounted_from_an_address_that_a_moved_mount_is_still_filed_under():
     moved = Mount("/mnt/other", "/other", B, "0:51", first_address=A, route=Route("repoint", B))
     (refused,) = decide({A: NEW}, live(A), mounts=[moved])
-    assert (refused.state, refused.action, refused.next) == ("blocked", None, "unmount /mnt/other")
+    assert (refused.state, refused.action, words(refused).step) == (
+        "blocked",
+        None,
+        "unmount /mnt/other",
+    )
     others = decide({A: NEW, C: NEW}, live(A), live(C), mounts=[moved])
     assert outcome(others) == [("waiting", ("mount", C))]
 
@@ -139,7 +146,7 @@ def test_volumes_on_one_connection_do_not_pull_it_to_and_fro(origin, action):
 def test_a_pause_holds_back_a_move_and_says_so():
     (held,) = decide({A: SILENT, B: SAME}, live(B), mounts=[AT_A], paused=frozenset({"data"}))
     assert (held.state, held.action, held.trouble) == ("paused", None, True)
-    assert "held back" in held.reason and f"dns lists {B}" in held.reason
+    assert "held back" in words(held).reason and f"dns lists {B}" in words(held).reason
 
 
 @pytest.mark.parametrize(

@@ -24,6 +24,8 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Claim, Observed, plan
+from guestinit.plan.data import Notes
+from guestinit.status.sentences import words
 
 ADDRESSES = [f"192.0.2.{host}" for host in range(1, 6)]
 HOMES = {"a": 0, "b": 0, "c": 1, "d": 2}  # each volume's server
@@ -136,7 +138,7 @@ class Guest(RuleBasedStateMachine):
         wanted = Wanted(tuple(volumes), complete=not self.sources_fail)
         candidates = {name: Candidates((Candidate(at, "dns"),)) for name, at in listed.items()}
         findings = {}
-        observed = Observed(self.table(), candidates, findings, self.claims)
+        observed = Observed(self.table(), candidates, findings, Notes(self.claims))
         for _ in range(3):
             for question in plan(wanted, observed).questions:
                 if question.address not in unanswered:
@@ -237,7 +239,7 @@ class Guest(RuleBasedStateMachine):
             if mounted.contents == self.serves(address, mounted.export):
                 assert (decision.state, mounted.client.address) == ("mounted", address)
             else:
-                assert decision.state == "blocked" and "guestinit remount" in decision.reason
+                assert decision.state == "blocked" and "guestinit remount" in words(decision).reason
 
 
 TestGuest = Guest.TestCase

@@ -23,6 +23,7 @@ from guestinit.model import (
 )
 from guestinit.plan import Observed, plan
 from guestinit.plan.vacated import Occupant, admitted
+from guestinit.status.sentences import words
 
 A, B, C = "192.0.2.1", "192.0.2.2", "192.0.2.3"
 UNMOVED = Mount("/mnt/data", "/data", A, "0:50", first_address=A, route=Route("repoint", A), host=A)
@@ -92,7 +93,7 @@ def decide(volume=DATA, mounts=(REPOINTED,), listed=B, unguarded="", reoccupied=
 
 def test_nothing_is_said_of_an_address_that_nobody_has():
     decision = decide(reoccupied=())
-    assert (decision.state, decision.reason, decision.next) == ("mounted", None, None)
+    assert (decision.state, words(decision).reason, words(decision).step) == ("mounted", None, None)
 
 
 @pytest.mark.parametrize(
@@ -118,14 +119,17 @@ def test_nothing_is_said_of_an_address_that_nobody_has():
 )
 def test_the_status_gives_the_cause_and_the_way_out(volume, mounts, step):
     decision = decide(volume, mounts)
-    assert (decision.state, decision.next) == ("mounted", step)
-    assert f"a new mount of {A} that would reach {B} is refused" in decision.reason
+    assert (decision.state, words(decision).step) == ("mounted", step)
+    assert f"a new mount of {A} that would reach {B} is refused" in words(decision).reason
 
 
 def test_without_a_gate_a_mount_that_went_astray_is_not_blamed_on_its_name():
     decision = decide(DATA._replace(origin=FOLLOWED), listed=A, unguarded="this kernel has no BTF")
-    assert decision.state == "blocked" and decision.next.startswith("unmount /mnt/data")
-    assert f"reaches {B} instead" in decision.reason and "correct dns" not in decision.reason
+    assert decision.state == "blocked" and words(decision).step.startswith("unmount /mnt/data")
+    assert (
+        f"reaches {B} instead" in words(decision).reason
+        and "correct dns" not in words(decision).reason
+    )
 
 
 def test_a_jump_counts_instructions_from_the_next():

@@ -9,6 +9,7 @@ from guestinit.model import Mount
 from guestinit.plan import Action, Decision
 from guestinit.plan.actions import MOUNTING
 from guestinit.runtime.logs import span
+from guestinit.status.sentences import say
 
 
 class Outages:
@@ -51,7 +52,7 @@ class Outages:
 
     def acted(self, decision: Decision, action: Action, others: Sequence[Decision]) -> None:
         """`others` are the plan's, since a move takes along those that share a server."""
-        name, why = decision.name, f"to {action.address} ({action.why})"
+        name, why = decision.name, f"to {action.address} ({say(action.why)})"
         if isinstance(action, MOUNTING) and action.replaces:
             self._add_event("replaced", name, f"by what {action.address} has: {action.replaces}")
         if action.kind == "move":
@@ -71,7 +72,7 @@ class Outages:
         else:
             if action.kind != "unmount":
                 self.trouble.pop(name, None)
-            why = f"{decision.mountpoint} from {action.address}: {action.why}"
+            why = f"{decision.mountpoint} from {action.address}: {say(action.why)}"
             self._add_event(f"{action.kind}ed", name, why, address=action.address)
 
     def _moved(self, kind: str, name: str, why: str, address: str) -> None:
