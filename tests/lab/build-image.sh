@@ -18,6 +18,7 @@ packages=(
 )
 # Debian 11's libraries are too old, so it gets the bundle's below.
 [ "$release" = bullseye ] || packages+=(python3-{click,dnspython,cachetools,tenacity,pyroute2})
+[ "$release" != bookworm ] || packages+=(ufw firewalld)
 # These conflict with systemd, so they wait in /opt/debs for the tests that boot under them.
 other_inits=(sysvinit-core initscripts sysv-rc insserv startpar openrc libeinfo1 librc1)
 [ "$release" = bookworm ] || other_inits=(sysvinit-core)

@@ -1,5 +1,7 @@
 """Volumes that change network."""
 
+import time
+
 import pytest
 
 
@@ -66,4 +68,21 @@ def test_a_volume_moves_off_a_floating_address_that_is_leaving(lab, scenario):
     assert "198.51.100.7" not in lab.run("ip address").stdout
     assert "does not answer" not in lab.daemon.log()
     volume.writer.wait_for_progress()
+    scenario.verify()
+
+
+@pytest.mark.slow
+def test_a_long_link_is_healthy(lab, scenario):
+    """600 ms each way, all of it spent on the way there."""
+    volume = scenario.add(options="vers=4.2")
+    volume.server.stall(delay=1.2)
+    scenario.publish()
+    lab.daemon.start()
+    lab.wait_for(volume.name, timeout=180)
+    before = lab.events()
+    volume.writer = lab.writer(volume.mountpoint)
+    time.sleep(30)
+    assert lab.events() == before
+    assert (scenario.status(volume)["state"], lab.daemon.refresh()["health"]) == ("mounted", "ok")
+    volume.server.wake()
     scenario.verify()

@@ -4,21 +4,25 @@ import time
 
 import pytest
 
+from tests.lab.servers import LEASE
 from tests.lab.strangers import assert_unvisited, stranger_for
+from tests.lab.versions import REAL_LEASE
 
 FLUSH = "nft flush ruleset"
 BY_INTERFACE = (
     "table inet admin { chain output { type filter hook output priority 0; policy drop; "
     "oifname { lo, eth0 } accept; }; }"
 )
-KERNEL_RETRIES = 3.5  # seconds, in which it connects again, and well within the lab's lease
+KERNEL_RETRIES = 3.5  # seconds, in which it connects again
 
 
-def moved_away_from_strangers(lab, scenario, kinds):
+def moved_away_from_strangers(lab, scenario, kinds, lease=LEASE):
     """A volume for each (options, subnet), redirected. Returns the strangers."""
     lab.configure('strategy = "redirect"')
     for number, (options, subnet) in enumerate(kinds):
-        scenario.add(f"v{number}", options, lab.server(subnet=subnet).export(), named=True)
+        server = lab.server(subnet=subnet)
+        server.set_up(lease)
+        scenario.add(f"v{number}", options, server.export(), named=True)
     scenario.start()
     homes = [volume.server.address for volume in scenario.volumes]
     strangers = [stranger_for(lab, [volume]) for volume in scenario.volumes]
@@ -51,7 +55,8 @@ def assert_only_ours_was_written(scenario, strangers):
 @pytest.mark.core
 def test_a_flush_costs_a_pause_with_the_daemon_and_a_wait_without_it(lab, scenario):
     kinds = [("vers=4.2", "main"), ("vers=3", "main"), ("vers=4.1,noresvport", "ipv6")]
-    strangers = moved_away_from_strangers(lab, scenario, kinds)
+    # An emulated daemon can take longer to start than the lab's lease lasts.
+    strangers = moved_away_from_strangers(lab, scenario, kinds, REAL_LEASE)
     disturb(lab, scenario, FLUSH)
     assert "the firewall lost" in lab.daemon.log()
     assert [scenario.status(volume)["moves"] for volume in scenario.volumes] == [1] * 3
@@ -101,6 +106,33 @@ def test_debians_nftables_service_is_reloaded_restarted_and_stopped(lab, scenari
     strangers = moved_away_from_strangers(lab, scenario, [("vers=4.2", "main")])
     for verb in ("reload", "restart", "stop"):
         disturb(lab, scenario, f"systemctl {verb} nftables")
+    assert_only_ours_was_written(scenario, strangers)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "commands",
+    [
+        ["ufw --force enable", "ufw reload", "systemctl restart ufw", "ufw disable"],
+        [
+            "systemctl start firewalld",
+            "firewall-cmd --reload",
+            "firewall-cmd --complete-reload",
+            "systemctl restart firewalld",
+            "systemctl stop firewalld",
+        ],
+    ],
+    ids=["ufw", "firewalld"],
+)
+def test_another_firewall_is_started_reloaded_and_stopped(lab, scenario, commands):
+    lab.spoiled = True
+    kinds = [("vers=4.2", "main"), ("vers=3", "main")]
+    strangers = moved_away_from_strangers(lab, scenario, kinds, REAL_LEASE)
+    for command in commands:
+        lab.run(command, timeout=180)
+        lab.run("ss -K dport = :2049")  # so that a new connection must pass the new rules
+        for volume in scenario.volumes:
+            scenario.arrived(volume)
     assert_only_ours_was_written(scenario, strangers)
 
 

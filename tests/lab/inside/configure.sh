@@ -62,7 +62,8 @@ systemctl --quiet --root=/ mask nfs-ganesha nfs-server nfs-blkmap nfsdcld proc-f
     systemd-update-utmp-runlevel systemd-user-sessions systemd-udevd systemd-udev-trigger \
     systemd-udevd-control.socket systemd-udevd-kernel.socket systemd-journald-audit.socket
 # These start when something asks for them.
-rm multi-user.target.wants/autofs.service
+rm -f multi-user.target.wants/autofs.service multi-user.target.wants/ufw.service \
+    multi-user.target.wants/firewalld.service
 rm /usr/lib/systemd/system/multi-user.target.wants/dbus.service
 rm /usr/lib/systemd/system/multi-user.target.wants/systemd-logind.service
 mkdir -p ../system-generators
