@@ -16,7 +16,7 @@ from tests.lab.waiting import say
 IN_THE_LAB = [
     *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.planned_when_busy),
     *(stalls.behind_a_cache, stalls.cut_over, stalls.stand_by, stalls.returns),
-    *(stalls.network_arrives, relay.relay),
+    *(stalls.network_arrives, stalls.reload, relay.relay),
     *(costs.fio, costs.boot, costs.idle, costs.following, alternatives.alternatives),
     *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
     *(stalls.many_named, stalls.many_listed, busy.busy, busy.very_busy),

@@ -27,6 +27,7 @@ STALLS = {
     },
     "Version 4.0 by repoint": ("relay", "repoint"),
     "Version 4.0 by a zone's relay": ("relay", "relay"),
+    "A firewall flush under a redirect": ("reload", "stalls"),
     "Once its network arrives": ("network_arrives", "stalls"),
     f"The last of {CROWD} volumes on one server": ("one_server", "stalls"),
     f"The last of {CROWD} addresses, by DNS": ("many_named", "stalls"),

@@ -170,6 +170,23 @@ def network_arrives(rig, moves):
     return {"stalls": stalls, "records": rig.verify()}
 
 
+def reload(rig, moves):
+    """The writer's longest gap when the firewall is flushed under its redirect."""
+    rig.lab.configure('strategy = "redirect"')
+    volume, gaps = rig.alone("v4", "vers=4.2", named=True), []
+    rig.start(writers=False)
+    rig.write(pause=0.05)
+    rig.move(volume)
+    rig.arrived(volume)
+    for _ in range(moves):
+        time.sleep(1 + rig.random.random())
+        began = rig.lab.now()
+        rig.lab.run("nft flush ruleset")
+        rig.stall(Move(volume, began, rig.lab.now()))
+        gaps.append(volume.writer.longest_gap(since=began))
+    return {"stalls": gaps, "records": rig.verify()}
+
+
 def has_moved(rig, times):
     return all(v["moves"] >= times and v["ready"] for v in rig.lab.daemon.published()["volumes"])
 
