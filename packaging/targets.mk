@@ -88,15 +88,15 @@ $(BUILD)/node_modules/imgmanifest:
 	$(if $(shell command -v npm),,$(call needs,npm))
 	npm install --silent --ignore-scripts --no-save --prefix $(BUILD) imgmanifest@3.2.1
 
-# The first release's deb, as its own Makefile built it.
-$(BUILD)/first.deb:
-	rm -rf $(BUILD)/first
-	git clone --quiet --no-checkout . $(BUILD)/first
-	git -C $(BUILD)/first checkout --quiet 2f17725
-	$(MAKE) -C $(BUILD)/first deb
-	cp $(BUILD)/first/dist/*.deb $@
+# Release 0.2.0's deb, as its own Makefile built it.
+$(BUILD)/released.deb:
+	rm -rf $(BUILD)/released
+	git clone --quiet --no-checkout . $(BUILD)/released
+	git -C $(BUILD)/released checkout --quiet de17204
+	$(MAKE) -C $(BUILD)/released deb
+	cp $(BUILD)/released/dist/*.deb $@
 
-test-images: $(BUILD)/first.deb
+test-images: $(BUILD)/released.deb
 test-images: setup sdist deb bundle rpm image-kvm image-lx $(BUILD)/node_modules/imgmanifest
 	$(call needs,ovmf)
 	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \

@@ -7,11 +7,8 @@ import subprocess
 
 import pytest
 
-from guestinit import __version__
-from tests.images.built import BUNDLE, DEB, FIRST_DEB, FORGET_THE_CHECKOUT, NAME, TREE
-from tests.lab import machine
-from tests.lab.image import ensure_image
-from tests.lab.lab import Lab
+from tests.images.built import BUNDLE, DEB, NAME, TREE
+from tests.images.second_disk import lab_with_disk, volume
 from tests.standins import zone as standin
 
 pytestmark = pytest.mark.timeout(0)  # see test_kvm_image.py
@@ -44,25 +41,10 @@ def guest(tmp_path_factory):
     folder = tmp_path_factory.mktemp("built")
     (folder / "files/zone").mkdir(parents=True)
     shutil.copy(DEB, folder / "files")
-    shutil.copy(FIRST_DEB, folder / "files")
     subprocess.run(["tar", "-xf", BUNDLE, "-C", folder / "files"], check=True)
     subprocess.run(["tar", "--numeric-owner", "-xf", TREE, "-C", folder / "files/zone"], check=True)
-    subprocess.run(["mke2fs", "-qt", "ext4", "-d", "files", "disk", "1G"], cwd=folder, check=True)
-    disk = ["-drive", f"if=virtio,format=raw,cache=unsafe,file={folder}/disk"]
-    qemu = machine.qemu
-    with machine.host_lock(), pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "qemu", lambda *arguments: qemu(*arguments) + disk)
-        lab = Lab(ensure_image())
-        try:
-            lab.run(FORGET_THE_CHECKOUT + "modprobe virtio_blk; mount --mkdir /dev/vda /built")
-            yield lab
-        finally:
-            lab.close()
-    shutil.rmtree(folder)
-
-
-def volume(export, name):
-    return {"name": name, "nfsvolume": export.source, "mountpoint": f"/mnt/{name}"}
+    with lab_with_disk(folder) as lab:
+        yield lab
 
 
 @pytest.mark.parametrize(
@@ -94,38 +76,6 @@ def test_it_follows_a_move_and_no_upgrade_or_removal_interrupts(guest, name, ins
     assert not export.rival_can_lock("records")
     writer.verify(export)
     guest.run(f"umount /mnt/{name}; rm -rf /var/lib/guestinit /run/guestinit")
-
-
-@pytest.mark.parametrize("strategy", ["repoint", "redirect"])
-def test_the_first_release_is_upgraded_under_a_mount_that_it_moved(guest, strategy):
-    export, mountpoint = guest.server().export(), f"/mnt/{strategy}"
-
-    def move():
-        address = export.server.move()
-        guest.publish(volume(export, strategy))
-        guest.wait_for(strategy, address=address, timeout=120)
-        writer.wait_for_progress()
-
-    guest.publish(volume(export, strategy))
-    guest.configure(f'strategy = "{strategy}"', name="conf.d/strategy.toml")
-    guest.run(f"dpkg --install /built/{FIRST_DEB.name}", timeout=240)
-    guest.wait_for(strategy)
-    writer = guest.writer(mountpoint, pause=0.5)
-    move()
-    assert __version__ not in guest.run("guestinit --version").stdout
-    first, events = guest.daemon.pid(), guest.events()
-
-    guest.run(f"dpkg --install /built/{DEB.name}", timeout=240)
-    assert __version__ in guest.run("guestinit --version").stdout
-    assert guest.daemon.pid() not in (None, first)
-    guest.daemon.refresh()
-    guest.wait_for(strategy, address=export.server.address)
-    assert guest.events()[: len(events)] == events
-    move()
-
-    assert not export.rival_can_lock("records")
-    writer.verify(export)
-    guest.run(f"dpkg --purge guestinit; umount {mountpoint}; rm -rf /etc/guestinit", timeout=240)
 
 
 def test_the_lx_tree_boots_in_a_container_and_follows_a_move(guest):
