@@ -41,7 +41,7 @@ def test_the_same_disk_after_a_power_cut_under_a_streaming_writer(lab, moves):
 
     def cut(volume):
         """In the midst of a burst. Returns how much of what it had shown is lost."""
-        lab.wait_until(lambda: MIB < volume.export.size("records") % (4 * MIB) < 2 * MIB)
+        lab.wait_until(lambda: MIB <= volume.export.size("records") % (4 * MIB) <= 2 * MIB)
         volume.server.black_hole()
         shown = volume.export.size("records")
         volume.server.cut_power()
