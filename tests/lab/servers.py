@@ -333,7 +333,8 @@ class Ganesha(Program):
         self.has_frozen_locks = grace
         # Debian 13's can spin for good after a datagram. Its statd needs UDP, but mounts do not.
         if self.process and "trixie" in self.guest.read("/etc/os-release"):
-            self.run("for on in udp udp6; do rpcinfo -d -T $on 100005 3; done", check=False)
+            script = "for v in 1 3; do for t in udp udp6; do rpcinfo -dT $t 100005 $v; done; done"
+            self.run(script, check=False)
         if grace:
             self.run("sm-notify -f -m 1", lasting=True)
 
