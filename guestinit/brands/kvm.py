@@ -197,17 +197,17 @@ class Kvm(Brand):
     def checks(self) -> Sequence[Check]:
         ways = {
             "repoint": self._mover.repointer.is_supported() or machine.kernel_version() >= (5, 14),
-            "redirect": self._mover.redirector.is_supported,
+            "redirect": self._firewall.is_installed,
             "remount": self.config.strategy == "remount",
         }
         usable = [way for way, ok in ways.items() if ok and self.config.strategy in ("auto", way)]
         moves = Check("moves", True, f"by {' or '.join(usable)}")
         if not usable:
-            fix = "install nftables and conntrack, or use Linux 5.14 or later"
+            fix = "install nftables, or use Linux 5.14 or later"
             moves = Check("moves", False, "only by remounting an idle volume", fix)
         elif usable == ["repoint"]:
             risk = "by repoint, after which a version 4.1 or 4.2 server cannot recall a delegation"
-            fix = 'install nftables and conntrack, and leave `strategy = "auto"`'
+            fix = 'install nftables, and leave `strategy = "auto"`'
             moves = Check("moves", True, risk, fix, warning=True)
         fences = Check("fence", True, "the kernel is kept from addresses that are in doubt")
         if not self.firewall:

@@ -4,46 +4,62 @@ The kernel's RPC client connects again from the same port, and so meets its last
 That may have outlived its socket, so the entries are found in conntrack's own table.
 """
 
-import re
-from collections.abc import Container
+import socket
+import struct
+from collections.abc import Container, Iterator
+from typing import NamedTuple
 
-from guestinit.errors import GuestinitError
-from guestinit.linux import sockets
-from guestinit.runtime import child
+from guestinit.linux import netlink, sockets
+from guestinit.runtime import routes
 
-# The ports as the first packet had them, and where replies come from.
-_ENTRY = re.compile(r"sport=([0-9]+) dport=([0-9]+) .*?src=(\S+)")
-# It also exits with 1 if nothing matched, or if an entry ended before it could be deleted.
-_NOTHING_TO_DELETE = re.compile(r" 0 flow entries have been deleted|conntrack doesn't exist")
-_TIMEOUT = 10
+_LIST, _DELETE = 0x101, 0x102
+_FIRST_WAY, _WAY_BACK, _ID, _ZONE = 1, 2, 12, 18  # an entry's attributes
+_ADDRESSES, _PORTS = 1, 2  # a way's
+_PROTOCOL, _SOURCE_PORT, _DESTINATION_PORT = 1, 2, 3
+
+
+class Entry(NamedTuple):
+    source: tuple[str, int]  # as the first packet had them
+    destination: tuple[str, int]
+    reached: str  # where replies come from
+    key: bytes  # by which the kernel finds it again
 
 
 def forget(original: str, target: str, nfs: Container[sockets.Server]) -> None:
     """Those of the kernel's connections with `original` that do not lead to `target`."""
-    flows = {
-        f"--orig-dst {original} --dport {theirs} --reply-src {reached}"
-        for ours, theirs, reached in _entries(original, "--orig-dst")
-        if reached != target and sockets.is_kernels(ours, (original, theirs), nfs)
-    }
-    # Tracking that begins under a connection takes whoever speaks first for its client.
-    flows |= {
-        f"--orig-src {original} --sport {theirs}"
-        for theirs, ours, _ in _entries(original, "--orig-src")
-        if sockets.is_kernels(ours, (original, theirs), nfs)
-    }
-    for flow in sorted(flows):
-        _run(original, f"-D {flow}")
+    for entry in list(entries(original)):
+        source, destination, reached, _ = entry
+        if destination[0] == original:
+            is_astray = reached != target and sockets.is_kernels(source[1], destination, nfs)
+        else:  # tracking that begins under a connection takes whoever speaks first for its client
+            is_astray = source[0] == original and sockets.is_kernels(destination[1], source, nfs)
+        if is_astray:
+            delete(entry)
 
 
-def _entries(address: str, end: str) -> list[tuple[int, int, str]]:
-    found = _ENTRY.findall(_run(address, f"-L {end} {address}"))
-    return [(int(sport), int(dport), reached) for sport, dport, reached in found]
+def entries(address: str) -> Iterator[Entry]:
+    """Those for TCP in which this address appears. A busy host has very many others."""
+    family = routes.family(address)
+    packed, header = socket.inet_pton(family, address), struct.pack("B3x", family)
+    for message in netlink.exchange(netlink.NETFILTER, _LIST, netlink.DUMP, header):
+        fields = netlink.attributes(message[len(header) :]) if packed in message else {}
+        if fields and (ends := _ends(family, fields[_FIRST_WAY])):
+            (source, destination), ((reached, _), _) = ends, _ends(family, fields[_WAY_BACK])
+            # The next entry for these ports may get the same id, but hears from another address.
+            inward = _FIRST_WAY if source[0] == address else _WAY_BACK
+            key = (netlink.attribute(k, fields[k]) for k in (inward, _ID, _ZONE) if k in fields)
+            yield Entry(source, destination, reached, header + b"".join(key))
 
 
-def _run(address: str, command: str) -> str:
-    family = "ipv6" if ":" in address else "ipv4"
-    result = child.run(["conntrack", "-f", family, "-p", "tcp", *command.split()], _TIMEOUT)
-    if result.status and not _NOTHING_TO_DELETE.search(result.output):
-        cause = result.output.partition("\n")[0] or f"exit status {result.status}"
-        raise GuestinitError(f"connections to {address} may not follow its redirect: {cause}")
-    return result.output
+def delete(entry: Entry) -> None:
+    list(netlink.exchange(netlink.NETFILTER, _DELETE, netlink.ACK, entry.key))
+
+
+def _ends(family: int, way: bytes) -> list[tuple[str, int]]:
+    """Its source and its destination, or nothing if it is not TCP."""
+    parts = netlink.attributes(way)
+    addresses, ports = netlink.attributes(parts[_ADDRESSES]), netlink.attributes(parts[_PORTS])
+    if ports[_PROTOCOL][0] != socket.IPPROTO_TCP:
+        return []
+    hosts = (socket.inet_ntop(family, addresses[kind]) for kind in sorted(addresses))
+    return list(zip(hosts, struct.unpack(">HH", ports[_SOURCE_PORT] + ports[_DESTINATION_PORT])))

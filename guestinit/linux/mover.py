@@ -42,7 +42,7 @@ class Mover:
             grouped = self.repointer.group([m for m in mounts if ":" not in m.address])
             repointable = {(mount.device, mount.mountpoint): mount for mount in grouped}
         rules = self.firewall.redirects()
-        can_redirect = strategy in ("auto", "redirect") and self.redirector.is_supported
+        can_redirect = strategy in ("auto", "redirect") and self.firewall.is_installed
         # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
         # after a repoint no delegation could be recalled.
         called_back = {mount.address for mount in mounts if mount.minor_version and can_redirect}

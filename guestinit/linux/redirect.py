@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Collection, Mapping
+from contextlib import suppress
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack, sockets
@@ -9,7 +10,8 @@ from guestinit.linux.firewall import nft, redirects
 from guestinit.linux.firewall.owner import Firewall, Wanted
 from guestinit.linux.firewall.redirects import Rule, State
 from guestinit.model import Move
-from guestinit.runtime import child, programs
+from guestinit.runtime import child
+from guestinit.runtime.logs import cause
 
 log = logging.getLogger(__name__)
 
@@ -18,7 +20,6 @@ _TIMEOUT = 10
 
 class Redirector:
     def __init__(self, firewall: Firewall) -> None:
-        self.is_supported = firewall.is_installed and bool(programs.find("conntrack"))
         self._firewall = firewall
         self._prepared: set[str] = set()
         self._uncleared: dict[str, set[sockets.Server]] = {}  # by original address
@@ -29,6 +30,8 @@ class Redirector:
             self._prepared.add(family)
             script = redirects.render(family, {original: Rule(original, frozenset([port]))})
             child.run(["nft", "--check", script], _TIMEOUT, "nft --check")
+            with suppress(OSError):  # a move that meets the same failure tells of it
+                next(conntrack.entries(original), None)
 
     def point(
         self, moves: Mapping[str, Move], hurry: Callable[[set[sockets.Server]], None]
@@ -81,17 +84,23 @@ class Redirector:
         """Deletes the conntrack entries that a move could not."""
         for original, servers in self._uncleared.copy().items():
             rule = self._firewall.redirects().get(original)
-            conntrack.forget(original, rule.target if rule else original, servers)
-            self._uncleared.pop(original, None)
+            self._forget(original, rule.target if rule else original, servers)
 
     def _clear(self, original: str, target: str, servers: set[sockets.Server]) -> None:
         """A failure does not stop the move, since most connections meet no old entry."""
         try:
-            conntrack.forget(original, target, servers)
-            self._uncleared.pop(original, None)
+            self._forget(original, target, servers)
         except GuestinitError as error:
             log.warning("%s", error)
+
+    def _forget(self, original: str, target: str, servers: set[sockets.Server]) -> None:
+        try:
+            conntrack.forget(original, target, servers)
+            self._uncleared.pop(original, None)
+        except OSError as error:
             self._uncleared[original] = servers
+            risk = f"connections to {original} may not follow its redirect"
+            raise GuestinitError(f"{risk}: conntrack: {cause(error)}") from error
 
     def _switch(self, new: Mapping[str, Rule]) -> None:
         self._firewall.apply(lambda wanted: wanted._replace(redirects={**wanted.redirects, **new}))

@@ -1,22 +1,18 @@
 """Lists and destroys TCP sockets through sock_diag, as `ss -K` does and pyroute2 cannot."""
 
 import contextlib
-import errno
 import math
-import os
 import socket
 import struct
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from guestinit.linux import netlink
 from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
 from guestinit.runtime import routes
 
-_NETLINK_SOCK_DIAG = 4
 _LIST, _DESTROY = 20, 21
-_ACK, _DUMP, _ERROR, _DONE = 0x5, 0x301, 2, 3
-_HEADER = struct.Struct("=IHH8x")
 _ID_SIZE, _SYN_SENT = 48, 2
 _INFO, _ATTRIBUTES_AT = 2, 72
 _TCP_INFO = struct.Struct("=24xI16xI8xI8xI")  # unacked, last_data_sent, last_ack_recv and rtt
@@ -48,35 +44,25 @@ def connections() -> list[Connection]:
     return [
         _parse(message)
         for family in (socket.AF_INET, socket.AF_INET6)
-        for message in _exchange(_LIST, _DUMP, family, bytes(_ID_SIZE))
+        for message in _ask(_LIST, family, bytes(_ID_SIZE))
     ]
 
 
 def destroy(connection: Connection) -> None:
     """Raises OSError on a kernel built without CONFIG_INET_DIAG_DESTROY."""
-    list(_exchange(_DESTROY, _ACK, connection.family, connection.socket_id))
+    list(_ask(_DESTROY, connection.family, connection.socket_id))
 
 
 def awaiting_acknowledgement(family: int, port: int) -> Iterator[tuple[Connection, Timing]]:
     """The connections to this port with a packet, even the first, not acknowledged yet."""
     to_port = struct.pack(">HH", 0, port).ljust(_ID_SIZE, b"\0")
-    for message in _exchange(_LIST, _DUMP, family, to_port, _SENDING_STATES, 1 << _INFO - 1):
-        segments, sent, heard, rtt = _TCP_INFO.unpack_from(_attribute(message, _INFO))
+    for message in _ask(_LIST, family, to_port, _SENDING_STATES, 1 << _INFO - 1):
+        info = netlink.attributes(message[_ATTRIBUTES_AT:]).get(_INFO, bytes(_TCP_INFO.size))
+        segments, sent, heard, rtt = _TCP_INFO.unpack_from(info)
         if message[1] == _SYN_SENT:  # TCP keeps no times for it yet
             yield _parse(message), Timing(0, math.inf, 0)
         elif segments:
             yield _parse(message), Timing(sent / 1e3, heard / 1e3, rtt / 1e6)
-
-
-def _attribute(message: bytes, wanted: int) -> bytes:
-    """Zeros, if it is not there."""
-    at = _ATTRIBUTES_AT
-    while at < len(message):
-        length, kind = struct.unpack_from("=HH", message, at)
-        if kind == wanted:
-            return message[at + 4 : at + length]
-        at += length + -length % 4
-    return bytes(_TCP_INFO.size)
 
 
 def _parse(message: bytes) -> Connection:
@@ -89,24 +75,12 @@ def _parse(message: bytes) -> Connection:
     return Connection(*ends, family, socket_id, message[1] == _SYN_SENT, timer / 1e3)
 
 
-def _exchange(
-    kind: int, flags: int, family: int, socket_id: bytes, states: int = _OPEN_STATES, extra: int = 0
+def _ask(
+    kind: int, family: int, socket_id: bytes, states: int = _OPEN_STATES, extra: int = 0
 ) -> Iterator[bytes]:
     body = struct.pack("=BBBxI", family, socket.IPPROTO_TCP, extra, states) + socket_id
-    with socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, _NETLINK_SOCK_DIAG) as sock:
-        sock.settimeout(5)
-        sock.send(_HEADER.pack(_HEADER.size + len(body), kind, flags) + body)
-        while data := memoryview(sock.recv(65536)):
-            while data:
-                length, reply, _ = _HEADER.unpack_from(data)
-                if reply in (_ERROR, _DONE):
-                    code = -struct.unpack_from("=i", data, _HEADER.size)[0]
-                    # ENOENT: the socket has gone by itself, or the kernel lacks this family.
-                    if code not in (0, errno.ENOENT):
-                        raise OSError(code, os.strerror(code))
-                    return
-                yield bytes(data[_HEADER.size : length])
-                data = data[length + -length % 4 :]
+    flags = netlink.DUMP if kind == _LIST else netlink.ACK
+    return netlink.exchange(netlink.SOCK_DIAG, kind, flags, body)
 
 
 def is_kernels(source_port: int, peer: Server, nfs: Container[Server]) -> bool:

@@ -1,19 +1,28 @@
 """The firewall's owner, against real nftables and routes. Port 7 stands for NFS."""
 
+import socket
+import struct
 import subprocess
 
 import pytest
 
 from guestinit.errors import GuestinitError
+from guestinit.linux import conntrack
 from guestinit.linux.firewall import nft, redirects
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import KERNEL_PORTS, Fence, Mount
+from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence, Mount
+from guestinit.runtime import routes
 from guestinit.runtime.store import Store
 
 PORTS = frozenset({7})
 OLD, NEW, NEXT = "192.0.2.1", "192.0.2.2", "192.0.2.3"
+STATEFUL = "table inet admin { chain input { type filter hook input priority 0; ct state new; }; }"
+LOSES_RESETS = (
+    "table inet lossy { chain output { type filter hook output priority -300; "
+    "tcp flags rst drop; }; }"
+)
 
 
 @pytest.fixture
@@ -158,3 +167,43 @@ def test_a_change_that_nft_refuses_is_not_tried_again_with_the_next(start):
         firewall.fence([Fence(OLD, 70000, True)], ())
     point(firewall, {OLD: NEW})
     assert start().redirects() == {OLD: Rule(NEW, PORTS)}
+
+
+@pytest.mark.parametrize(("old", "new"), [(OLD, NEW), ("2001:db8::1", "2001:db8::2")])
+def test_a_port_that_is_used_again_follows_a_redirect_once_its_entry_is_deleted(
+    switch, guest, peer, start, old, new
+):
+    def tracked():
+        return {entry.source[1]: entry for entry in conntrack.entries(old)}
+
+    server, kernels, probes = switch.host(f"{NEW}/24", "2001:db8::2/64"), 700, PROBE_PORTS[0]
+    run_nft(STATEFUL)
+    with socket.socket(routes.family(old), socket.SOCK_DGRAM) as datagrams:
+        datagrams.sendto(b"", (old, 7))
+    guest.connect(old, source_port=probes)
+    run_nft(LOSES_RESETS)
+    with guest.connect(old, source_port=kernels) as connection:
+        connection.recv(64)
+        connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    stale = tracked()[kernels]
+    assert (stale.destination, stale.reached, len(tracked())) == ((old, 7), old, 2)
+
+    point(start(), {old: new})
+    assert guest.misses(old, kernels)
+    conntrack.forget(old, new, {(old, 7)})
+    assert tracked().keys() == {probes}
+    assert guest.reaches(old, source_port=kernels) and server.has_caller()
+
+    conntrack.delete(stale)  # which has gone, and is not taken for its successor
+    conntrack.forget(old, new, {(old, 7)})
+    assert {port: entry.reached for port, entry in tracked().items()} == {probes: old, kernels: new}
+
+
+def test_an_entry_whose_server_spoke_first_is_deleted_too(guest, peer, start):
+    run_nft(STATEFUL)
+    guest.serve(KERNEL_PORTS[0])
+    peer.connect("192.0.2.50", KERNEL_PORTS[0], source_port=4045)
+    peer.connect("192.0.2.50", source_port=4046)
+    assert len([*conntrack.entries(OLD)]) == 2
+    conntrack.forget(OLD, NEW, {(OLD, 2049)})
+    assert [entry.source for entry in conntrack.entries(OLD)] == [(OLD, 4046)]

@@ -195,37 +195,25 @@ def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
     assert ownership.group([detached], {"nfs": A}, {})[0].address == A
 
 
-def entry(source, destination, ports, reached=None, extra=""):
-    sport, dport = ports
-    there = f"src={source} dst={destination} sport={sport} dport={dport}"
-    back = f"src={reached or destination} dst={source} sport={dport} dport={sport}"
-    return f"tcp      6 299 ESTABLISHED {there} {extra}{back} mark=0 use=1"
-
-
 def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeypatch):
     guest, deleted = "192.0.2.2", []
-    tables = {
-        "--orig-dst": [
-            entry(guest, A, (700, 2049), reached=C),  # redirected already
-            entry(guest, A, (701, 2049), reached=B, extra="packets=9 bytes=900 "),
-            entry(guest, A, (52556, 111), extra="[UNREPLIED] "),
-            entry(guest, A, (650, 2049)),  # a probe
-            entry(guest, A, (40000, 22)),
-        ],
-        "--orig-src": [entry(A, guest, (39947, 743)), entry(A, guest, (40000, 22))],
-    }
-
-    def run(_, command):
-        verb, flow = command.split(" ", 1)
-        return "\n".join(tables[flow.split()[0]]) if verb == "-L" else deleted.append(flow)
-
-    monkeypatch.setattr(conntrack, "_run", run)
-    conntrack.forget(A, C, {(A, 2049)})
-    assert deleted == [
-        f"--orig-dst {A} --dport 111 --reply-src {A}",
-        f"--orig-dst {A} --dport 2049 --reply-src {B}",
-        f"--orig-src {A} --sport 39947",
+    astray = [
+        conntrack.Entry((guest, 701), (A, 2049), B, b""),
+        conntrack.Entry((guest, 52556), (A, 111), A, b""),
+        conntrack.Entry((A, 39947), (guest, 743), guest, b""),
     ]
+    others = [
+        conntrack.Entry((guest, 700), (A, 2049), C, b""),  # redirected already
+        conntrack.Entry((guest, 650), (A, 2049), A, b""),  # a probe
+        conntrack.Entry((guest, 40000), (A, 22), A, b""),
+        conntrack.Entry((A, 40000), (guest, 22), guest, b""),
+        conntrack.Entry((guest, 702), (B, 2049), A, b""),  # another mount's, which is led there
+        conntrack.Entry((B, 2049), (guest, 703), guest, b""),
+    ]
+    monkeypatch.setattr(conntrack, "entries", lambda _: others + astray)
+    monkeypatch.setattr(conntrack, "delete", deleted.append)
+    conntrack.forget(A, C, {(A, 2049)})
+    assert deleted == astray
 
 
 def test_the_counters_of_many_mounts_are_all_read():

@@ -11,6 +11,7 @@ It has the habits that make a move hard:
 - A version 3 server files a lock under both addresses, and frees it only on hearing of a restart.
 """
 
+import errno
 import json
 import re
 import shutil
@@ -22,7 +23,16 @@ from itertools import count
 from types import SimpleNamespace
 
 from guestinit.errors import HungError
-from guestinit.linux import hold, locking, locktable, lostlocks, mover, sockets, subscriptions
+from guestinit.linux import (
+    conntrack,
+    hold,
+    locking,
+    locktable,
+    lostlocks,
+    mover,
+    sockets,
+    subscriptions,
+)
 from guestinit.linux.firewall import deadends
 from guestinit.linux.repoint import resend, sunrpc
 from guestinit.nfs import confirm, locks, lockstate, translation
@@ -90,10 +100,10 @@ class Mounted:
 class Kernel:
     def __init__(self, root, patch):
         self.root, self.now, self.address = root, 1000.0, "192.0.2.2"
-        self.has_sysfs, self.programs, self.nat = True, {"nft", "conntrack"}, None
+        self.has_sysfs, self.programs, self.nat = True, {"nft"}, None
         self.servers, self.mounts = [], []
         self.tables, self.tracked, self.dead_ends = {}, {}, {}
-        self.failing = set()  # programs
+        self.failing = set()  # "nft" or "conntrack"
         self.steps = []  # what the agent has done
         self.before_step = lambda step: None
         self.steps_left = float("inf")
@@ -269,6 +279,8 @@ class Kernel:
             (sockets, "connections", self._connections),
             (sockets, "destroy", self._destroy),
             (sockets, "awaiting_acknowledgement", lambda *_: iter(())),
+            (conntrack, "entries", self._entries),
+            (conntrack, "delete", self._delete_entry),
             (subscriptions, "firewall", self._subscribe),
             (deadends, "keep", self._keep_dead_ends),
             (sunrpc, "_rewrite", self._rewrite),
@@ -360,7 +372,7 @@ class Kernel:
         program, *words = argv
         if program in self.failing:
             return child.Result(1, f"{program}: Operation failed: No buffer space available")
-        return {"nft": self._nft, "conntrack": self._conntrack}[program](words)
+        return {"nft": self._nft}[program](words)
 
     def _nft(self, words):
         if words[0] == "--check":
@@ -385,23 +397,15 @@ class Kernel:
         text = self.tables[command.removeprefix("list table ")][2]
         return [{"rule": {"comment": each}} for each in re.findall(r'comment "(.*)"', text)]
 
-    def _conntrack(self, words):
-        (verb,) = {"-L", "-D"}.intersection(words)
-        given = {word: words[at + 1] for at, word in enumerate(words) if word.startswith("--")}
-        if verb == "-D":
-            self._step("conntrack")
-        found = {}
+    def _entries(self, _):
+        if "conntrack" in self.failing:
+            raise OSError(errno.ENOBUFS, "No buffer space available")
         for (sport, at, dport), reached in self.tracked.items():
-            fields = {"--orig-src": self.address, "--orig-dst": at, "--reply-src": reached}
-            if given.items() <= {**fields, "--sport": str(sport), "--dport": str(dport)}.items():
-                there = f"src={self.address} dst={at} sport={sport} dport={dport}"
-                back = f"src={reached} dst={self.address} sport={dport} dport={sport}"
-                found[sport, at, dport] = f"tcp      6 299 ESTABLISHED {there} {back} mark=0 use=1"
-        for flow in found if verb == "-D" else ():
-            del self.tracked[flow]
-        done = "deleted" if verb == "-D" else "shown"
-        total = f"conntrack v1.4.7 (conntrack-tools): {len(found)} flow entries have been {done}."
-        return child.Result(int(verb == "-D" and not found), "\n".join([total, *found.values()]))
+            yield conntrack.Entry((self.address, sport), (at, dport), reached, b"")
+
+    def _delete_entry(self, entry):
+        self._step("conntrack")
+        self.tracked.pop((entry.source[1], *entry.destination), None)
 
     def _find_service(self, name, address, program, version):
         if address != "127.0.0.1" and not self._at(address):

@@ -234,14 +234,6 @@ def test_conntracks_failure_is_told_and_made_good_and_stops_no_move(kernel, agen
     agent.tidy()  # which has no more use for it
 
 
-def test_an_entry_that_ends_before_it_is_deleted_is_no_failure(kernel, agent, caplog):
-    server, mount = kernel.server(A), kernel.mount(A, "4.2")
-    server.addresses = {B}
-    kernel.before_step = lambda step: step == "conntrack" and kernel.tracked.clear()
-    agent.move(mount, B)
-    assert "conntrack" in kernel.steps and "conntrack" not in caplog.text
-
-
 def test_a_redirect_that_cannot_be_removed_is_told_of_and_removed_next_time(kernel, agent):
     server, mount = kernel.server(A), kernel.mount(A, "4.2")
     server.addresses = {B}
