@@ -29,7 +29,7 @@ from guestinit.runtime import child, routes
 from guestinit.runtime.store import Store
 
 _FILE = "locks.json"
-_SETTLE, _TIMEOUT, _SLOWED_FOR, _LAPSES_AFTER = 0.1, 2, 6, 30  # seconds
+_SETTLE, _TIMEOUT, _LOOKED_FOR, _LAPSES_AFTER = 0.1, 2, 6, 30  # seconds
 _LONGEST_GRACE = 100
 
 _Evidence = Callable[[Sequence[Mount]], Mapping[Mount, Identity]]
@@ -201,7 +201,10 @@ class Locking:
                 manager.call()  # answered after the calls that got past the hold
             time.sleep(_SETTLE)
 
-        with self._clearing, self._caught_unlocked(near, targets, settle):
+        self._await_none(near)
+        with self._clearing, self._firewall.holding("locks", Hold(targets, _LAPSES_AFTER)):
+            settle()
+            self._require_none(self.held(near))
             # Whoever waits for a lock, or has not yet heard that it got one, now asks again.
             for mount in {mount.first_address: mount for mount in chosen}.values():
                 self._announce_restart_of(mount)
@@ -216,23 +219,12 @@ class Locking:
             settle()
             yield
 
-    @contextmanager
-    def _caught_unlocked(
-        self, mounts: Sequence[Mount], targets: Sequence[Mount], settle: Callable[[], None]
-    ) -> Iterator[None]:
-        """A busy program is without a lock for a millisecond. Slowing its calls stretches that."""
-        deadline = time.monotonic() + _SLOWED_FOR
-        with self._firewall.holding("slow", Hold(targets, _SLOWED_FOR + 1, every_other=True)):
-            while True:
-                if not (held := self.held(mounts)):
-                    with self._firewall.holding("locks", Hold(targets, _LAPSES_AFTER)):
-                        settle()
-                        if not (held := self.held(mounts)):
-                            yield
-                            return
-                if time.monotonic() > deadline:
-                    raise LockedError(self._whose(held))
-                time.sleep(0.02)
+    def _await_none(self, mounts: Sequence[Mount]) -> None:
+        """A program that a stranded lock holds up lets go of its others only between its tries."""
+        deadline = time.monotonic() + _LOOKED_FOR
+        while (held := self.held(mounts)) and time.monotonic() < deadline:
+            time.sleep(0.02)
+        self._require_none(held)
 
     def _announce_restart_of(self, mount: Mount) -> None:
         locks.reclaim(self._root, mount.first_address)

@@ -14,9 +14,9 @@ for query in ("pragma integrity_check", "select count(*) from rounds"):
 """
 
 
-def work_through_moves(lab, scenario, volume, kinds, tolerated=()):
+def work_through_moves(lab, scenario, volume, kinds, tolerated=(), rests=False):
     """Returns how many rounds each program finished. Only the unplanned move may bring one of the
-    `tolerated` errors."""
+    `tolerated` errors. If it `rests`, that is once the planned move has been tried."""
     scenario.start(writers=False)
     running = [lab.spawn(["exec", "python3", "-SI", PROGRAMS, k, volume.mountpoint]) for k in kinds]
 
@@ -34,7 +34,10 @@ def work_through_moves(lab, scenario, volume, kinds, tolerated=()):
     await_progress()
     scenario.announce(volume, volume.server.add_address())
     lab.daemon.refresh()
+    if rests:
+        lab.write("/tmp/rest", "")
     scenario.arrived(volume, timeout=200)
+    lab.run("rm -f /tmp/rest")
     await_progress()
     assert all("".join(program.output().split()).isdigit() for program in running)
     scenario.move(volume)
@@ -64,7 +67,8 @@ def on_a_stock_mount(lab, version):
 def test_sqlite_keeps_every_transaction(lab, scenario, version):
     volume = scenario.add(options=f"vers={version}", named=True)
     stranded = ("database is locked", "disk I/O error") if version == "3" else ()
-    (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"], stranded)
+    # A planned move waits for a moment with no version 3 lock, which a busy writer never leaves.
+    (rounds,) = work_through_moves(lab, scenario, volume, ["sqlite"], stranded, version == "3")
     lab.wait_for("data", stranded_locks=False)
     checked = check_database(lab, "/mnt/data")
     if CANNOT_OPEN in checked.stderr and CANNOT_OPEN in on_a_stock_mount(lab, version).stderr:

@@ -39,6 +39,17 @@ def test_a_planned_move_waits_for_a_moment_with_no_lock(kernel, agent, server, l
     assert kernel.lock(locked) and THEIRS in server.filed
 
 
+def test_a_holder_that_lets_go_soon_is_waited_for_with_its_calls_untouched(kernel, agent, locked):
+    def let_go(_):
+        if locked.locks and kernel.now > began + 3:
+            assert kernel.tables == {}
+            kernel.unlock(locked)
+
+    began, kernel.before_step = kernel.now, let_go
+    agent.move(locked, B, **PLANNED)
+    assert (kernel.reached(locked), agent.is_stranded(locked)) == ({B}, False)
+
+
 def test_a_lock_that_is_taken_at_any_step_of_a_planned_move_is_not_stranded(
     kernel, agent, server, locked
 ):

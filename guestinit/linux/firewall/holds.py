@@ -15,7 +15,6 @@ _LONGEST_ACKNOWLEDGEMENT = {"ip": 80, "ip6": 100}  # bytes, with every TCP optio
 class Hold(NamedTuple):
     mounts: Sequence[Mount]  # for their addresses and ports
     seconds: int
-    every_other: bool = False  # packet, so that each call waits for TCP to send it again: 0.2 s
 
 
 def render(table: str, hold: Hold) -> str:
@@ -31,9 +30,8 @@ def render(table: str, hold: Hold) -> str:
         ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
         if noresvport:
             source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
-        share = "numgen inc mod 2 0" if hold.every_other else ""
         lines.append(
             f"{ip} daddr {address} tcp dport {port} tcp dport @lapsing {source} "
-            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} {share} drop"
+            f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} drop"
         )
     return "\n".join([*lines, "}", "}", ""])

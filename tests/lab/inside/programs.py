@@ -1,6 +1,6 @@
 """Work of the kinds that people do, until /tmp/stop exists: `programs.py KIND FOLDER`.
 
-Each prints the number of every round that it has finished.
+Each prints the number of every round that it has finished, and then waits while /tmp/rest exists.
 """
 
 import itertools
@@ -67,5 +67,7 @@ def fio(folder):
 if __name__ == "__main__":
     for done in globals()[sys.argv[1]](sys.argv[2]):
         print(done, flush=True)
+        while os.path.exists("/tmp/rest"):
+            time.sleep(0.2)
         if os.path.exists("/tmp/stop"):
             break
