@@ -51,7 +51,7 @@ class Changes:
 
     def _is_calm(self, mounts: Sequence[Mount]) -> bool:
         believed = {address for mount in mounts for address in (mount.address, mount.first_address)}
-        if (is_busy := sunrpc.is_busy(self._root / sunrpc.SWITCHES, believed)) is not None:
-            return not is_busy
+        if (calls := sunrpc.under_way(self._root / sunrpc.SWITCHES, believed)) is not None:
+            return calls == 0
         counters = self._counters({mount.mountpoint for mount in mounts})
         return bool(counters) and all(sent == received for sent, received in counters)

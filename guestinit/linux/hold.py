@@ -4,19 +4,16 @@ A call that a move cuts off is sent again while the server is still busy with it
 makes the caller wait 15 s, and version 3 drops the copy.
 """
 
-import logging
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple, Optional
 
-from guestinit.errors import GuestinitError
+from guestinit.errors import BusyError, GuestinitError
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.model import Mount
-
-log = logging.getLogger(__name__)
 
 _LAPSES_AFTER, _LONGEST_WAIT = 8, 4  # seconds
 _SAMPLE, _LEAST_QUIET = 0.25, 0.05
@@ -34,7 +31,8 @@ class Traffic(NamedTuple):
 def held(
     firewall: Firewall, mounts: Sequence[Mount], read: Callable[[], Traffic]
 ) -> Iterator[bool]:
-    """Yields once the servers have answered what reached them. False if nothing can be held."""
+    """Yields once the servers have answered what reached them. Where nothing can be held the mounts
+    must be idle, and it yields False."""
     with _one_at_a_time, ExitStack() as stack:
         before, began, is_held = read(), time.monotonic(), False
         time.sleep(_SAMPLE)
@@ -43,7 +41,8 @@ def held(
             await_replies(before, time.monotonic() - began, read)
             is_held = True
         except GuestinitError as error:
-            log.warning("%s: its move may delay some calls: %s", mounts[0].mountpoint, error)
+            if before.pending or read() != before:
+                raise BusyError(f"it waits to be idle, since {error}") from error
         yield is_held
 
 

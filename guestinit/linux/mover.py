@@ -79,14 +79,14 @@ class Mover:
         holding = hold.held(self.firewall, working, partial(self._traffic, working))
         with (
             self.locking.moving(moves, mounts),
-            holding if working and self.firewall.is_installed else nullcontext(False) as is_held,
+            holding if working else nullcontext(False) as is_held,
             muting if asleep and self.firewall.is_installed else nullcontext(),
         ):
             for move in moves:
                 self._look_last(move)
             self.locking.require_free(moves, is_held)
             if repointed:
-                self.repointer.move(repointed, self._kernels(), await_lull=not is_held)
+                self.repointer.move(repointed, self._kernels())
             if redirected:
                 self.redirector.point(redirected, self._hurry)
         confirm.await_io(moves)

@@ -110,27 +110,8 @@ def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):
     assert not look(6, 6, begun=12)
 
 
-@pytest.mark.parametrize(("tasks", "waits"), [([0], 0), ([2, 10, 0], 2)])
-def test_a_working_transport_is_repointed_between_calls(tmp_path, monkeypatch, tasks, waits):
-    (tmp_path / "xprt").mkdir()
-    address, queue, seen = tmp_path / "xprt/dstaddr", iter(tasks), []
-    address.write_text("192.0.2.1")
-
-    def next_look():
-        (tmp_path / "xprt/xprt_info").write_text(f"src_port=700\ntasks_queuelen={next(queue)}\n")
-
-    next_look()
-    monkeypatch.setattr(sunrpc, "_LULL_WITHIN", 60)
-    monkeypatch.setattr(
-        sunrpc.time, "sleep", lambda _: (seen.append(address.read_text()), next_look())
-    )
-    sunrpc.repoint(tmp_path, {"xprt": "192.0.2.2"}, [], working={"xprt"})
-    assert (seen, address.read_text()) == (["192.0.2.1"] * waits, "192.0.2.2")
-
-
-@pytest.mark.parametrize("is_working", [False, True])
 def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_dropped(
-    tmp_path, monkeypatch, is_working
+    tmp_path, monkeypatch
 ):
     files = [tmp_path / str(number) / "dstaddr" for number in range(20)]
     for file in files:
@@ -148,7 +129,7 @@ def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_droppe
 
     monkeypatch.setattr(sunrpc.sockets, "drop_nfs", drop)
     targets = {file.parent.name: B for file in files}
-    sunrpc.repoint(tmp_path, targets, [(A, 2049)], working=targets if is_working else ())
+    sunrpc.repoint(tmp_path, targets, [(A, 2049)])
     for reader in readers:
         with open(reader) as written:
             assert written.read() == B

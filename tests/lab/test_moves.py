@@ -14,7 +14,7 @@ from guestinit.linux.repoint import sunrpc
 switches, (here, there) = pathlib.Path("/", sunrpc.SWITCHES), sys.argv[1:]
 for _ in range(15):
     targets = {name: there for name, at in sunrpc.transports(switches).items() if at == here}
-    sunrpc.repoint(switches, targets, [(here, 2049)], working=targets)
+    sunrpc.repoint(switches, targets, [(here, 2049)])
     here, there = there, here
     time.sleep(0.5)
 """
@@ -145,7 +145,16 @@ def no_nftables(lab):
     lab.run("umount /usr/sbin/nft")
 
 
-def test_a_mount_that_never_rests_is_repointed_without_nftables(lab, scenario, no_nftables):
+def test_without_nftables_an_idle_mount_makes_a_planned_move(lab, scenario, no_nftables):
+    volume = scenario.add(options="vers=3")
+    scenario.start(writers=False)
+    scenario.announce(volume, volume.server.add_address())
+    lab.daemon.refresh()
+    scenario.arrived(volume)
+    assert set(transports(lab)) == {volume.server.address}
+
+
+def test_and_one_that_never_rests_waits_for_its_address_to_go(lab, scenario, no_nftables):
     """Nothing holds back its calls, so some writes meet a transport that is sending. The daemon's
     deadline and retry would hide one that is never woken, so most moves are made without it."""
     volume = scenario.add(options="vers=3,nconnect=4,timeo=50")
@@ -154,12 +163,17 @@ def test_a_mount_that_never_rests_is_repointed_without_nftables(lab, scenario, n
     flood = "dd if=/dev/zero of=/mnt/data/flood bs=16M count=1 oflag=direct conv=notrunc"
     for _ in range(4):
         lab.spawn(f"while {flood} status=none; do :; done")
+    lab.wait_until(lambda: "flood" in volume.export.listdir())
     old, new = volume.server.address, volume.server.add_address()
     scenario.announce(volume, new)
     lab.daemon.refresh()
-    scenario.arrived(volume)
+    lab.wait_until(lambda: "it waits to be idle" in str(scenario.status(volume)))
+    assert set(transports(lab)) == {old}
+    volume.server.remove_address(old)
+    scenario.arrived(volume, new)
 
     lab.daemon.kill()
+    volume.server.add_address(old)
     lab.run(["python3", "-c", TO_AND_FRO, new, old], timeout=120)
     assert set(transports(lab)) == {old}
     volume.server.remove_address(new)

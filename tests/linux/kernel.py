@@ -103,6 +103,8 @@ class Kernel:
         self.has_sysfs, self.programs, self.nat = True, {"nft"}, None
         self.servers, self.mounts = [], []
         self.tables, self.tracked, self.dead_ends = {}, {}, {}
+        self.is_busy = False  # with a call that the server has not answered
+        self.answered = 5  # calls
         self.failing = set()  # "nft" or "conntrack"
         self.steps = []  # what the agent has done
         self.before_step = lambda step: None
@@ -236,7 +238,7 @@ class Kernel:
             first = ip_address(mount.first).packed.hex()
             volumes += f"v{mount.version[0]} {first}  801 0:{mount.device}  3e8:0  no\n"
             stats += f"device {source} mounted on {mount.path} with fstype {kind} statvers=1.1\n"
-            stats += "\txprt:\ttcp 700 1 2 0 3 5 5 0 9 0 2 0 0\n"
+            stats += f"\txprt:\ttcp 700 1 2 0 3 {self.answered} {self.answered} 0 9 0 2 0 0\n"
             for inode in mount.locks:
                 held += f"1: POSIX  ADVISORY  WRITE {HOLDER} 00:{mount.device:x}:{inode} 0 EOF\n"
         self._write("proc/self/mountinfo", table)
@@ -252,7 +254,8 @@ class Kernel:
             folder = f"{sunrpc.SWITCHES}/{each.name}"
             self._write(f"{folder}/dstaddr", f"{each.address}\n")
             self._write(f"{folder}/xprt_state", f"state={' LOCKED' * each.is_locked} {state}\n")
-            self._write(f"{folder}/xprt_info", "pending_q_len=0\ntasks_queuelen=0\n")
+            calls = int(self.is_busy)
+            self._write(f"{folder}/xprt_info", f"pending_q_len={calls}\ntasks_queuelen={calls}\n")
 
     def _write(self, name, text):
         path = self.root / name

@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from guestinit.errors import GuestinitError, HungError
+from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.linux import libc
 from tests.linux.kernel import KilledError
 
@@ -93,6 +93,27 @@ def test_a_guest_without_nftables_repoints(kernel, agent):
     agent.move(mount, B, planned=True, is_same_server=True)
     assert_arrived(kernel, agent, mount, B)
     assert "nft" not in kernel.steps
+
+
+@pytest.mark.parametrize("lack", ["missing", "failing"])
+@pytest.mark.parametrize("use", ["a slow call", "quick calls"])
+def test_with_no_hold_a_mount_in_use_waits_for_its_address_to_go(kernel, agent, lack, use):
+    def work(_):
+        kernel.answered += use == "quick calls"
+        kernel.run()
+
+    kernel.programs, kernel.is_busy = {"nft"} if lack == "failing" else set(), use == "a slow call"
+    agent.start()
+    server, mount = kernel.server(A, B), kernel.mount(A)
+    agent.tidy()
+    kernel.failing, kernel.before_step = {"nft"}, work
+    with pytest.raises(BusyError, match=r"waits to be idle, since .*nft"):
+        agent.move(mount, B, planned=True, is_same_server=True)
+    assert_arrived(kernel, agent, mount, A)
+
+    server.addresses = {B}
+    agent.move(mount, B)
+    assert_arrived(kernel, agent, mount, B)
 
 
 @each_way

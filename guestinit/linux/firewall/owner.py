@@ -148,6 +148,8 @@ class Firewall:
         def without(rest: Wanted) -> Wanted:
             return rest._replace(holds={p: h for p, h in rest.holds.items() if p != purpose})
 
+        if not self.is_installed:
+            raise GuestinitError("no calls can be held back without nftables")
         self.apply(lambda rest: rest._replace(holds={**rest.holds, purpose: hold}))
         try:
             yield

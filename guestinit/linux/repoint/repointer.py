@@ -47,15 +47,14 @@ class Repointer:
                 if self._transfers is before:  # or a move has just done it
                     self._transfers = kept
 
-    def move(self, moves: Sequence[Move], mounts: Sequence[Mount], await_lull: bool = True) -> None:
+    def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """No two of the moves may share an address. `mounts` are all that there are."""
         targets: dict[str, str] = {}
         vacated: set[tuple[str, int]] = set()
-        working: set[str] = set()
         with self._lock:
             transports = sunrpc.transports(self._switches)
             self._transfers = ownership.prune(self._transfers, mounts, transports)
-            for members, address, planned, *_ in moves:
+            for members, address, *_ in moves:
                 owned = ownership.owned(members, mounts, transports, self._transfers)
                 # An earlier attempt may have rewritten them all, and left the old sockets standing.
                 earlier = self._transfers.get(members[0].first_address)
@@ -63,10 +62,9 @@ class Repointer:
                 self._leave(members, Transfer(frozenset(owned), frozenset({address, *former})))
                 targets |= {name: address for name, at in owned.items() if at != address}
                 vacated |= {(old, mount.port) for old in former for mount in members}
-                working.update(owned if planned and await_lull else ())
         self.save()
         task = f"repointing to {moves[0].address}"
-        child.call(task, _TIMEOUT, sunrpc.repoint, self._switches, targets, vacated, working)
+        child.call(task, _TIMEOUT, sunrpc.repoint, self._switches, targets, vacated)
 
     def confirm(self, moves: Sequence[Move]) -> None:
         """Notes that I/O has got through at the new addresses."""

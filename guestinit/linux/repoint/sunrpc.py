@@ -3,7 +3,6 @@
 import glob
 import os
 import re
-import time
 from collections.abc import Collection, Container, Mapping
 from concurrent import futures
 from contextlib import suppress
@@ -17,9 +16,6 @@ from guestinit.runtime import jobs
 from guestinit.runtime.store import read_text
 
 SWITCHES = "sys/kernel/sunrpc/xprt-switches"
-_TASKS = re.compile("tasks_queuelen=[1-9]")
-_PENDING = re.compile("pending_q_len=([0-9]+)")
-_LULL_WITHIN = 1  # seconds
 
 
 def transports(switches: Path) -> dict[str, str]:
@@ -32,44 +28,26 @@ def transports(switches: Path) -> dict[str, str]:
 
 def pending(switches: Path, addresses: Container[str]) -> Optional[int]:
     """How many calls to these servers wait for a reply. None on a kernel that does not say."""
-    names = _leading_to(switches, addresses)
-    counts = _PENDING.findall("".join(read_text(switches / name / "xprt_info") for name in names))
-    return sum(map(int, counts)) if counts else None
+    return _count(switches, addresses, "pending_q_len")
 
 
-def is_busy(switches: Path, addresses: Container[str]) -> Optional[bool]:
-    """Whether any call to these servers is under way. None on a kernel that does not say."""
-    names = _leading_to(switches, addresses)
-    return any(_has_calls(switches / name) for name in names) if names else None
+def under_way(switches: Path, addresses: Container[str]) -> Optional[int]:
+    """The same, with the calls that have not been sent yet."""
+    return _count(switches, addresses, "tasks_queuelen")
 
 
 def repoint(
-    switches: Path,
-    targets: Mapping[str, str],
-    vacated: Collection[sockets.Server],
-    working: Container[str] = (),
+    switches: Path, targets: Mapping[str, str], vacated: Collection[sockets.Server]
 ) -> None:
-    """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks.
-
-    Those that are still `working` first get a moment to finish their calls, since a request that
-    is cut off costs its caller many seconds.
-    """
-    deadline = time.monotonic() + _LULL_WITHIN
-
-    def rewrite(name: str) -> None:
-        while name in working and _has_calls(switches / name) and time.monotonic() < deadline:
-            time.sleep(0.001)
-        _rewrite(switches / name, targets[name])
-
-    writes = {name: jobs.submit(partial(rewrite, name)) for name in targets}
-    futures.wait([writes[name] for name in targets if name in working], _LULL_WITHIN)
+    """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks."""
+    writes = [jobs.submit(partial(_rewrite, switches / name, to)) for name, to in targets.items()]
     # A write that finds its transport locked, by connecting or just by sending, sleeps until a
     # connection is made or ends. It may then find it locked again.
-    while futures.wait(writes.values(), 0.03).not_done:
+    while futures.wait(writes, 0.03).not_done:
         sockets.drop_nfs(vacated)
     # An old socket would sit in CLOSING, and hold up the new one.
     sockets.drop_nfs(vacated)
-    for write in writes.values():
+    for write in writes:
         write.result()
 
 
@@ -89,12 +67,11 @@ def restart_connecting(switches: Path, addresses: Container[str]) -> set[str]:
     return locked
 
 
-def _leading_to(switches: Path, addresses: Container[str]) -> list[str]:
-    return [name for name, address in transports(switches).items() if address in addresses]
-
-
-def _has_calls(transport: Path) -> bool:
-    return bool(_TASKS.search(read_text(transport / "xprt_info")))
+def _count(switches: Path, addresses: Container[str], field: str) -> Optional[int]:
+    names = (name for name, address in transports(switches).items() if address in addresses)
+    info = "\n".join(read_text(switches / name / "xprt_info") for name in names)
+    counts = re.findall(f"{field}=([0-9]+)", info)
+    return sum(map(int, counts)) if counts else None
 
 
 def _rewrite(transport: Path, address: str) -> None:
