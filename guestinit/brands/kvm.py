@@ -218,10 +218,11 @@ class Kvm(Brand):
 
     def _free_addresses(self) -> None:
         """A redirect must go before the gate that guards it."""
-        self._mover.keep_redirects()
         if self.gate.is_in_use():
             self._mover.tidy()
             self.gate.keep()
+        else:
+            self._mover.keep_redirects()
 
     def _placed(self) -> Sequence[Mount]:
         return self._table().nfs

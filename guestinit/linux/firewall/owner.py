@@ -35,6 +35,10 @@ class Wanted(NamedTuple):
     fences: Optional[frozenset[Fence]] = None  # None leaves an earlier process's to lapse
     holds: Mapping[str, Hold] = {}  # by purpose
 
+    def is_moving(self) -> bool:
+        states = {rule.state for rule in self.redirects.values()}
+        return bool(self.holds) or State.UNCONFIRMED in states
+
     def dead_ends(self) -> deadends.Ends:
         """The addresses that mounts have left, and those at which a stranger answers."""
         vacated = {old: rule.ports for old, rule in self.redirects.items() if rule.target != old}
@@ -76,15 +80,16 @@ class Firewall:
         self._lock, self._routing = threading.Lock(), threading.Lock()
         stored = store.read(_FILE, _Stored)
         self._wanted = Wanted(stored.redirects if stored else {})
-        self._has_written = stored is not None  # in this boot
         self._believes_comments = stored is None
         self._changes: Optional[subscriptions.Subscription] = None
         self._is_outdated = True
         self._written: dict[str, Optional[str]] = {}  # our tables; None if not as we wrote them
         self._handles: dict[str, int] = {}  # a table that was loaded again has a new one
         self._fences_due = math.inf
-        self._routed: set[str] = set()  # the families that have dead ends
+        self._routed: Optional[set[str]] = None  # the families that have dead ends, once known
         self._warning = ""
+        if stored:  # nftables was used in this boot, even if it is no module
+            self._listen()
 
     def wakeup(self) -> Optional[int]:
         """While a mount rests on our tables, a descriptor that is readable once they change."""
@@ -106,8 +111,9 @@ class Firewall:
         with self._lock:
             self._read()
             before, wanted = self._wanted, change(self._wanted)
-            tables = wanted.tables()
-            script = self._replacements(tables) + self._fencing(before, wanted, proven)
+            tables, fencing = wanted.tables(), self._fencing(before, wanted, proven)
+            stale = self._stale(tables, keeps_fences=wanted.fences != frozenset())
+            script = "".join(nft.deletion(name) + tables.get(name, "") for name in stale) + fencing
             self._want(wanted)  # first, so that a kill in between leaves a move to be finished
             if not script:
                 return
@@ -117,13 +123,24 @@ class Firewall:
             except GuestinitError:
                 self._want(before)
                 raise
-            self._note_written(tables, script)
+            for name in stale:
+                self._handles.pop(name, None)
+                self._written.pop(name, None)
+            self._written |= tables
+            if fencing:
+                self._written[fences.TABLE] = None
+                self._fences_due = time.monotonic() + fences.renewed_after(wanted.fences or ())
+            # To read this back would lengthen a pause. The move's last change is read back instead.
+            if self._changes and wanted.is_moving():
+                self._changes.has_news()
 
     def route(self) -> None:
         """Brings the dead ends in line. A mount that can have none is still better off moved."""
         with self._routing:
             ends, lacking = self._wanted.dead_ends(), set[str]()
-            self._routed |= {*map(nft.family, ends), *deadends.families_in_use(self._root)}
+            if self._routed is None:  # an earlier process may have left some
+                self._routed = deadends.families_in_use(self._root)
+            self._routed |= {*map(nft.family, ends)}
             try:
                 for family in sorted(self._routed):
                     ours = {at: ports for at, ports in ends.items() if nft.family(at) == family}
@@ -168,7 +185,7 @@ class Firewall:
     def _read(self) -> None:
         """Only when our tables have changed."""
         # Asking would load the module into a kernel that has never had a rule.
-        if self._has_written or self._has_module("nf_tables"):
+        if self._has_module("nf_tables"):
             self._listen()
         if self._changes is None:
             self._believes_comments = False
@@ -201,34 +218,19 @@ class Firewall:
             with suppress(OSError):  # not root, or no netfilter
                 self._changes = subscriptions.firewall(_PREFIX)
 
-    def _replacements(self, tables: Mapping[str, str]) -> str:
-        names = sorted({*tables, *self._written} - {fences.TABLE})
-        return "".join(
-            nft.deletion(name) + tables.get(name, "")
-            for name in names
-            if name not in tables or tables[name] != self._written.get(name)
-        )
+    def _stale(self, tables: Mapping[str, str], keeps_fences: bool) -> list[str]:
+        """The tables that are missing, are not as they should be, or should not be there."""
+        changed = {name for name, text in tables.items() if text != self._written.get(name)}
+        unwanted = self._written.keys() - tables.keys()
+        return sorted(changed | (unwanted - {fences.TABLE} if keeps_fences else unwanted))
 
     def _fencing(self, before: Wanted, wanted: Wanted, proven: Collection[str]) -> str:
-        if wanted.fences is None:
-            return ""
         if not wanted.fences:
-            return nft.deletion(fences.TABLE) if fences.TABLE in self._written else ""
+            return ""
         if wanted.fences == before.fences and not proven and time.monotonic() < self._fences_due:
             return ""
         dropped = {f.address for f in before.fences or ()} - {f.address for f in wanted.fences}
         return fences.render(wanted.fences, dropped, proven)
-
-    def _note_written(self, tables: Mapping[str, str], script: str) -> None:
-        replaced = {name for name in self._handles if nft.deletion(name) in script}
-        self._handles = {name: at for name, at in self._handles.items() if name not in replaced}
-        self._written = {**tables, **({fences.TABLE: None} if self._wanted.fences else {})}
-        if self._wanted.fences and fences.TABLE in script:
-            self._fences_due = time.monotonic() + fences.renewed_after(self._wanted.fences)
-        # To read this back would lengthen a pause. The move's last change is read back instead.
-        states = {rule.state for rule in self._wanted.redirects.values()}
-        if self._changes and (self._wanted.holds or State.UNCONFIRMED in states):
-            self._changes.has_news()
 
     def _want(self, wanted: Wanted) -> None:
         self._wanted, self._believes_comments = wanted, False
