@@ -277,7 +277,7 @@ class Agent:
             noted = partial(finish, self._changes, self._observe_due > 0 and period > IDLE_PROBE)
             self._observe_due = (now // period + 1) * period
             self._poll_as_planned()
-            self.jobs.start("observe", None, self.brand.observe, noted)
+            self.jobs.start("observe", None, self.brand.survey, noted)
 
     def _poll_as_planned(self) -> None:
         """At each look as well as each plan, since a look that finds nothing leads to no plan."""

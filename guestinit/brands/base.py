@@ -38,7 +38,12 @@ class Mounter(ABC):
     versions: ClassVar[tuple[int, ...]]  # to try when a volume names none, in order
 
     @abstractmethod
-    def observe(self) -> MountTable: ...
+    def observe(self) -> MountTable:
+        """The mounts. It only reads, so any thread may call it."""
+
+    def survey(self) -> MountTable:
+        """The same for a plan, with what it takes notes to know, as of locks. One at a time."""
+        return self.observe()
 
     @abstractmethod
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:

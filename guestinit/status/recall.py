@@ -21,7 +21,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
     unused = Jobs(lambda: None)  # nothing is fetched
     sources = Sources(config, machine, brand.transport(), Caller.COMMAND, unused, check_list)
     report = sources.report()
-    table = brand.observe()
+    table = brand.survey()
     claims = Claims(config, machine)
     wanted = complete(config, brand, sources.wanted(), table, claims)
     observed = Observed(table, notes=Notes(claims.by_path, claims.aliases), paused=config.paused)
