@@ -89,7 +89,7 @@ class Kvm(Brand):
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._firewall = self._mover.firewall
-        self.gate: gate.Gate = gate.Gate(root, self._placed)
+        self.gate: gate.Gate = gate.Gate(root, lambda: self.observe().nfs)
 
     @property
     def firewall(self) -> Optional[Firewall]:
@@ -104,8 +104,12 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
+        mounts, others, _ = self._tables()
+        return MountTable(self._mover.place(mounts, self.config.strategy), others)
+
+    def survey(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
-        table = self._mover.locking.describe(self._table)
+        table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
         return table._replace(vacancies=self.gate.vacancies(table.nfs))
 
@@ -156,9 +160,7 @@ class Kvm(Brand):
         return self._mover.locking.reclaim(mount, root, self.insight.evidence)
 
     def _free_locks(self, mount: Mount) -> None:
-        table = self.observe()
-        if mount.device in table.stranded:
-            self._mover.locking.free(mount, table.nfs)
+        self._mover.locking.free(mount, self.observe)
 
     def flush(self, mount: Mount, timeout: float) -> bool:
         child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
@@ -172,7 +174,7 @@ class Kvm(Brand):
         return [
             f"{mount.mountpoint} reaches {mount.address} by a redirect, and would hang after a "
             "firewall reload until guestinit runs again; a remount ends that"
-            for mount in self._placed()
+            for mount in self.observe().nfs
             if mount.mountpoint and mount.is_redirected
         ]
 
@@ -223,13 +225,6 @@ class Kvm(Brand):
             self.gate.keep()
         else:
             self._mover.keep_redirects()
-
-    def _placed(self) -> Sequence[Mount]:
-        return self._table().nfs
-
-    def _table(self) -> MountTable:
-        mounts, others, _ = self._tables()
-        return MountTable(self._mover.place(mounts, self.config.strategy), others)
 
     def _tables(self) -> nfsfs.Tables:
         return self._namespaces.reveal(nfsfs.read_tables(self.root))

@@ -18,7 +18,7 @@ from guestinit.linux import evidence, sockets
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.locktable import Lock, LockTable
-from guestinit.linux.lostlocks import LostLocks
+from guestinit.linux.lostlocks import LostLocks, read_calls
 from guestinit.model import Identity, Mount, MountTable, Move
 from guestinit.nfs import locks, translation
 from guestinit.nfs.dialect import GoneError
@@ -57,8 +57,8 @@ class Locking:
         self._lost = LostLocks(root, store, self._table)
         self.held = self._table.held
 
-    def describe(self, read: Callable[[], MountTable]) -> MountTable:
-        """Adds what is known of its mounts' locks."""
+    def survey(self, read: Callable[[], MountTable]) -> MountTable:
+        """Notes what has become of its mounts' locks, and adds that to it."""
         noted = self._filed
         table = read()
         lasting = self._table.look(table.nfs)
@@ -68,13 +68,8 @@ class Locking:
             for m in table.nfs
             if m.device in devices
         }
-        table = self._lost.describe(table, lasting)
-        mounts = _locking(table.nfs)
-        with self._noting:
-            # A note that has changed meanwhile may know of a move that the table does not show.
-            self._refile(mounts, {at for at, ends in self._filed.items() if ends != noted.get(at)})
-            stranded = frozenset(m.device for m in mounts if len(self._filed_under(m)) > 1)
-        return table._replace(stranded=stranded, locked=locked)
+        table = self._lost.survey(table, lasting)
+        return table._replace(stranded=self._refile(table.nfs, noted), locked=locked)
 
     @contextmanager
     def moving(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> Iterator[None]:
@@ -111,11 +106,15 @@ class Locking:
         if mounts := _changing_server(moves):
             time.sleep(_SETTLE)  # the kernel shows a lock only after its taker has woken
             self._require_none(self.held(mounts), 4)
-            calls = {} if is_held else self._lost.calls()
+            calls = {} if is_held else read_calls(self._root / "proc")
             if any(calls[m.mountpoint].locks for m in mounts if m.mountpoint in calls):
                 raise LockedError("locks have been used, and nftables cannot hold back new ones")
 
-    def free(self, mount: Mount, mounts: Sequence[Mount]) -> None:
+    def free(self, mount: Mount, read: Callable[[], MountTable]) -> None:
+        """Its stranded locks, if it has any."""
+        noted, mounts = self._filed, read().nfs
+        if mount.device not in self._refile(mounts, noted):
+            return
         lost = {ends for ends in self._filed_under(mount) if _is_lost(ends)}
         if lost != self._filed_under(mount) - {_ends(mount.address)}:
             if doubt := translation.doubt(mount):
@@ -144,7 +143,7 @@ class Locking:
         # Asking again would then be refused, and the kernel never reclaims such a lock again.
         if len(filed) > 1 and verifier and verifier == self._verifiers.get(mount.first_address):
             return False
-        self._announce_restart_of(mount)
+        locks.reclaim(self._root, mount.first_address)
         with self._noting:
             self._verifiers = {**self._verifiers, mount.first_address: verifier}
         self._note(mount, filed)
@@ -154,24 +153,32 @@ class Locking:
         with self._noting:
             self._store.write(_FILE, _Stored(self._filed, self._fresh, self._verifiers))
 
-    def _refile(self, mounts: Sequence[Mount], spared: set[str]) -> None:
-        """An unlock that a move cut off leaves no trace here, so any use of locks counts."""
+    def _refile(self, mounts: Sequence[Mount], noted: Mapping[str, object]) -> frozenset[str]:
+        """Returns the devices with stranded locks. `noted` is from before `mounts` were read: a
+        note that has changed since may know of a move that they do not show.
+
+        An unlock that a move cut off leaves no trace here, so any use of locks counts.
+        """
+        mounts = _locking(mounts)
         have_locked = cache(partial(self._have_locked, mounts))
         clients = {mount.first_address: mount for mount in mounts}
-        kept = spared.union(clients)
-        self._filed = {first: at for first, at in self._filed.items() if first in kept}
-        self._verifiers = {first: v for first, v in self._verifiers.items() if first in kept}
-        for first, mount in clients.items():
-            filed, now = self._filed_under(mount), _ends(mount.address)
-            if first in spared or not now.guest:  # with no route there is no telling
-                continue
-            # Nothing can be freed under a lost address, so a mere doubt of that is dropped.
-            lost = {ends for ends in filed if now not in filed and _is_lost(ends)}
-            if lost and not self.held(m for m in mounts if m.first_address == first):
-                filed -= lost
-            if filed - {now} and first not in have_locked():
-                filed = frozenset()
-            self._note(mount, {*filed, now}, save=False)  # a command that looks comes here too
+        with self._noting:
+            spared = {first for first, ends in self._filed.items() if ends != noted.get(first)}
+            kept = spared.union(clients)
+            self._filed = {first: at for first, at in self._filed.items() if first in kept}
+            self._verifiers = {first: v for first, v in self._verifiers.items() if first in kept}
+            for first, mount in clients.items():
+                filed, now = self._filed_under(mount), _ends(mount.address)
+                if first in spared or not now.guest:  # with no route there is no telling
+                    continue
+                # Nothing can be freed under a lost address, so a mere doubt of that is dropped.
+                lost = {ends for ends in filed if now not in filed and _is_lost(ends)}
+                if lost and not self.held(m for m in mounts if m.first_address == first):
+                    filed -= lost
+                if filed - {now} and first not in have_locked():
+                    filed = frozenset()
+                self._note(mount, {*filed, now}, save=False)  # a command that looks comes here too
+            return frozenset(m.device for m in mounts if len(self._filed_under(m)) > 1)
 
     @contextmanager
     def _unlocked(
@@ -206,8 +213,8 @@ class Locking:
             settle()
             self._require_none(self.held(near))
             # Whoever waits for a lock, or has not yet heard that it got one, now asks again.
-            for mount in {mount.first_address: mount for mount in chosen}.values():
-                self._announce_restart_of(mount)
+            for first in {mount.first_address for mount in chosen}:
+                locks.reclaim(self._root, first)
             settle()
             self._require_none(self.held(near))
             for mount in servers.values():
@@ -225,9 +232,6 @@ class Locking:
         while (held := self.held(mounts)) and time.monotonic() < deadline:
             time.sleep(0.02)
         self._require_none(held)
-
-    def _announce_restart_of(self, mount: Mount) -> None:
-        locks.reclaim(self._root, mount.first_address)
 
     def _announce_our_restart(self, mount: Mount, statd: Service) -> None:
         """By address, since another guest may have our host name."""

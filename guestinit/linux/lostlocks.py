@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from functools import cache
+from functools import cache, partial
 from ipaddress import ip_address
 from itertools import islice
 from pathlib import Path
@@ -109,9 +109,6 @@ class LostLocks:
         self._noting = threading.RLock()
         self._met: TTLCache[tuple[str, int], Optional[Run]] = TTLCache(256, 0.5)
 
-    def calls(self) -> dict[str, Calls]:
-        return read_calls(self._proc)
-
     def expect(self, mounts: Iterable[Mount]) -> None:
         """Before a move, which the kernel may notice sooner than we reconnect."""
         for device in {lock.device for lock in self._table.held(mounts)}:
@@ -171,7 +168,7 @@ class LostLocks:
         self._lose(mount, lost, change)
         return bool(lost)
 
-    def describe(self, table: MountTable, lasting: Collection[Lock]) -> MountTable:
+    def survey(self, table: MountTable, lasting: Collection[Lock]) -> MountTable:
         """A loss is told for as long as the kernel shows the lock."""
         mounts = {mount.device: mount for mount in reversed(table.nfs)}
         if self._is_acting:
@@ -205,7 +202,7 @@ class LostLocks:
     def _look_into(
         self, complaints: Sequence[Complaint], mounts: Mapping[str, Mount], held: Collection[Lock]
     ) -> None:
-        calls = self.calls()
+        calls = read_calls(self._proc)
         hosts, pids = {c.host for c in complaints if not c.pid}, {c.pid for c in complaints}
         for mount in (mounts[device] for device in {lock.device for lock in held}):
             own = [lock for lock in held if lock.device == mount.device]
@@ -232,7 +229,7 @@ class LostLocks:
 
     def _settle(self, locked: Sequence[Mount]) -> None:
         """Ends the doubts that are over, so that they do not colour the next."""
-        calls = cache(self.calls)
+        calls = cache(partial(read_calls, self._proc))
         for mount in locked:
             watch = self._watches.get(mount.device, _Watch())
             if watch.since is None and (watch.calls.locks or mount.version == 3):

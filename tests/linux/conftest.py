@@ -37,10 +37,10 @@ class Agent:
         self.tidy()
 
     def tidy(self):
-        self.brand.tidy([], self.brand.observe())
+        self.brand.tidy([], self.brand.survey())
 
     def is_stranded(self, mounted):
-        return f"0:{mounted.device}" in self.brand.observe().stranded
+        return f"0:{mounted.device}" in self.brand.survey().stranded
 
 
 @pytest.fixture

@@ -53,7 +53,7 @@ def test_a_mount_moves_twice_and_comes_home_with_nothing_left(
         server.addresses = server.addresses if planned else {address}
         agent.move(mount, address, planned=planned, is_same_server=True)
         assert_arrived(kernel, agent, mount, address)
-    assert (kernel.tables, kernel.dead_ends, agent.brand.observe().vacancies) == ({}, {}, ())
+    assert (kernel.tables, kernel.dead_ends, agent.brand.survey().vacancies) == ({}, {}, ())
 
 
 @each_way

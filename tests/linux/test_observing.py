@@ -3,6 +3,7 @@
 import pytest
 
 from guestinit.linux import nfsfs
+from tests.linux.kernel import HOLDER
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
 
@@ -21,9 +22,26 @@ def look_across(agent, monkeypatch):
             return tables
 
         monkeypatch.setattr(nfsfs, "read_tables", slowly)
-        agent.brand.observe()
+        agent.brand.survey()
 
     return look_across
+
+
+def test_observing_notes_nothing_and_asks_no_server(kernel, agent):
+    server, mount = kernel.server(A), kernel.mount(A)
+    assert kernel.lock(mount)
+    agent.brand.locks.reclaim(agent.sees(mount), b"root")
+    server.restart()
+    agent.start()  # which has not just met that server, and acts once it has met another
+    kernel.server(B)
+    agent.brand.locks.reclaim(agent.sees(kernel.mount(B)), b"root")
+    (kernel.root / "dev").mkdir()
+    (kernel.root / "dev/kmsg").write_text(f"4,9,1,-;lockd: failed to reclaim lock for pid {HOLDER}")
+    steps = len(kernel.steps)
+
+    agent.brand.observe()
+    assert kernel.steps[steps:] == []
+    assert agent.brand.survey().lost_locks and "save" in kernel.steps[steps:]
 
 
 def test_a_slow_look_does_not_forget_which_transports_a_move_took(kernel, agent, look_across):
