@@ -53,7 +53,7 @@ class _Insight(Insight):
         self._root, self._tables = root, tables
         self.stalls: Stalls = Stalls(root / "proc")
         self.gathered = evidence.Evidence(root / "proc")
-        self._changes = changes.Changes(root, self.stalls.counters)
+        self._changes = changes.Changes(root)
 
     def changes(self, mount: Mount) -> Optional[int]:
         return None if mount.namespace else self.stalls.changes.get(mount.mountpoint, 0)
@@ -190,7 +190,7 @@ class Kvm(Brand):
         finally:  # a stage that is in use must not keep a redirect alive
             self._mover.tidy()
             self.gate.keep(prepare=True)
-            self._mover.prepare(table.nfs)
+            self._mover.redirector.prepare(table.nfs)
             self._mover.redirector.finish()
 
     def requirements(self) -> Sequence[Check]:

@@ -1,9 +1,10 @@
 """The kernel's counts of the calls that change a volume, over all mounts."""
 
 import re
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
+from guestinit.linux import mountstats
 from guestinit.linux.repoint import sunrpc
 from guestinit.model import Mount
 from guestinit.runtime.store import read_text
@@ -32,11 +33,8 @@ def begun(totals: str) -> int:
 
 
 class Changes:
-    def __init__(
-        self, root: Path, counters: Callable[[Container[str]], list[tuple[int, int]]]
-    ) -> None:
+    def __init__(self, root: Path) -> None:
         self._root = root
-        self._counters = counters
         self._calm: dict[str, int] = {}  # by address: the changes begun when it last owed nothing
 
     def is_any_unanswered(self, mounts: Sequence[Mount]) -> bool:
@@ -53,5 +51,5 @@ class Changes:
         believed = {address for mount in mounts for address in (mount.address, mount.first_address)}
         if (calls := sunrpc.under_way(self._root / sunrpc.SWITCHES, believed)) is not None:
             return calls == 0
-        counters = self._counters({mount.mountpoint for mount in mounts})
+        counters = mountstats.counters(self._root / "proc", {mount.mountpoint for mount in mounts})
         return bool(counters) and all(sent == received for sent, received in counters)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
 from guestinit.model import Mount, MountTable, Options, obstacle
@@ -52,7 +51,6 @@ def parse(text: str) -> list[Line]:
     return lines
 
 
-@lru_cache(maxsize=64)  # one server's mounts mostly have the same
 def _options(listed: str) -> Mapping[str, str]:
     pairs = (option.partition("=") for option in listed.split(",") if option)
     return {unescape(key): unescape(value) for key, _, value in pairs}

@@ -4,7 +4,7 @@ section only what it needs."""
 import mmap
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from guestinit.linux import mountinfo
@@ -24,7 +24,7 @@ _OPERATION = re.compile(rb"^\s*([A-Z_]+): ([0-9]+)(?: [0-9]+){7} ?([0-9]*)$", re
 
 def sections(proc: Path) -> Iterator[tuple[str, bytes]]:
     """Those of NFS mounts, each with its mountpoint."""
-    for section in _split(proc / "self/mountstats"):
+    for section in (proc / "self/mountstats").read_bytes().split(b"\ndevice "):
         if (end := section.find(b" with fstype nfs")) >= 0:
             mountpoint = section[:end].partition(b" mounted on ")[2]
             yield mountinfo.unescape(os.fsdecode(mountpoint)), section
@@ -33,6 +33,12 @@ def sections(proc: Path) -> Iterator[tuple[str, bytes]]:
 def transports(section: bytes) -> list[tuple[int, int]]:
     """Requests sent and replies received on each."""
     return [(int(sent), int(received)) for sent, received in _TRANSPORT.findall(section)]
+
+
+def counters(proc: Path, mountpoints: Container[str]) -> list[tuple[int, int]]:
+    """Those of these mounts' transports, which they may share."""
+    found = {path: transports(each) for path, each in sections(proc) if path in mountpoints}
+    return [pair for pairs in found.values() for pair in pairs]
 
 
 def changes(section: bytes) -> int:
@@ -50,13 +56,3 @@ def operations(section: bytes) -> dict[str, tuple[int, int]]:
     """How many of each were made, and how many of those failed, which older kernels do not say."""
     found = _OPERATION.findall(section)
     return {name.decode(): (int(made), int(failed or 0)) for name, made, failed in found}
-
-
-def _split(path: Path) -> Iterator[bytes]:
-    """A few at a time, since hundreds of mounts fill a megabyte."""
-    last = b""
-    with path.open("rb") as file:
-        while block := file.read(1 << 15):
-            *whole, last = (last + block).split(b"\ndevice ")
-            yield from whole
-    yield last

@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import hold, nfsfs, sockets
+from guestinit.linux import hold, mountstats, nfsfs, sockets
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import State
@@ -50,10 +50,8 @@ class Mover:
         called_back -= {m.address for m in repointable.values() if not m.route.is_whole}
 
         def placed(mount: Mount) -> Mount:
-            rule, other = (
-                rules.get(mount.address),
-                repointable.get((mount.device, mount.mountpoint)),
-            )
+            rule = rules.get(mount.address)
+            other = repointable.get((mount.device, mount.mountpoint))
             is_preferred = rule or mount.address in called_back
             # A redirect needs a route to the address that the kernel believes in.
             if other and not (is_preferred and routes.source_for(mount.address)):
@@ -102,11 +100,6 @@ class Mover:
         self._hurry(servers)
         sockets.drop(old)
         self._stalls.expect_a_connection()  # which a last reset of the old one may have fenced
-
-    def prepare(self, mounts: Sequence[Mount]) -> None:
-        for mount in mounts:
-            if mount.route.via:
-                self.redirector.prepare(mount.route.via, mount.port)
 
     def tidy(self) -> None:
         self.forget_transports()
@@ -177,7 +170,7 @@ class Mover:
             for m in mounts
             if m.mountpoint
         }
-        counters = self._stalls.counters(set(clients.values()))
+        counters = mountstats.counters(self._root / "proc", set(clients.values()))
         believed = {mount.route.via or mount.address for mount in mounts}
         pending = sunrpc.pending(self._root / sunrpc.SWITCHES, believed)
         return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
@@ -186,7 +179,8 @@ class Mover:
         # Version 4 answers a copy, with an order to wait that nothing can cut short.
         mounts = [m for m in self._kernels() if m.device in _devices(move) and m.version == 3]
         if mounts:
-            counters = partial(self._stalls.counters, {mount.mountpoint for mount in mounts})
+            paths = {mount.mountpoint for mount in mounts}
+            counters = partial(mountstats.counters, self._root / "proc", paths)
             resend.recover(counters, partial(self.reconnect, mounts[0]))
 
     def _kernels(self) -> Sequence[Mount]:

@@ -1,7 +1,7 @@
 """Moves mounts by having the firewall translate the address that the kernel believes in."""
 
 import logging
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
 
 from guestinit.errors import GuestinitError
@@ -9,7 +9,7 @@ from guestinit.linux import conntrack, sockets
 from guestinit.linux.firewall import nft, redirects
 from guestinit.linux.firewall.owner import Firewall, Wanted
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import Move
+from guestinit.model import Mount, Move
 from guestinit.runtime import child
 from guestinit.runtime.logs import cause
 
@@ -24,14 +24,15 @@ class Redirector:
         self._prepared: set[str] = set()
         self._uncleared: dict[str, set[sockets.Server]] = {}  # by original address
 
-    def prepare(self, original: str, port: int) -> None:
+    def prepare(self, mounts: Iterable[Mount]) -> None:
         """Has the kernel load the modules that a move would wait for. It adds no rule."""
-        if (family := nft.family(original)) not in self._prepared:
-            self._prepared.add(family)
-            script = redirects.render(family, {original: Rule(original, frozenset([port]))})
-            child.run(["nft", "--check", script], _TIMEOUT, "nft --check")
-            with suppress(OSError):  # a move that meets the same failure tells of it
-                next(conntrack.entries(original), None)
+        for mount in mounts:
+            if (old := mount.route.via) and (family := nft.family(old)) not in self._prepared:
+                self._prepared.add(family)
+                script = redirects.render(family, {old: Rule(old, frozenset([mount.port]))})
+                child.run(["nft", "--check", script], _TIMEOUT, "nft --check")
+                with suppress(OSError):  # a move that meets the same failure tells of it
+                    next(conntrack.entries(old), None)
 
     def point(
         self, moves: Mapping[str, Move], hurry: Callable[[set[sockets.Server]], None]

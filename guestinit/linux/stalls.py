@@ -1,7 +1,7 @@
 """Notices a request of the kernel's that waits: for its reply, or even for an acknowledgement."""
 
 import time
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple, Optional
@@ -9,6 +9,7 @@ from typing import NamedTuple, Optional
 from guestinit.linux import mountstats, sockets
 from guestinit.model import OVERDUE, PROBE_PORTS, Mount
 from guestinit.runtime import routes
+from guestinit.runtime.store import read_text
 
 # A slow server may die with the request still waiting, so it is reported again. Not for ever,
 # since a request that was sent twice is answered once, and so seems to wait for good.
@@ -23,14 +24,6 @@ class _Wait(NamedTuple):
 
     began: float
     left: float = 0  # seconds until it is overdue
-
-
-def _head(path: str) -> bytes:
-    try:
-        with open(path, "rb", 0) as file:
-            return file.read(128)
-    except OSError:
-        return b""
 
 
 def _awaiting(mounts: Sequence[Mount]) -> Iterator[tuple[sockets.Connection, sockets.Timing]]:
@@ -48,8 +41,7 @@ class Stalls:
     def __init__(self, proc: Path) -> None:
         self.changes: Mapping[str, int] = {}  # answered, by mountpoint, as of the last look
         self._proc = proc
-        self._totals = f"{proc}/net/rpc/nfs"
-        self._at_rest: Optional[bytes] = None  # the totals, once the counters have stood still
+        self._at_rest: Optional[str] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
         self._before: Counters = {}
         self._waiting: dict[tuple[str, int, int], int] = {}  # for how many looks
@@ -64,7 +56,7 @@ class Stalls:
     def look(self) -> set[str]:
         """The mountpoints that have stalled, and whose servers should be asked."""
         # The totals grow with every call that is begun, and cost far less to read.
-        totals = _head(self._totals)
+        totals = read_text(self._proc / "net/rpc/nfs")
         if totals and totals == self._at_rest:
             self._quiet_looks += 1
             return set()
@@ -104,14 +96,6 @@ class Stalls:
     def expect_a_connection(self) -> None:
         """No counter would show one that is being made for an old call. Any thread may tell."""
         self._at_rest = None
-
-    def counters(self, mountpoints: Container[str]) -> list[tuple[int, int]]:
-        """Those of these mounts' transports, which they may share. Any thread may ask."""
-        sections = mountstats.sections(self._proc)
-        found = {
-            path: mountstats.transports(each) for path, each in sections if path in mountpoints
-        }
-        return [pair for pairs in found.values() for pair in pairs]
 
     def _read(self) -> tuple[Counters, dict[str, int]]:
         counters, changes = {}, {}

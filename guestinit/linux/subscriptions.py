@@ -2,7 +2,8 @@
 
 import socket
 
-_ROUTE, _NETFILTER = 0, 12
+from guestinit.linux import netlink
+
 _LINKS_ADDRESSES_ROUTES_RULES = 0x1 | 0x10 | 0x100 | 0x40 | 0x400 | 0x80 | 0x40000
 _NFTABLES = 1 << 6
 
@@ -32,9 +33,9 @@ class Subscription:
 
 
 def network() -> Subscription:
-    return Subscription(_ROUTE, _LINKS_ADDRESSES_ROUTES_RULES)
+    return Subscription(socket.NETLINK_ROUTE, _LINKS_ADDRESSES_ROUTES_RULES)
 
 
 def firewall(prefix: str) -> Subscription:
     """Each change names its table, a flush of the whole ruleset too."""
-    return Subscription(_NETFILTER, _NFTABLES, prefix.encode())
+    return Subscription(netlink.NETFILTER, _NFTABLES, prefix.encode())
