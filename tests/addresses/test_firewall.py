@@ -3,12 +3,13 @@
 import socket
 import struct
 import subprocess
+from types import SimpleNamespace
 
 import pytest
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack
-from guestinit.linux.firewall import nft, redirects
+from guestinit.linux.firewall import nft, owner, redirects
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import Rule, State
@@ -131,6 +132,26 @@ def test_a_stranger_stays_fenced_through_a_flush_until_the_daemon_ends(guest, pe
     assert [table["name"] for table in nft.listing("tables", "table")] == ["guestinit_fence"]
     start().fence((), ())
     assert guest.reaches(OLD, source_port=KERNEL_PORTS[3])
+
+
+def test_so_does_an_address_that_has_been_silent_for_long(guest, peer, start, monkeypatch):
+    def fence_at(now, is_closed):
+        monkeypatch.setattr(owner, "time", SimpleNamespace(monotonic=lambda: now))
+        firewall.fence([Fence(OLD, 7, is_closed)], ())
+
+    firewall, before = start(), guest.snapshot()
+    for now in (0, 4):
+        fence_at(now, True)
+    assert guest.snapshot() == before
+    fence_at(6, True)
+    assert guest.reaches(OLD)
+    run_nft("flush ruleset")
+    assert guest.misses(OLD, KERNEL_PORTS[0]) and guest.reaches(OLD, source_port=PROBE_PORTS[0])
+
+    fence_at(7, False)
+    assert guest.reaches(OLD, source_port=KERNEL_PORTS[1])
+    fence_at(8, True)
+    assert guest.snapshot() == before
 
 
 def test_a_hold_ends_with_the_daemon_or_with_its_successors_first_change(start):

@@ -28,19 +28,21 @@ log = logging.getLogger(__name__)
 _FILE = "redirects.json"
 _PREFIX = "guestinit"  # of every table's name
 _PASSES = f"inet {_PREFIX}_passes"
+_LONG_CLOSED = 5  # seconds, by when the quick move that a dead end would slow has been made
 
 
 class Wanted(NamedTuple):
     redirects: Mapping[str, Rule] = {}  # by original address
     fences: Optional[frozenset[Fence]] = None  # None leaves an earlier process's to lapse
     holds: Mapping[str, Hold] = {}  # by purpose
+    long_closed: frozenset[str] = frozenset()  # fenced addresses
 
     def is_moving(self) -> bool:
         states = {rule.state for rule in self.redirects.values()}
         return bool(self.holds) or State.UNCONFIRMED in states
 
     def dead_ends(self) -> deadends.Ends:
-        """The addresses that mounts have left, and those at which a stranger answers."""
+        """The addresses that mounts have left, and those that a stranger has or may soon take."""
         vacated = {old: rule.ports for old, rule in self.redirects.items() if rule.target != old}
         return {**self._taken(), **vacated}
 
@@ -62,7 +64,8 @@ class Wanted(NamedTuple):
         return found
 
     def _taken(self) -> dict[str, Collection[int]]:
-        taken = [fence for fence in self.fences or () if fence.is_closed and fence.has_stranger]
+        closed = (fence for fence in self.fences or () if fence.is_closed)
+        taken = [f for f in closed if f.has_stranger or f.address in self.long_closed]
         return {f.address: {g.port for g in taken if g.address == f.address} for f in taken}
 
 
@@ -86,6 +89,7 @@ class Firewall:
         self._written: dict[str, Optional[str]] = {}  # our tables; None if not as we wrote them
         self._handles: dict[str, int] = {}  # a table that was loaded again has a new one
         self._fences_due = math.inf
+        self._closed_at: dict[str, float] = {}
         self._routed: Optional[set[str]] = None  # the families that have dead ends, once known
         self._warning = ""
         if stored:  # nftables was used in this boot, even if it is no module
@@ -154,8 +158,11 @@ class Firewall:
             self._warning = warning
 
     def fence(self, wanted: Collection[Fence], proven: Collection[str]) -> None:
-        ends = self._wanted.dead_ends()
-        self.apply(lambda rest: rest._replace(fences=frozenset(wanted)), proven)
+        ends, now = self._wanted.dead_ends(), time.monotonic()
+        closed = (fence.address for fence in wanted if fence.is_closed)
+        self._closed_at = {address: self._closed_at.get(address, now) for address in closed}
+        long = frozenset(at for at, then in self._closed_at.items() if now > then + _LONG_CLOSED)
+        self.apply(lambda rest: rest._replace(fences=frozenset(wanted), long_closed=long), proven)
         if self._wanted.dead_ends() != ends:
             self.route()
         self.redirects()  # read back now, and not in the middle of a move
