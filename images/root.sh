@@ -12,7 +12,7 @@ base) ;;
 kvm)
     packages=(
         linux-image-cloud-amd64 initramfs-tools zstd udev kmod systemd-timesyncd
-        nfs-common nftables conntrack
+        nfs-common nftables
         grub2-common grub-pc-bin grub-efi-amd64-bin e2fsprogs dosfstools fdisk
         cloud-init cloud-guest-utils ifupdown resolvconf
     )

@@ -18,7 +18,7 @@ BuildArch:      noarch
 AutoReqProv:    no
 Requires:       python3 >= 3.9
 Requires(post): python3 >= 3.9
-Recommends:     conntrack-tools, iproute, nfs-utils, nftables
+Recommends:     iproute, nfs-utils, nftables
 Suggests:       python3-cryptography
 Provides:       %{bundled}
 
