@@ -53,7 +53,7 @@ class _Insight(Insight):
         self._root, self._tables = root, tables
         self.stalls: Stalls = Stalls(root / "proc")
         self.gathered = evidence.Evidence(root / "proc")
-        self._changes = changes.Changes(root, self.stalls.counters)
+        self._changes = changes.Changes(root)
 
     def changes(self, mount: Mount) -> Optional[int]:
         return None if mount.namespace else self.stalls.changes.get(mount.mountpoint, 0)
@@ -89,7 +89,7 @@ class Kvm(Brand):
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._firewall = self._mover.firewall
-        self.gate: gate.Gate = gate.Gate(root, self._placed)
+        self.gate: gate.Gate = gate.Gate(root, lambda: self.observe().nfs)
 
     @property
     def firewall(self) -> Optional[Firewall]:
@@ -104,8 +104,12 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
+        mounts, others, _ = self._tables()
+        return MountTable(self._mover.place(mounts, self.config.strategy), others)
+
+    def survey(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
-        table = self._mover.locking.describe(self._table)
+        table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
         return table._replace(vacancies=self.gate.vacancies(table.nfs))
 
@@ -156,9 +160,7 @@ class Kvm(Brand):
         return self._mover.locking.reclaim(mount, root, self.insight.evidence)
 
     def _free_locks(self, mount: Mount) -> None:
-        table = self.observe()
-        if mount.device in table.stranded:
-            self._mover.locking.free(mount, table.nfs)
+        self._mover.locking.free(mount, self.observe)
 
     def flush(self, mount: Mount, timeout: float) -> bool:
         child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
@@ -172,7 +174,7 @@ class Kvm(Brand):
         return [
             f"{mount.mountpoint} reaches {mount.address} by a redirect, and would hang after a "
             "firewall reload until guestinit runs again; a remount ends that"
-            for mount in self._placed()
+            for mount in self.observe().nfs
             if mount.mountpoint and mount.is_redirected
         ]
 
@@ -188,7 +190,7 @@ class Kvm(Brand):
         finally:  # a stage that is in use must not keep a redirect alive
             self._mover.tidy()
             self.gate.keep(prepare=True)
-            self._mover.prepare(table.nfs)
+            self._mover.redirector.prepare(table.nfs)
             self._mover.redirector.finish()
 
     def requirements(self) -> Sequence[Check]:
@@ -197,17 +199,17 @@ class Kvm(Brand):
     def checks(self) -> Sequence[Check]:
         ways = {
             "repoint": self._mover.repointer.is_supported() or machine.kernel_version() >= (5, 14),
-            "redirect": self._mover.redirector.is_supported,
+            "redirect": self._firewall.is_installed,
             "remount": self.config.strategy == "remount",
         }
         usable = [way for way, ok in ways.items() if ok and self.config.strategy in ("auto", way)]
         moves = Check("moves", True, f"by {' or '.join(usable)}")
         if not usable:
-            fix = "install nftables and conntrack, or use Linux 5.14 or later"
+            fix = "install nftables, or use Linux 5.14 or later"
             moves = Check("moves", False, "only by remounting an idle volume", fix)
         elif usable == ["repoint"]:
             risk = "by repoint, after which a version 4.1 or 4.2 server cannot recall a delegation"
-            fix = 'install nftables and conntrack, and leave `strategy = "auto"`'
+            fix = 'install nftables, and leave `strategy = "auto"`'
             moves = Check("moves", True, risk, fix, warning=True)
         fences = Check("fence", True, "the kernel is kept from addresses that are in doubt")
         if not self.firewall:
@@ -218,17 +220,11 @@ class Kvm(Brand):
 
     def _free_addresses(self) -> None:
         """A redirect must go before the gate that guards it."""
-        self._mover.keep_redirects()
         if self.gate.is_in_use():
             self._mover.tidy()
             self.gate.keep()
-
-    def _placed(self) -> Sequence[Mount]:
-        return self._table().nfs
-
-    def _table(self) -> MountTable:
-        mounts, others, _ = self._tables()
-        return MountTable(self._mover.place(mounts, self.config.strategy), others)
+        else:
+            self._mover.keep_redirects()
 
     def _tables(self) -> nfsfs.Tables:
         return self._namespaces.reveal(nfsfs.read_tables(self.root))

@@ -110,27 +110,8 @@ def test_a_call_that_cannot_be_sent_is_reported_but_not_a_busy_containers(look):
     assert not look(6, 6, begun=12)
 
 
-@pytest.mark.parametrize(("tasks", "waits"), [([0], 0), ([2, 10, 0], 2)])
-def test_a_working_transport_is_repointed_between_calls(tmp_path, monkeypatch, tasks, waits):
-    (tmp_path / "xprt").mkdir()
-    address, queue, seen = tmp_path / "xprt/dstaddr", iter(tasks), []
-    address.write_text("192.0.2.1")
-
-    def next_look():
-        (tmp_path / "xprt/xprt_info").write_text(f"src_port=700\ntasks_queuelen={next(queue)}\n")
-
-    next_look()
-    monkeypatch.setattr(sunrpc, "_LULL_WITHIN", 60)
-    monkeypatch.setattr(
-        sunrpc.time, "sleep", lambda _: (seen.append(address.read_text()), next_look())
-    )
-    sunrpc.repoint(tmp_path, {"xprt": "192.0.2.2"}, [], working={"xprt"})
-    assert (seen, address.read_text()) == (["192.0.2.1"] * waits, "192.0.2.2")
-
-
-@pytest.mark.parametrize("is_working", [False, True])
 def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_dropped(
-    tmp_path, monkeypatch, is_working
+    tmp_path, monkeypatch
 ):
     files = [tmp_path / str(number) / "dstaddr" for number in range(20)]
     for file in files:
@@ -148,7 +129,7 @@ def test_every_transport_is_rewritten_though_some_block_until_a_socket_is_droppe
 
     monkeypatch.setattr(sunrpc.sockets, "drop_nfs", drop)
     targets = {file.parent.name: B for file in files}
-    sunrpc.repoint(tmp_path, targets, [(A, 2049)], working=targets if is_working else ())
+    sunrpc.repoint(tmp_path, targets, [(A, 2049)])
     for reader in readers:
         with open(reader) as written:
             assert written.read() == B
@@ -195,37 +176,25 @@ def test_a_detached_mount_that_has_moved_still_squats_on_its_first_address():
     assert ownership.group([detached], {"nfs": A}, {})[0].address == A
 
 
-def entry(source, destination, ports, reached=None, extra=""):
-    sport, dport = ports
-    there = f"src={source} dst={destination} sport={sport} dport={dport}"
-    back = f"src={reached or destination} dst={source} sport={dport} dport={sport}"
-    return f"tcp      6 299 ESTABLISHED {there} {extra}{back} mark=0 use=1"
-
-
 def test_only_the_kernels_conntrack_entries_that_lead_astray_are_deleted(monkeypatch):
     guest, deleted = "192.0.2.2", []
-    tables = {
-        "--orig-dst": [
-            entry(guest, A, (700, 2049), reached=C),  # redirected already
-            entry(guest, A, (701, 2049), reached=B, extra="packets=9 bytes=900 "),
-            entry(guest, A, (52556, 111), extra="[UNREPLIED] "),
-            entry(guest, A, (650, 2049)),  # a probe
-            entry(guest, A, (40000, 22)),
-        ],
-        "--orig-src": [entry(A, guest, (39947, 743)), entry(A, guest, (40000, 22))],
-    }
-
-    def run(_, command):
-        verb, flow = command.split(" ", 1)
-        return "\n".join(tables[flow.split()[0]]) if verb == "-L" else deleted.append(flow)
-
-    monkeypatch.setattr(conntrack, "_run", run)
-    conntrack.forget(A, C, {(A, 2049)})
-    assert deleted == [
-        f"--orig-dst {A} --dport 111 --reply-src {A}",
-        f"--orig-dst {A} --dport 2049 --reply-src {B}",
-        f"--orig-src {A} --sport 39947",
+    astray = [
+        conntrack.Entry((guest, 701), (A, 2049), B, b""),
+        conntrack.Entry((guest, 52556), (A, 111), A, b""),
+        conntrack.Entry((A, 39947), (guest, 743), guest, b""),
     ]
+    others = [
+        conntrack.Entry((guest, 700), (A, 2049), C, b""),  # redirected already
+        conntrack.Entry((guest, 650), (A, 2049), A, b""),  # a probe
+        conntrack.Entry((guest, 40000), (A, 22), A, b""),
+        conntrack.Entry((A, 40000), (guest, 22), guest, b""),
+        conntrack.Entry((guest, 702), (B, 2049), A, b""),  # another mount's, which is led there
+        conntrack.Entry((B, 2049), (guest, 703), guest, b""),
+    ]
+    monkeypatch.setattr(conntrack, "entries", lambda _: others + astray)
+    monkeypatch.setattr(conntrack, "delete", deleted.append)
+    conntrack.forget(A, C, {(A, 2049)})
+    assert deleted == astray
 
 
 def test_the_counters_of_many_mounts_are_all_read():

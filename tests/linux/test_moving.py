@@ -6,7 +6,7 @@ from itertools import count
 
 import pytest
 
-from guestinit.errors import GuestinitError, HungError
+from guestinit.errors import BusyError, GuestinitError, HungError
 from guestinit.linux import libc
 from tests.linux.kernel import KilledError
 
@@ -53,7 +53,7 @@ def test_a_mount_moves_twice_and_comes_home_with_nothing_left(
         server.addresses = server.addresses if planned else {address}
         agent.move(mount, address, planned=planned, is_same_server=True)
         assert_arrived(kernel, agent, mount, address)
-    assert (kernel.tables, kernel.dead_ends, agent.brand.observe().vacancies) == ({}, {}, ())
+    assert (kernel.tables, kernel.dead_ends, agent.brand.survey().vacancies) == ({}, {}, ())
 
 
 @each_way
@@ -93,6 +93,27 @@ def test_a_guest_without_nftables_repoints(kernel, agent):
     agent.move(mount, B, planned=True, is_same_server=True)
     assert_arrived(kernel, agent, mount, B)
     assert "nft" not in kernel.steps
+
+
+@pytest.mark.parametrize("lack", ["missing", "failing"])
+@pytest.mark.parametrize("use", ["a slow call", "quick calls"])
+def test_with_no_hold_a_mount_in_use_waits_for_its_address_to_go(kernel, agent, lack, use):
+    def work(_):
+        kernel.answered += use == "quick calls"
+        kernel.run()
+
+    kernel.programs, kernel.is_busy = {"nft"} if lack == "failing" else set(), use == "a slow call"
+    agent.start()
+    server, mount = kernel.server(A, B), kernel.mount(A)
+    agent.tidy()
+    kernel.failing, kernel.before_step = {"nft"}, work
+    with pytest.raises(BusyError, match=r"waits to be idle, since .*nft"):
+        agent.move(mount, B, planned=True, is_same_server=True)
+    assert_arrived(kernel, agent, mount, A)
+
+    server.addresses = {B}
+    agent.move(mount, B)
+    assert_arrived(kernel, agent, mount, B)
 
 
 @each_way
@@ -232,14 +253,6 @@ def test_conntracks_failure_is_told_and_made_good_and_stops_no_move(kernel, agen
     assert set(kernel.tracked.values()) == {B}
     kernel.failing = {"conntrack"}
     agent.tidy()  # which has no more use for it
-
-
-def test_an_entry_that_ends_before_it_is_deleted_is_no_failure(kernel, agent, caplog):
-    server, mount = kernel.server(A), kernel.mount(A, "4.2")
-    server.addresses = {B}
-    kernel.before_step = lambda step: step == "conntrack" and kernel.tracked.clear()
-    agent.move(mount, B)
-    assert "conntrack" in kernel.steps and "conntrack" not in caplog.text
 
 
 def test_a_redirect_that_cannot_be_removed_is_told_of_and_removed_next_time(kernel, agent):
