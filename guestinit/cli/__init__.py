@@ -14,25 +14,22 @@ import click
 from guestinit import __version__
 from guestinit.cli import output
 from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
-from guestinit.inputs import settings, text, values
+from guestinit.inputs import text, values
 from guestinit.runtime import logs
 
 log = logging.getLogger(__name__)
 
 # Each is loaded when it is run, so that `status` does not pay for the agent.
 COMMANDS = {
-    "status": "looking:status",
-    "explain": "looking:explain",
-    "check": "checking:check",
-    "plan": "looking:plan",
-    "wait": "waiting:wait",
-    "events": "history:events",
+    "status": "report:status",
+    **{name: f"looking:{name}" for name in ("explain", "check", "plan")},
+    **{name: f"watching:{name}" for name in ("wait", "events")},
     "doctor": "doctor:doctor",
     "refresh": "passes:refresh",
     **{name: f"control:{name}" for name in ("pause", "resume", "pin", "unpin", "remount")},
     "address": "address:command",
     **{name: f"passes:{name}" for name in ("boot", "run", "relay", "shutdown")},
-    "import-fstab": "fstab:import_fstab",
+    "import-fstab": "looking:import_fstab",
     "clean": "cleaning:clean",
     "operator": "operator:command",
 }
@@ -54,11 +51,7 @@ class _Group(click.Group):
         return super().resolve_command(ctx, args)
 
 
-@click.group(
-    "guestinit",
-    cls=_Group,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group("guestinit", cls=_Group, context_settings={"help_option_names": ["-h", "--help"]})
 @click.option(
     "--config",
     type=click.Path(path_type=Path, readable=False),
@@ -66,8 +59,7 @@ class _Group(click.Group):
     "Files in conf.d beside it are read too.",
 )
 @click.version_option(__version__, message="guestinit %(version)s")
-@click.pass_context
-def root(ctx: click.Context, config: Optional[Path]) -> None:
+def root(config: Optional[Path]) -> None:
     """Mount NFS volumes and follow them when their address changes.
 
     Wherever a command takes a VOLUME, give its name or its mountpoint.
@@ -80,7 +72,6 @@ def root(ctx: click.Context, config: Optional[Path]) -> None:
       guestinit status
       guestinit explain data
     """
-    ctx.obj = lambda: settings.load(config)
 
 
 def main(args: Optional[Sequence[str]] = None) -> NoReturn:

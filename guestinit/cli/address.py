@@ -4,13 +4,13 @@ from typing import Optional
 
 import click
 
-from guestinit import brands, front, status
+from guestinit import brands, status
 from guestinit.addresses import listing
 from guestinit.addresses.backend import IN_USE
 from guestinit.addresses.plan import KEPT
 from guestinit.addresses.reconciler import NOT_ON_LX
-from guestinit.cli import output, progress
-from guestinit.cli.common import Load, json_option, require_root
+from guestinit.cli import driving, output, report
+from guestinit.cli.common import json_option, load, require_root
 from guestinit.config import Config, Entry
 from guestinit.errors import ConfigError, GuestinitError
 from guestinit.inputs import overrides, values
@@ -32,8 +32,7 @@ def command() -> None:
 
 @command.command("list")
 @json_option
-@click.pass_obj
-def list_(load: Load, as_json: bool) -> None:
+def list_(as_json: bool) -> None:
     """Show the floating addresses and their states.
 
     Makes no request and needs no root.
@@ -56,8 +55,7 @@ def list_(load: Load, as_json: bool) -> None:
 @click.option("--gateway", metavar="ADDRESS", help="Send what comes from it through this router.")
 @click.option("--kind", metavar="KIND", help="floating (the default) or ephemeral.")
 @json_option
-@click.pass_obj
-def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
+def attach(as_json: bool, **given: Optional[str]) -> None:
     """Attach an address, and keep it across reboots.
 
     One that another host still has, or whose link is down, stays listed and is tried again
@@ -77,15 +75,17 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
     _refuse_if_written(config, ip, "change it there")
     _refuse_past_limits(config, _settled_addresses(config), ip, Entry("", fields))
     is_new = ip not in map(_names, config.addresses)
-    overrides.add_address(config, fields)
-    statuses = _apply(load(), ip, f"attaching {ip}")
+    with overrides.editing(config) as asked:
+        asked.relist(ip, fields)
+    statuses = _apply(ip, f"attaching {ip}")
     if not statuses:
         raise GuestinitError(f"{ip} is listed, but was not attached; see `guestinit status`")
     state, reason = statuses[0]["state"], statuses[0]["reason"] or ""
     if is_new and state == "blocked" and not reason.endswith(IN_USE):
         # Left listed, a slip such as the guest's own address could take effect at the next boot.
-        overrides.remove_address(config, ip)
-        front.reload(config)
+        with overrides.editing(config) as asked:
+            asked.relist(ip)
+        driving.reload(config)
         raise GuestinitError(f"{ip} was not attached: {reason}")
     if state != "attached":
         output.note(f"It stays listed and is tried again. Undo with: guestinit address detach {ip}")
@@ -95,8 +95,7 @@ def attach(load: Load, /, as_json: bool, **given: Optional[str]) -> None:
 @command.command()
 @click.argument("address")
 @json_option
-@click.pass_obj
-def detach(load: Load, address: str, as_json: bool) -> None:
+def detach(address: str, as_json: bool) -> None:
     """Detach an address that `address attach` attached.
 
     One that a mount is using stays `detaching` until that mount has another way to its server.
@@ -111,8 +110,10 @@ def detach(load: Load, address: str, as_json: bool) -> None:
     _require_possible(config)
     _refuse_if_written(config, ip, "remove it there, then run `guestinit refresh`")
     _settled_addresses(config)
-    changed = overrides.remove_address(config, ip)
-    statuses = _apply(load(), ip, f"detaching {ip}")
+    changed = ip in map(_names, config.addresses)
+    with overrides.editing(config) as asked:
+        asked.relist(ip)
+    statuses = _apply(ip, f"detaching {ip}")
     if statuses and statuses[0]["state"] != "detaching":
         in_metadata = "it is listed in the metadata key guestinit:addresses; remove it there"
         why = f"it is {KEPT}" if statuses[0]["reason"] == KEPT else in_metadata
@@ -155,27 +156,25 @@ def _refuse_past_limits(config: Config, known: list[AddressStatus], ip: str, new
 
 
 def _settled_addresses(config: Config) -> list[AddressStatus]:
-    report = status.current(config)
-    moving = [volume["name"] for volume in report["volumes"] if volume["state"] == "moving"]
+    now = status.current(config)
+    moving = [volume["name"] for volume in now["volumes"] if volume["state"] == "moving"]
     if moving:
         raise GuestinitError(
             f"volume {moving[0]} is moving, so nothing was changed; retry in 5 seconds"
         )
-    return list(report["addresses"])
+    return now["addresses"]
 
 
-def _apply(config: Config, ip: str, doing: str) -> list[AddressStatus]:
-    with progress.shown(doing) as tell:
-        report = front.refresh(config, tell)
-    return [each for each in report["addresses"] if values.without_prefix(each["address"]) == ip]
+def _apply(ip: str, doing: str) -> list[AddressStatus]:
+    addresses = driving.carry_out(load(), doing, command="refresh")["addresses"]
+    return [each for each in addresses if values.without_prefix(each["address"]) == ip]
 
 
 def _finish(addresses: list[AddressStatus], as_json: bool, if_none: str = "") -> None:
     if as_json:
         output.emit_json({"format": 1, "addresses": addresses})
     elif addresses:
-        rows = [(a["address"], a["state"], a["interface"], a["kind"]) for a in addresses]
-        output.table([("ADDRESS", "STATE", "INTERFACE", "KIND"), *rows], coloured=1)
+        report.show_addresses(addresses)
         output.say(*(f"{a['address']}: {a['reason']}" for a in addresses if a["reason"]))
     else:
         output.say(if_none)

@@ -10,10 +10,11 @@ from guestinit import brands
 from guestinit.agent import control
 from guestinit.brands.base import Brand
 from guestinit.cli import output
-from guestinit.cli.common import Load, require_root
+from guestinit.cli.common import load
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.inputs import overrides
+from guestinit.inputs.overrides import Overrides
 from guestinit.model import ancestors
 from guestinit.runtime.store import Store
 from guestinit.status import published
@@ -32,8 +33,7 @@ _OURS = re.compile(rb'\{"format": \d+, "owner": ')
     is_flag=True,
     help="Remove pins, pauses and attached addresses too.",
 )
-@click.pass_obj
-def clean(load: Load, everything: bool) -> None:
+def clean(everything: bool) -> None:
     """Remove identity, cache and history, for an image.
 
     The daemon must be stopped. Mounts and configuration are left as they are. In a native zone,
@@ -43,8 +43,7 @@ def clean(load: Load, everything: bool) -> None:
     Example:
       guestinit shutdown; guestinit clean
     """
-    config = load()
-    require_root("clean")
+    config = load("clean")
     lock = control.lock(config.run_dir)
     if not lock.hold():
         raise GuestinitError(
@@ -62,7 +61,7 @@ def clean(load: Load, everything: bool) -> None:
         if path.is_file():
             path.unlink()
             output.say(f"Removed {path}")
-    if not everything and (config.overrides_error or any(overrides.read(config.path))):
+    if not everything and (config.overrides_error or overrides.read(config.path) != Overrides()):
         output.note(f"{asked} holds pins, pauses or addresses; --overrides removes them too.")
     output.say("Ready for an image to be captured.")
 

@@ -17,34 +17,39 @@ from guestinit.model import LOCAL
 from guestinit.status.documents import Status
 
 F = TypeVar("F", bound=Callable[..., Any])
-Load = Callable[[], Config]
 Places = dict[str, Optional[str]]  # each volume's mountpoint, by name
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
 
 
-def checked(parse: Callable[[object], object]) -> Callable[..., object]:
-    """A callback that reads an argument as the same value is read in a file."""
+def typed(parse: Callable[[object], object]) -> Callable[[object], object]:
+    """A type for click that reads an argument as the same value is read in a file."""
 
-    def callback(ctx: click.Context, parameter: click.Parameter, value: object) -> object:
+    def convert(value: object) -> object:
         try:
-            if value is None:
-                return None
-            return tuple(map(parse, value)) if isinstance(value, tuple) else parse(value)
+            return parse(value)
         except InputError as error:
             raise click.BadParameter(str(error)) from None
 
-    return callback
+    return convert
 
 
 def timeout_option(default: int) -> Callable[[F], F]:
     return click.option(
         "--timeout",
-        default=str(default),
+        type=typed(values.duration),
+        default=default,
         metavar="SECONDS",
-        callback=checked(values.duration),
         help=f"Stop waiting after this long. Default: {default}.",
     )
+
+
+def load(as_root_to: str = "") -> Config:
+    """The configuration that the command line names."""
+    config = settings.load(click.get_current_context().find_root().params["config"])
+    if as_root_to:
+        require_root(as_root_to)
+    return config
 
 
 def require_root(what: str) -> None:
@@ -52,16 +57,11 @@ def require_root(what: str) -> None:
         raise GuestinitError(f"only root may {what}; try again with sudo")
 
 
-def known_volumes(config: Config) -> list[str]:
-    return sorted(places(config, status.current(config)))
-
-
 def places(config: Config, current: Status) -> Places:
     """The volumes that local files and the last pass know of. Makes no request."""
     local = volumes.merge([(LOCAL, config.volumes)], {})
-    listed = {
-        each.name: each.mountpoint for some in (local.volumes, local.invalid) for each in some
-    }
+    listed: Places = {each.name: each.mountpoint for each in local.volumes}
+    listed |= {each.name: each.mountpoint for each in local.invalid}
     return {**listed, **{volume["name"]: volume["mountpoint"] for volume in current["volumes"]}}
 
 
@@ -87,9 +87,10 @@ def names_of(config: Config, words: Iterable[str], may_fetch: bool = False) -> l
         if word.startswith("/"):
             known = places(config, status.current(config))
             if may_fetch and name_at(config, word, known) == word:
-                from guestinit import front
+                from guestinit.cli.driving import preview
 
-                known |= {str(v["name"]): v["mountpoint"] for v in front.plan(config)["volumes"]}
+                with preview(config) as agent:
+                    known |= {each.name: each.mountpoint for each in agent.wanted.volumes}
             if (word := name_at(config, word, known)).startswith("/"):
                 raise ConfigError(no_such_volume(word, ()))
         names.append(word)
@@ -126,9 +127,7 @@ def _complete_volume(ctx: click.Context, parameter: click.Parameter, typed: str)
     return sorted({word for word in words if word.startswith(typed)})
 
 
-_NAMES: dict[str, Any] = {
-    "callback": checked(_name_or_mountpoint),
-    "shell_complete": _complete_volume,
-}
+_NAMES: dict[str, Any] = {"type": typed(_name_or_mountpoint), "shell_complete": _complete_volume}
 volume_argument = click.argument("volume", **_NAMES)
 volumes_argument = click.argument("volumes", nargs=-1, metavar="[VOLUME]...", **_NAMES)
+address_argument = click.argument("address", type=typed(values.address))

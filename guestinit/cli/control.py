@@ -1,36 +1,28 @@
 """The commands by which an operator overrules the agent."""
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 
 import click
 
-from guestinit import brands, front, status
+from guestinit import brands, status
 from guestinit.agent import requests
-from guestinit.cli import checking, output, progress, report
-from guestinit.cli.common import (
-    Load,
-    checked,
-    known_volumes,
-    names_of,
-    no_such_volume,
-    require_root,
-    volume_argument,
-    volumes_argument,
-)
+from guestinit.cli import common, driving, looking, output, report
+from guestinit.cli.common import address_argument, load, volume_argument, volumes_argument
 from guestinit.config import EVERY_VOLUME, Config
 from guestinit.errors import ConfigError, GuestinitError
-from guestinit.inputs import overrides, values
+from guestinit.inputs import overrides
 from guestinit.plan.data import ANYTHING, Remount
 from guestinit.status.events import Events
 from guestinit.status.sentences import say
 
+_REMOUNT_TIMEOUT = 600  # hooks may be slow; every step has a deadline of its own
+
 
 @click.command()
 @volumes_argument
-@click.pass_obj
-def pause(load: Load, volumes: Sequence[str]) -> None:
+def pause(volumes: Sequence[str]) -> None:
     """Stop mounting, moving and unmounting volumes.
 
     With no name, pauses all of them. Watching goes on. A pause lasts until `resume`, across
@@ -40,19 +32,17 @@ def pause(load: Load, volumes: Sequence[str]) -> None:
     Example:
       guestinit pause data
     """
-    config = load()
-    require_root("pause volumes")
-    volumes = names_of(config, volumes)
-    _require_known(volumes, known_volumes(config))
-    changed = overrides.pause(config, volumes)
-    _announce(config, changed, "paused", volumes)
+    config = load("pause volumes")
+    volumes = _known(config, volumes)
+    with overrides.editing(config) as asked:
+        asked.paused.update(volumes or [EVERY_VOLUME])
+    _announce(config, asked, "paused", volumes)
     output.say(f"Paused {_list(volumes)}. Undo with: {' '.join(['guestinit resume', *volumes])}")
 
 
 @click.command()
 @volumes_argument
-@click.pass_obj
-def resume(load: Load, volumes: Sequence[str]) -> None:
+def resume(volumes: Sequence[str]) -> None:
     """Let paused volumes be changed again.
 
     With no name, resumes all of them.
@@ -61,21 +51,19 @@ def resume(load: Load, volumes: Sequence[str]) -> None:
     Example:
       guestinit resume
     """
-    config = load()
-    require_root("resume volumes")
-    volumes = names_of(config, volumes)
-    known = known_volumes(config)
-    _require_known(volumes, [*known, *config.paused - {EVERY_VOLUME}])
-    changed = overrides.resume(config, volumes, known)
-    _announce(config, changed, "resumed", volumes)
+    config = load("resume volumes")
+    volumes = _known(config, volumes, config.paused - {EVERY_VOLUME})
+    every = common.places(config, status.current(config))
+    with overrides.editing(config) as asked:
+        asked.resume(volumes, [*every])
+    changed = _announce(config, asked, "resumed", volumes)
     output.say(f"Resumed {_list(volumes)}." if changed else "Nothing to resume.")
 
 
 @click.command()
 @volume_argument
-@click.argument("address", callback=checked(values.address))
-@click.pass_obj
-def pin(load: Load, volume: str, address: str) -> None:
+@address_argument
+def pin(volume: str, address: str) -> None:
     """Give a volume's address, overriding every source.
 
     The address must still prove that it serves the same volume before a mount moves to it. If it
@@ -85,34 +73,30 @@ def pin(load: Load, volume: str, address: str) -> None:
     Example:
       guestinit pin data 192.0.2.11
     """
-    config = load()
-    require_root("pin a volume")
-    (volume,) = names_of(config, [volume])
-    _require_known([volume], known_volumes(config))
-    changed = overrides.pin(config, volume, address)
-    _announce(config, changed, "pinned", [volume], f"to {address}, by command")
+    config = load("pin a volume")
+    (volume,) = _known(config, [volume])
+    with overrides.editing(config) as asked:
+        asked.pins[volume] = address
+    _announce(config, asked, "pinned", [volume], f"to {address}, by command")
     output.say(f"Pinned {volume} to {address}. Undo with: guestinit unpin {volume}")
     with suppress(ConfigError):  # an entry that is invalid can be pinned, though not checked
-        checking.show(result := checking.rehearse(load(), volume, address))
-        output.exit_if_unwell(not result["ok"])
+        looking.rehearse(load(), volume, address)
 
 
 @click.command()
 @volume_argument
-@click.pass_obj
-def unpin(load: Load, volume: str) -> None:
+def unpin(volume: str) -> None:
     """Let a volume's address come from its sources again.
 
     \b
     Example:
       guestinit unpin data
     """
-    config = load()
-    require_root("unpin a volume")
-    (volume,) = names_of(config, [volume])
-    _require_known([volume], [*known_volumes(config), *config.pins])
-    changed = overrides.unpin(config, volume)
-    _announce(config, changed, "unpinned", [volume])
+    config = load("unpin a volume")
+    (volume,) = _known(config, [volume], config.pins)
+    with overrides.editing(config) as asked:
+        asked.pins.pop(volume, None)
+    changed = _announce(config, asked, "unpinned", [volume])
     output.say(f"Unpinned {volume}." if changed else f"{volume} was not pinned.")
 
 
@@ -122,8 +106,7 @@ def unpin(load: Load, volume: str) -> None:
 @click.option(
     "--yes", "-y", is_flag=True, help="Do not ask; accept another volume or an older copy."
 )
-@click.pass_obj
-def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
+def remount(volume: str, force: bool, yes: bool) -> None:
     """Unmount a volume and mount it again.
 
     If it finds another volume or an older copy, it says so and asks. With no terminal it leaves
@@ -137,34 +120,46 @@ def remount(load: Load, volume: str, force: bool, yes: bool) -> None:
       guestinit remount data
       guestinit remount data --force
     """
-    config = load()
-    require_root("remount a volume")
-    (volume,) = names_of(config, [volume], may_fetch=True)
+    config = load("remount a volume")
+    (volume,) = common.names_of(config, [volume], may_fetch=True)
+    can_ask = bool(sys.stdin and sys.stdin.isatty())
     accepts = ANYTHING if yes else ""
-    can_ask = sys.stdin and sys.stdin.isatty()
-    # This look only informs the questions. Whoever acts looks again, and holds to the answer.
     if not yes and (can_ask or force):
-        with progress.shown(f"looking for {volume}"):
-            found = front.replacement(config, volume)
-        if found and not can_ask:
-            raise requests.refusal(volume, found)
-        if found:
-            advice = "If that address is a mistake, correct its source instead."
-            output.note(f"{say(found.description)}. {advice}")
-            _confirm(f"Mount it as {volume}?", f"{volume} was left alone")
-            accepts = found.key
+        accepts = _consent(config, volume, can_ask)
     if force:
-        holders = ", ".join(front.holders(config, volume))
+        holders = ", ".join(_holders(config, volume))
         held = f"is held by {holders}" if holders else "has no holder that can be seen"
         output.note(f"{volume} {held}. Forcing it loses whatever is not yet written to the server.")
         if not yes:
             _confirm("Force it?", f"{volume} was left alone; --yes forces it without asking")
-    with progress.shown(f"remounting {volume}"):
-        result = front.remount(config, volume, Remount(force, accepts))
+    request = {"command": "remount", "volume": volume, "force": force, "accepts": accepts}
+    result = driving.carry_out(config, f"remounting {volume}", _REMOUNT_TIMEOUT, **request)
     report.show(result)
     output.exit_if_unwell(
         not any(v["name"] == volume and v["state"] == "mounted" for v in result["volumes"])
     )
+
+
+def _consent(config: Config, volume: str, can_ask: bool) -> str:
+    """What the person accepts in the volume's place. Whoever acts looks again, and holds to it."""
+    with driving.onlooker(config, f"looking for {volume}") as agent:
+        agent.ask_for_remount(volume, Remount())
+        driving.inform(agent, agent.refresh())
+        found = requests.decision_on(agent, volume).unconfirmed
+    if not found:
+        return ""
+    if not can_ask:
+        raise requests.refusal(volume, found)
+    advice = "If that address is a mistake, correct its source instead."
+    output.note(f"{say(found.description)}. {advice}")
+    _confirm(f"Mount it as {volume}?", f"{volume} was left alone")
+    return found.key
+
+
+def _holders(config: Config, name: str) -> list[str]:
+    guest, path = brands.load(config), common.places(config, status.current(config)).get(name)
+    mounts = [mount for mount in guest.observe().nfs if mount.mountpoint == path]
+    return [str(holder) for mount in mounts for holder in guest.holders(mount)]
 
 
 def _confirm(question: str, refusal: str) -> None:
@@ -177,22 +172,28 @@ def _confirm(question: str, refusal: str) -> None:
         raise GuestinitError(refusal)
 
 
-def _require_known(names: Sequence[str], known: Sequence[str]) -> None:
+def _known(config: Config, words: Sequence[str], also: Iterable[str] = ()) -> list[str]:
+    names = common.names_of(config, words)
+    known = sorted({*common.places(config, status.current(config)), *also})
     for name in names:
         if name not in known:
-            raise ConfigError(no_such_volume(name, known))
+            raise ConfigError(common.no_such_volume(name, known))
+    return names
 
 
 def _announce(
-    config: Config, changed: bool, kind: str, names: Sequence[str], why: str = "by command"
-) -> None:
+    old: Config, new: overrides.Overrides, kind: str, names: Sequence[str], why: str = "by command"
+) -> bool:
+    """Tells the history and the daemon, and says whether there was a change."""
+    changed = new.pins != old.pins or new.paused != old.paused
     if changed:
-        history = Events(config.state_dir, brands.machine(config).identity, logged=False)
+        history = Events(old.state_dir, brands.machine(old).identity, logged=False)
         for name in names or [_list(names)]:
             history.add(kind, name, why)
-    front.reload(config)
-    if changed and kind != "paused" and not status.current(config)["daemon"]:
+    driving.reload(old)
+    if changed and kind != "paused" and not status.current(old)["daemon"]:
         output.note("The daemon is not running: `guestinit refresh` applies this now.")
+    return changed
 
 
 def _list(names: Sequence[str]) -> str:

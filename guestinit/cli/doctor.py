@@ -8,10 +8,10 @@ from typing import Optional
 
 import click
 
-from guestinit import brands, front
+from guestinit import brands
 from guestinit.agent.loop import Agent
-from guestinit.cli import output, progress
-from guestinit.cli.common import Load, json_option
+from guestinit.cli import driving, output
+from guestinit.cli.common import json_option, load
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import Check, is_address
@@ -30,8 +30,7 @@ _SOURCE_FIXES = {
 
 @click.command()
 @json_option
-@click.pass_obj
-def doctor(load: Load, as_json: bool) -> None:
+def doctor(as_json: bool) -> None:
     """Check everything that mounting and moving depend on.
 
     Checks tools, kernel support, init wiring, metadata, DNS and each volume's server, and names the
@@ -41,9 +40,7 @@ def doctor(load: Load, as_json: bool) -> None:
     Example:
       guestinit doctor
     """
-    config = load()
-    with progress.shown("checking"):
-        checks = [c._replace(fix=None) if c.ok and not c.warning else c for c in examine(config)]
+    checks = [c._replace(fix=None) if c.ok and not c.warning else c for c in examine(load())]
     failures = [check for check in checks if not check.ok]
     if as_json:
         health = "degraded" if failures else "ok"
@@ -62,7 +59,7 @@ def examine(config: Config) -> list[Check]:
     status = current(config)
     checks = [*brands.load(config).checks(), *_folders(config), _daemon(status)]
     try:
-        with front.preview(config, thorough=True) as agent:
+        with driving.preview(config, thorough=True) as agent:
             checks += [*_sources(agent), *_names(agent), *_volumes(agent, status), *_others(agent)]
             problems = documents.problems(config, agent.wanted, agent.preview_addresses())
     except GuestinitError as error:

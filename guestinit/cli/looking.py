@@ -1,45 +1,56 @@
-"""The commands that change nothing."""
+"""The commands that work out what is, or would be, and change nothing."""
+
+import os
+from pathlib import Path
 
 import click
 
-from guestinit.cli import output, progress, report
-from guestinit.cli.common import Load, json_option, names_of, volume_argument
-from guestinit.inputs.text import quote
-from guestinit.status import current
-from guestinit.status.documents import Explanation, Plan, Row, needs_attention
+from guestinit import status
+from guestinit.agent import check as checking
+from guestinit.agent import requests
+from guestinit.cli import driving, output
+from guestinit.cli.common import address_argument, json_option, load, names_of, volume_argument
+from guestinit.config import Config
+from guestinit.inputs import fstab, text
+from guestinit.status import documents
+from guestinit.status.documents import Explanation, Plan, Row, Verification
+
+_FSTAB = "/etc/vfstab" if os.path.exists("/etc/vfstab") else "/etc/fstab"
+_SERVERS = {
+    "same-server": "the server that the mount is using, still running",
+    "same-data": "not known to be the server in use, and has the same data, lacking nothing",
+}
 
 
 @click.command()
+@volume_argument
+@address_argument
 @json_option
-@click.pass_obj
-def status(load: Load, as_json: bool) -> None:
-    """Show each volume's state, and what to do about it.
+def check(volume: str, address: str, as_json: bool) -> None:
+    """Find out whether a volume could move to an address.
 
-    Asks no source and touches no mount, so it answers even when every server is dead. Needs
-    neither root nor the daemon. With the daemon stopped it calls each server once, and exits 3 if
-    one is silent or a mount depends on the daemon.
+    Runs the whole proof, for every mount that would go along, and changes nothing. Exits 0 if the
+    address would do, and 3 with the reason if not.
 
     \b
     Example:
-      guestinit status --json
+      guestinit check data 192.0.2.11
     """
     config = load()
-    now = current(config)
-    if not now["daemon"]:
-        from guestinit.status.unwatched import examined
+    (volume,) = names_of(config, [volume], may_fetch=True)
+    rehearse(config, volume, address, as_json)
 
-        now = examined(config, now)
-    elif config.overrides_error and all(p["subject"] != "overrides" for p in now["problems"]):
-        # The daemon reads the file only when it is told to.
-        now["problems"].append({"subject": "overrides", "message": config.overrides_error})
-        now["health"] = "degraded"
-    report.finish(now, as_json)
+
+def rehearse(config: Config, volume: str, address: str, as_json: bool = False) -> None:
+    with driving.onlooker(config, f"asking {address}") as agent:
+        result = checking.check(agent, volume, address)
+    output.present(result, _show_verification, as_json)
+    output.exit_if_unwell(not result["ok"])
 
 
 @click.command()
 @json_option
-@click.pass_obj
-def plan(load: Load, as_json: bool) -> None:
+def plan(as_json: bool) -> None:
     """Show what is wanted and what would be done.
 
     Changes no mount or address. Reads metadata within the request budget.
@@ -48,23 +59,21 @@ def plan(load: Load, as_json: bool) -> None:
     Example:
       guestinit --config ./trial.toml plan
     """
-    from guestinit import front
-
-    config = load()
-    with progress.shown("asking sources and servers"):
-        result = front.plan(config)
-    if as_json:
-        output.emit_json(result)
-    else:
-        _show_plan(result)
+    with driving.preview(load()) as agent:
+        addresses = agent.preview_addresses()
+        problems = documents.problems(agent.config, agent.wanted, addresses)
+        error = agent.sources.report().error
+        if error and not any(error in problem["message"] for problem in problems):
+            problems.append({"subject": "metadata", "message": error})
+        result = documents.plan(agent.wanted, agent.plan.decisions, addresses, problems)
+    output.present(result, _show_plan, as_json)
     output.exit_if_unwell(result["problems"] or result["held"])
 
 
 @click.command()
 @volume_argument
 @json_option
-@click.pass_obj
-def explain(load: Load, volume: str, as_json: bool) -> None:
+def explain(volume: str, as_json: bool) -> None:
     """Show why a volume is where it is.
 
     Lists what each source says, each candidate address, why it was taken or passed over, and what
@@ -75,17 +84,67 @@ def explain(load: Load, volume: str, as_json: bool) -> None:
       guestinit explain data
       guestinit explain /mnt/data
     """
-    from guestinit import front
-
     config = load()
-    with progress.shown("asking sources and servers"):
-        (volume,) = names_of(config, [volume], may_fetch=True)
-        result = front.explain(config, volume)
-    if as_json:
-        output.emit_json(result)
+    (name,) = names_of(config, [volume], may_fetch=True)
+    with driving.preview(config, thorough=True) as agent:
+        decision = requests.decision_on(agent, name)
+        # A daemon also knows what it has tried.
+        now = status.current(config)
+        told = (entry for entry in now["volumes"] if now["daemon"] and entry["name"] == name)
+        entry = next(told, agent.journal.status_of(decision))
+        listings, warning = agent.sources.listings(name), agent.cannot_follow(decision)
+        result = documents.explanation(decision, agent.observed, entry, listings, warning)
+    output.present(result, _show_explanation, as_json)
+    output.exit_if_unwell(documents.needs_attention(result["volume"]))
+
+
+@click.command("import-fstab")
+@click.argument("file", type=click.Path(path_type=Path, readable=False), default=_FSTAB)
+def import_fstab(file: Path) -> None:
+    """Print [[volume]] entries for the NFS lines of an fstab.
+
+    Reads FILE, or standard input for "-", or else /etc/fstab or /etc/vfstab, and changes nothing.
+    Once the entries are in place, take those lines out of the file. Exits 3 if an NFS line could
+    not be converted.
+
+    \b
+    Example:
+      guestinit import-fstab > /etc/guestinit/conf.d/fstab.toml
+    """
+    with text.reading(file), click.open_file(str(file), "rb") as stream:
+        result = fstab.convert(text.decode(stream.read(text.MOST_BYTES + 1)))
+    # TOML is UTF-8 whatever the locale says.
+    click.echo(result.toml().encode(), nl=False)
+    for remark in (*result.notes, *result.faults):
+        output.note(f"{file}: {remark}")
+    output.exit_if_unwell(result.faults)
+    if not result.tables:
+        output.note(f"{file}: no NFS line to import")
+
+
+def _show_verification(result: Verification) -> None:
+    name, address, strategy = result["volume"], result["address"], result["strategy"]
+    if not result["ok"]:
+        output.say(f"{name} cannot use {address} ({result['cause']}): {result['reason']}")
+        output.say(f"  next: {result['next']}")
+    elif strategy is None:
+        output.say(f"{name} is at {address} already, and the proof holds.")
+    elif strategy == "mount":
+        output.say(f"{name} is not mounted, and can be mounted from {address}.")
     else:
-        _show_explanation(result)
-    output.exit_if_unwell(needs_attention(result["volume"]))
+        files = "Files stay open" if result["files_stay_open"] else "No file may be open then"
+        output.say(f"{name} can move to {address}, by {strategy}. {files}.")
+    if result["server"] in _SERVERS:
+        output.say(f"{address} is {_SERVERS[result['server']]}.")
+    if result["mounts"][1:]:
+        output.say("", "These mounts move together:")
+        output.table(
+            [
+                (f"  {m['mountpoint'] or '(another namespace)'}", m["cause"] or "ok", m["detail"])
+                for m in result["mounts"]
+            ]
+        )
+    output.say(*(f"Warning: {warning}" for warning in result["warnings"]))
 
 
 def _show_plan(result: Plan) -> None:
@@ -95,7 +154,8 @@ def _show_plan(result: Plan) -> None:
         output.table([("VOLUME", *map(str.upper, columns[1:])), *rows])
     else:
         output.say("No volumes are wanted.")
-    output.say("", "Would do:" if result["actions"] else _nothing(result))
+    nothing = "Nothing can be done yet." if result["held"] else "Nothing to do."
+    output.say("", "Would do:" if result["actions"] else nothing)
     for action in result["actions"]:
         if "volume" in action:
             output.say(f"  {action['action']} {action['volume']} ({action['address']})")
@@ -105,13 +165,8 @@ def _show_plan(result: Plan) -> None:
         output.say("", "Held back:")
         output.table([(f"  {h['volume']}", h["state"], h["reason"]) for h in result["held"]], 1)
     if result["problems"]:
-        output.say(
-            "", "Problems:", *(f"  {p['subject']}: {p['message']}" for p in result["problems"])
-        )
-
-
-def _nothing(result: Plan) -> str:
-    return "Nothing can be done yet." if result["held"] else "Nothing to do."
+        output.say("", "Problems:")
+        output.say(*(f"  {p['subject']}: {p['message']}" for p in result["problems"]))
 
 
 def _show_explanation(result: Explanation) -> None:
@@ -123,7 +178,10 @@ def _show_explanation(result: Explanation) -> None:
         options = ",".join(filter(None, (wanted["mode"], wanted["options"])))
         output.say(f"Wanted: {wanted['nfsvolume']} on {wanted['mountpoint']} ({options})")
     sources = [
-        (f"  {source['origin']}", " ".join(f"{k}={quote(v)}" for k, v in source["fields"].items()))
+        (
+            f"  {source['origin']}",
+            " ".join(f"{k}={text.quote(v)}" for k, v in source["fields"].items()),
+        )
         for source in result["sources"]
     ]
     if volume.get("followed"):

@@ -4,6 +4,7 @@ import signal
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Callable, Optional
 
 import click
@@ -29,7 +30,7 @@ def _interval(value: object) -> float:
 def _option(
     name: str, metavar: str, parse: Callable[[object], object], **more: Any
 ) -> Callable[[F], F]:
-    return click.option(name, metavar=metavar, callback=common.checked(parse), **more)
+    return click.option(name, metavar=metavar, type=common.typed(parse), **more)
 
 
 def _service_option(service: str) -> Callable[[F], F]:
@@ -76,10 +77,7 @@ def command() -> None:
 @_option("--parallel", "N", values.count, help="Guests to update at once. Default: 4.")
 @_option("--job-timeout", "SECONDS", values.period, help="How long a job may take. Default: 330.")
 @common.json_option
-@click.pass_context
-def sync_command(
-    ctx: click.Context, /, interval: Optional[float], as_json: bool, **given: Any
-) -> None:
+def sync_command(interval: Optional[float], as_json: bool, **given: Any) -> None:
     """Bring guests' volume metadata in line with VOLAPI.
 
     Exits 0 when every guest is up to date, 1 when the pass could not finish, and 3 when a guest
@@ -94,14 +92,14 @@ def sync_command(
       guestinit operator sync --owner-key --interval 60
     """
     options = Options(**{name: value for name, value in given.items() if value is not None})
-    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        ctx.exit(_serve(options, interval, as_json) if interval else _once(options, as_json))
-    finally:
-        signal.signal(signal.SIGTERM, previous)
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if interval:
+        _serve(options, interval, as_json)
+    else:
+        _once(options, as_json)
 
 
-def _once(options: Options, as_json: bool) -> int:
+def _once(options: Options, as_json: bool) -> None:
     report = Report()
     try:
         sync(options, report, progress=_progress)
@@ -116,19 +114,17 @@ def _once(options: Options, as_json: bool) -> int:
             output.say(*_lines(report))
     if report.error:
         raise GuestinitError(report.error)
-    return output.ATTENTION if report.needs_attention else output.OK
+    output.exit_if_unwell(report.needs_attention)
 
 
-def _serve(options: Options, interval: float, as_json: bool) -> int:
+def _serve(options: Options, interval: float, as_json: bool) -> None:
     def on_pass(report: Report) -> None:
         if as_json:
             output.emit_json(report.document(), one_line=True)
 
     logs.setup(daemon=True)
-    try:
+    with suppress(KeyboardInterrupt):
         serve(options, interval, on_pass)
-    except KeyboardInterrupt:
-        return output.OK
 
 
 def _progress(items: Iterable[Any], label: str, length: Optional[int]) -> Iterator[Any]:

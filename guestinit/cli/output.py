@@ -6,11 +6,13 @@ import os
 import sys
 import unicodedata
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Optional
+from typing import Callable, Optional, TypeVar
 
 import click
 
 from guestinit.runtime.terminal import is_terminal, printable
+
+Document = TypeVar("Document", bound=Mapping[str, object])
 
 OK = 0
 FAILED = 1
@@ -46,16 +48,20 @@ def table(rows: Iterable[Sequence[object]], coloured: Optional[int] = None) -> N
     cells = [["-" if cell is None else printable(str(cell)) for cell in row] for row in rows]
     widths = [min(max(map(_width, column)), _WIDEST_COLUMN) for column in zip(*cells)]
     paint = is_terminal(sys.stdout) and not os.environ.get("NO_COLOR")
-    lines = []
     for row in cells:
         padded = [
             (click.style(cell, fg=_COLOURS.get(cell)) if paint and index == coloured else cell)
             + " " * (width - _width(cell))
             for index, (cell, width) in enumerate(zip(row, widths))
         ]
-        lines.append("  ".join(padded).rstrip())
-    if lines:
-        click.echo("\n".join(lines))
+        click.echo("  ".join(padded).rstrip())
+
+
+def present(document: Document, show: Callable[[Document], None], as_json: bool) -> None:
+    if as_json:
+        emit_json(document)
+    else:
+        show(document)
 
 
 def exit_if_unwell(trouble: object) -> None:

@@ -1,18 +1,25 @@
 """The commands that make the agent act."""
 
+import time
+from contextlib import suppress
+
 import click
 
-from guestinit import brands, front
-from guestinit.cli import output, progress, report
-from guestinit.cli.common import Load, json_option, require_root, timeout_option
+from guestinit import brands
+from guestinit.agent import control, daemon
+from guestinit.cli import driving, output, progress, report
+from guestinit.cli.common import json_option, load, require_root, timeout_option
+from guestinit.errors import GuestinitError
 from guestinit.relay import become
 from guestinit.runtime import logs
+from guestinit.status import documents
+from guestinit.volumes.claims import Claims
+from guestinit.volumes.shutdown import unmount_all
 
 
 @click.command()
 @timeout_option(30)
-@click.pass_obj
-def boot(load: Load, timeout: float) -> None:
+def boot(timeout: float) -> None:
     """Mount what can be mounted, within a time limit.
 
     Init calls this. Volumes mount in parallel. Those that are not ready in time are left to the
@@ -22,17 +29,13 @@ def boot(load: Load, timeout: float) -> None:
     Example:
       guestinit boot --timeout 10
     """
-    config = load()
-    require_root("mount volumes")
-    with progress.shown("mounting volumes") as update:
-        result = front.boot(config, timeout, update)
+    result = driving.carry_out(load("mount volumes"), "mounting volumes", timeout, command="boot")
     # Init starts the daemon next, so its absence is not worth a warning.
     report.finish({**result, "daemon": True})
 
 
 @click.command()
-@click.pass_obj
-def run(load: Load) -> None:
+def run() -> None:
     """Run the daemon in the foreground.
 
     It mounts whatever is missing and then follows changes. SIGHUP makes it read its configuration
@@ -43,15 +46,13 @@ def run(load: Load) -> None:
       guestinit run
     """
     logs.setup(daemon=True)
-    load()
-    require_root("run the daemon")
-    front.run(load)
+    load("run the daemon")
+    daemon.run(load)
 
 
 @click.command()
 @click.option("--list", "only_list", is_flag=True, help="Say which relays there are, and exit.")
-@click.pass_obj
-def relay(load: Load, only_list: bool) -> None:
+def relay(only_list: bool) -> None:
     """Run a zone's relay in the foreground.
 
     Init calls this, when the daemon has to move a volume with its files open.
@@ -69,8 +70,7 @@ def relay(load: Load, only_list: bool) -> None:
 
 @click.command()
 @json_option
-@click.pass_obj
-def refresh(load: Load, as_json: bool) -> None:
+def refresh(as_json: bool) -> None:
     """Look for changes now and apply them.
 
     Goes through the daemon if one is running. With the request budget spent, it works from the
@@ -80,17 +80,13 @@ def refresh(load: Load, as_json: bool) -> None:
     Example:
       guestinit refresh --json
     """
-    config = load()
-    require_root("refresh")
-    with progress.shown("looking for changes") as update:
-        result = front.refresh(config, update)
+    result = driving.carry_out(load("refresh"), "looking for changes", command="refresh")
     report.finish(result, as_json)
 
 
 @click.command()
 @timeout_option(20)
-@click.pass_obj
-def shutdown(load: Load, timeout: float) -> None:
+def shutdown(timeout: float) -> None:
     """Unmount cleanly before the network goes.
 
     Init calls this. It unmounts the volumes that guestinit mounted, forces nothing and reads no
@@ -100,10 +96,15 @@ def shutdown(load: Load, timeout: float) -> None:
     Example:
       guestinit shutdown --timeout 10
     """
-    config = load()
-    require_root("unmount volumes")
+    config = load("unmount volumes")
+    deadline = time.monotonic() + timeout - driving.MARGIN
     with progress.shown("unmounting volumes"):
-        result = front.shutdown(config, timeout)
-    for volume in result["volumes"]:
+        # A daemon would mount them again.
+        with suppress(GuestinitError):
+            control.ask(config.run_dir, {"command": "quit"}, timeout / 8)
+        control.lock(config.run_dir).hold(timeout / 8)  # until the process ends
+        guest = brands.load(config)
+        left = unmount_all(guest, Claims(config, guest.machine()), deadline - time.monotonic())
+    for volume in map(documents.volume_status, left):
         output.say(f"{volume['name']}: {volume['reason'] or volume['state']}")
-    output.exit_if_unwell(result["health"] != "ok")
+    output.exit_if_unwell(left)

@@ -1,22 +1,49 @@
-"""The status document, for a person."""
+"""The `status` command, and the status document for a person. It must be quick to load."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Optional
 
+import click
+
 from guestinit.cli import output
-from guestinit.model import listed
+from guestinit.cli.common import json_option, load
+from guestinit.model import AddressStatus, listed
 from guestinit.runtime.logs import span
+from guestinit.status import current
 from guestinit.status.documents import Status
 
 _MOST_NAMES = 5
 
 
+@click.command()
+@json_option
+def status(as_json: bool) -> None:
+    """Show each volume's state, and what to do about it.
+
+    Asks no source and touches no mount, so it answers even when every server is dead. Needs
+    neither root nor the daemon. With the daemon stopped it calls each server once, and exits 3 if
+    one is silent or a mount depends on the daemon.
+
+    \b
+    Example:
+      guestinit status --json
+    """
+    config = load()
+    now = current(config)
+    if not now["daemon"]:
+        from guestinit.status.unwatched import examined
+
+        now = examined(config, now)
+    elif config.overrides_error and all(p["subject"] != "overrides" for p in now["problems"]):
+        # The daemon reads the file only when it is told to.
+        now["problems"].append({"subject": "overrides", "message": config.overrides_error})
+        now["health"] = "degraded"
+    finish(now, as_json)
+
+
 def finish(report: Status, as_json: bool = False) -> None:
     """Prints it, and ends the command with the exit code that it calls for."""
-    if as_json:
-        output.emit_json(report)
-    else:
-        show(report)
+    output.present(report, show, as_json)
     output.exit_if_unwell(report["health"] != "ok")
 
 
@@ -25,17 +52,21 @@ def show(report: Status) -> None:
         (v["name"], v["state"], v["address"], v["mountpoint"], v["origin"])
         for v in report["volumes"]
     ]
-    addresses = [(a["address"], a["state"], a["interface"], a["kind"]) for a in report["addresses"]]
     if volumes:
         output.table([("VOLUME", "STATE", "ADDRESS", "MOUNTPOINT", "ORIGIN"), *volumes], coloured=1)
     else:
         output.say("No volumes are known.")
-    if addresses:
+    if report["addresses"]:
         output.say("")
-        output.table([("ADDRESS", "STATE", "INTERFACE", "KIND"), *addresses], coloured=1)
+        show_addresses(report["addresses"])
     for paragraph in (list(_troubles(report)), list(_footer(report))):
         if paragraph:
             output.say("", *paragraph)
+
+
+def show_addresses(addresses: Sequence[AddressStatus]) -> None:
+    rows = [(a["address"], a["state"], a["interface"], a["kind"]) for a in addresses]
+    output.table([("ADDRESS", "STATE", "INTERFACE", "KIND"), *rows], coloured=1)
 
 
 def _troubles(report: Status) -> Iterator[str]:

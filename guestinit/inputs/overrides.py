@@ -8,17 +8,19 @@ import json
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Callable, NamedTuple, Optional
+from typing import Any, NamedTuple, Optional
 
-from guestinit.config import EVERY_VOLUME, Config
+from guestinit.config import EVERY_VOLUME, Config, Entry
 from guestinit.errors import GuestinitError
 from guestinit.inputs import text, values
 from guestinit.inputs.text import InputError
 from guestinit.runtime.locks import locked
 from guestinit.runtime.store import WRONG_SHAPE, Store, write_atomically
+from guestinit.runtime.terminal import printable
 
 log = logging.getLogger(__name__)
 
@@ -27,18 +29,26 @@ _LOCK_WAIT = 10
 _COPY = "last-overrides.json"
 
 
-class Overrides(NamedTuple):
-    pins: Mapping[str, str] = {}
-    paused: frozenset[str] = frozenset()
-    addresses: tuple[Mapping[str, object], ...] = ()
+@dataclass
+class Overrides:
+    pins: dict[str, str] = field(default_factory=dict)
+    paused: set[str] = field(default_factory=set)
+    addresses: list[dict[str, Any]] = field(default_factory=list)
+
+    def resume(self, names: Sequence[str], known: Sequence[str]) -> None:
+        """No names means every volume. If all were paused, the rest of `known` stay so."""
+        paused = self.paused.union(known) if EVERY_VOLUME in self.paused else self.paused
+        self.paused = paused - {EVERY_VOLUME, *names} if names else set()
+
+    def relist(self, ip: str, *entries: dict[str, str]) -> None:
+        """These take the place of what is listed for the address, whatever its prefix length."""
+        bare = values.without_prefix
+        kept = [old for old in self.addresses if old in entries or bare(old.get("address")) != ip]
+        self.addresses = kept + [new for new in entries if new not in kept]
 
 
 class _Copy(NamedTuple):
     content: str
-
-
-# What a damaged file with no copy stands for: any volume may have been paused.
-UNKNOWN = Overrides(paused=frozenset({EVERY_VOLUME}))
 
 
 def location(config_path: Path) -> Path:
@@ -53,11 +63,41 @@ def read(config_path: Path) -> Overrides:
         return Overrides()
 
 
-def last_good(config: Config) -> Optional[Overrides]:
-    with suppress(InputError):
-        if copy := _copies(config).read(_COPY, _Copy):
-            return _parse(copy.content)
-    return None
+def applied(config: Config) -> Config:
+    file = location(config.path)
+    try:
+        asked = read(config.path)
+    except (InputError, OSError) as error:
+        asked, message = _stand_in(config, getattr(error, "strerror", error))
+        config = config._replace(overrides_error=printable(message))
+    attached = (Entry(f"{file}:addresses[{i}]", fields) for i, fields in enumerate(asked.addresses))
+    return config._replace(
+        pins=asked.pins, paused=frozenset(asked.paused), addresses=(*config.addresses, *attached)
+    )
+
+
+@contextmanager
+def editing(config: Config) -> Iterator[Overrides]:
+    """Under a lock. What the caller has changed is saved at the end."""
+    path = location(config.path)
+    try:
+        with locked([path.parent], ".overrides.lock", _LOCK_WAIT) as won:
+            if not won:
+                raise GuestinitError(f"another command is still changing {path}")
+            try:
+                asked = read(config.path)
+                before: Optional[str] = _render(asked)
+            except InputError as damage:
+                asked, before = _stand_in(config, damage)[0], None
+                kept = path.with_name(f"{path.name}.damaged.{time.time_ns()}")
+                os.link(path, kept)
+                log.warning("%s was unusable (%s); it is kept as %s", path, damage, kept.name)
+            yield asked
+            if _render(asked) != before:
+                write_atomically(path, _render(asked).encode())
+            _copies(config, durable=True).write(_COPY, _Copy(_render(asked)))
+    except OSError as error:
+        raise GuestinitError(f"cannot change {path}: {error.strerror}") from error
 
 
 def keep_copy(config: Config) -> None:
@@ -66,80 +106,20 @@ def keep_copy(config: Config) -> None:
         _copies(config).write(_COPY, _Copy(_render(read(config.path))))
 
 
-def update(config: Config, change: Callable[[Overrides], Overrides]) -> bool:
-    """Applies a change under a lock, and says whether it made a difference."""
-    path = location(config.path)
-    try:
-        with locked([path.parent], ".overrides.lock", _LOCK_WAIT) as won:
-            if not won:
-                raise GuestinitError(f"another command is still changing {path}")
-            return _rewrite(config, change)
-    except OSError as error:
-        raise GuestinitError(f"cannot change {path}: {error.strerror}") from error
-
-
-def pin(config: Config, name: str, address: str) -> bool:
-    return update(config, lambda old: old._replace(pins={**old.pins, name: address}))
-
-
-def unpin(config: Config, name: str) -> bool:
-    def change(old: Overrides) -> Overrides:
-        return old._replace(pins={key: pin for key, pin in old.pins.items() if key != name})
-
-    return update(config, change)
-
-
-def pause(config: Config, names: Sequence[str]) -> bool:
-    """No names means every volume."""
-    added = frozenset(names or [EVERY_VOLUME])
-    return update(config, lambda old: old._replace(paused=old.paused | added))
-
-
-def resume(config: Config, names: Sequence[str], known: Sequence[str] = ()) -> bool:
-    """No names means every volume. If all were paused, the rest of `known` stay so."""
-
-    def change(old: Overrides) -> Overrides:
-        paused = old.paused.union(known) if EVERY_VOLUME in old.paused else old.paused
-        return old._replace(paused=paused - {EVERY_VOLUME, *names} if names else frozenset())
-
-    return update(config, change)
-
-
-def add_address(config: Config, fields: Mapping[str, object]) -> bool:
-    """Replaces an entry for the same address, whatever its prefix length."""
-
-    def change(old: Overrides) -> Overrides:
-        if fields in old.addresses:
-            return old
-        return old._replace(addresses=(*_without(old, fields["address"]), dict(fields)))
-
-    return update(config, change)
-
-
-def remove_address(config: Config, address: str) -> bool:
-    return update(config, lambda old: old._replace(addresses=_without(old, address)))
-
-
-def _without(old: Overrides, address: object) -> tuple[Mapping[str, object], ...]:
-    bare = values.without_prefix
-    return tuple(entry for entry in old.addresses if bare(entry.get("address")) != bare(address))
-
-
-def _rewrite(config: Config, change: Callable[[Overrides], Overrides]) -> bool:
-    path = location(config.path)
-    try:
-        old, damage = read(config.path), None
-    except InputError as error:
-        old, damage = last_good(config) or UNKNOWN, error
-    new = change(old)
-    if damage:
-        kept = path.with_name(f"{path.name}.damaged.{time.time_ns()}")
-        os.link(path, kept)
-        log.warning("%s was unusable (%s); it is kept as %s", path, damage, kept.name)
-    if damage or new != old:
-        write_atomically(path, _render(new).encode())
-    _copies(config, durable=True).write(_COPY, _Copy(_render(new)))
-    return new != old
+def _stand_in(config: Config, cause: object) -> tuple[Overrides, str]:
+    """What is in force while the file is unusable, and what to say about it."""
+    file = location(config.path)
+    with suppress(InputError):
+        if copy := _copies(config).read(_COPY, _Copy):
+            return _parse(copy.content), (
+                f"{file} is unusable: {cause}. Its last good copy is in force. Mend it, or let the "
+                "next command that changes it start from that copy"
+            )
+    # Any volume may have been paused.
+    return Overrides(paused={EVERY_VOLUME}), (
+        f"the pins, pauses and addresses in {file} are unknown: {cause}. "
+        "Mend it, or start afresh with `guestinit resume`"
+    )
 
 
 def _copies(config: Config, durable: bool = False) -> Store:
@@ -147,7 +127,7 @@ def _copies(config: Config, durable: bool = False) -> Store:
 
 
 def _render(asked: Overrides) -> str:
-    document = {"format": FORMAT, **asked._asdict(), "paused": sorted(asked.paused)}
+    document = {"format": FORMAT, **vars(asked), "paused": sorted(asked.paused)}
     return json.dumps(document, indent=2) + "\n"
 
 
@@ -161,8 +141,8 @@ def _parse(content: str) -> Overrides:
             raise TypeError
         return Overrides(
             {values.volume_name(name): values.address(pin) for name, pin in pins.items()},
-            frozenset(n if n == EVERY_VOLUME else values.volume_name(n) for n in paused),
-            tuple(text.fold(fields.items()) for fields in addresses),
+            {n if n == EVERY_VOLUME else values.volume_name(n) for n in paused},
+            [text.fold(fields.items()) for fields in addresses],
         )
     except json.JSONDecodeError as error:
         raise InputError(f"not valid JSON at line {error.lineno}, column {error.colno}") from None

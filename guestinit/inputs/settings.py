@@ -1,7 +1,9 @@
 """The configuration file, its conf.d, and the operator's overrides, as one Config."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Callable, Optional
 
@@ -15,8 +17,9 @@ from guestinit.config import (
     MetadataSettings,
 )
 from guestinit.errors import ConfigError
-from guestinit.inputs import endpoints, follow, overrides, text, toml, values, volumes
+from guestinit.inputs import endpoints, overrides, text, values, volumes
 from guestinit.inputs.text import InputError, quote
+from guestinit.model import is_address
 from guestinit.runtime.terminal import printable
 
 
@@ -24,6 +27,37 @@ def _path(value: object) -> Path:
     if not values.string(value).isprintable():
         raise InputError(f"{quote(value)} holds a control character")
     return Path(values.string(value))
+
+
+def _patterns(value: object) -> tuple[str, ...]:
+    found = [values.string(each) for each in (value if isinstance(value, list) else [value])]
+    for pattern in found:
+        if not pattern.startswith(("/", "*")):
+            raise InputError(f"{quote(pattern)} is not an absolute path")
+    return tuple(pattern.rstrip("/") or "/" for pattern in found)
+
+
+def _names(value: object) -> dict[str, str]:
+    if not isinstance(value, dict):
+        raise InputError('must be a section, with lines such as "192.0.2.10" = "nas.example.test"')
+    found: dict[str, str] = {}
+    for written, name in _joined(value):
+        address = values.address(written)
+        with text.about(f"{quote(address)} "):
+            if is_address(host := values.host(name)):
+                raise InputError(f"needs a name, and {quote(name)} is an address")
+            if found.setdefault(address, host) != host:
+                raise InputError(f"is given twice, as {found[address]} and {host}")
+    return found
+
+
+def _joined(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
+    """To TOML, an address without quotes is four tables, one within the other."""
+    for part, value in table.items():
+        if isinstance(value, dict):
+            yield from _joined(value, f"{prefix}{part}.")
+        else:
+            yield prefix + part, value
 
 
 _STRATEGIES = ("auto", "repoint", "redirect", "remount", "relay")
@@ -54,46 +88,52 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "addresses.enabled": values.boolean,
     "metrics.file": _path,
     "follow.enabled": values.boolean,
-    "follow.exclude": follow.patterns,
-    "follow.names": follow.names,
+    "follow.exclude": _patterns,
+    "follow.names": _names,
 }
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _LISTS = {"volume": text.MOST_ENTRIES, "address": 32}
 
 
-def locate(path: Optional[Path]) -> Path:
-    return Path(path or os.environ.get("GUESTINIT_CONFIG") or DEFAULT_PATH).absolute()
-
-
 def load(path: Optional[Path] = None) -> Config:
     """Later files win, setting by setting. Raises ConfigError."""
-    path = locate(path)
-    found: dict[str, Any] = {}
+    path = Path(path or os.environ.get("GUESTINIT_CONFIG") or DEFAULT_PATH).absolute()
+    sections: dict[str, dict[str, Any]] = defaultdict(dict)
     lists: dict[str, list[Entry]] = {name: [] for name in _LISTS}
     for file in _files(path):
-        try:
-            for name, value in _flatten(toml.parse(text.read(file))):
+        with text.reading(file):
+            for name, value in _flatten(text.load_toml(text.read(file))):
                 if name in lists:
                     _extend(lists[name], name, value, file)
                 else:
-                    found[name] = _setting(name, value, file)
-        except OSError as error:
-            raise ConfigError(printable(f"cannot read {file}: {error.strerror}")) from None
-        except InputError as error:
-            raise ConfigError(printable(f"{file}: {error}")) from None
-    return _with_overrides(_assemble(path, found, lists))
+                    section, _, key = name.rpartition(".")
+                    sections[section][key] = _setting(name, value, file)
+    cloudapi = sections["cloudapi"]
+    missing = [key for key in ("url", "account", "key") if key not in cloudapi]
+    if cloudapi and missing:
+        raise ConfigError(printable(f"{path}: [cloudapi] also needs {' and '.join(missing)}"))
+    config = Config(
+        path=path,
+        metadata=MetadataSettings(**sections["metadata"]),
+        dns=DnsSettings(**sections["dns"]),
+        cloudapi=CloudApiSettings(**cloudapi) if cloudapi else None,
+        metrics_file=sections["metrics"].get("file"),
+        addresses_enabled=sections["addresses"].get("enabled", False),
+        volumes=tuple(lists["volume"]),
+        addresses=tuple(lists["address"]),
+        follow=FollowSettings(**sections["follow"]),
+        **sections[""],
+    )
+    return overrides.applied(config)
 
 
 def _files(path: Path) -> list[Path]:
+    files = [path] if path != DEFAULT_PATH or os.path.lexists(path) else []
     folder = path.parent / "conf.d"
-    try:
-        names = sorted(os.listdir(folder))
-    except (FileNotFoundError, NotADirectoryError):
-        names = []
-    except OSError as error:
-        raise ConfigError(printable(f"cannot read {folder}: {error.strerror}")) from None
-    extras = [folder / name for name in names if name.endswith(".toml") and name[0] != "."]
-    return extras if path == DEFAULT_PATH and not os.path.lexists(path) else [path, *extras]
+    # A glob would take a folder that cannot be read for an empty one.
+    with text.reading(folder), suppress(FileNotFoundError, NotADirectoryError):
+        files += sorted(file for file in folder.iterdir() if file.match("[!.]*.toml"))
+    return files
 
 
 def _flatten(document: Mapping[str, object]) -> Iterator[tuple[str, object]]:
@@ -157,50 +197,3 @@ def _refuse_slip(key: str, subject: str) -> None:
         if near or key in SETTINGS:
             hint = f"; did you mean {near}?" if near else _home(key)
             raise InputError(f"{subject}: unknown field {quote(key)}{hint}")
-
-
-def _assemble(path: Path, found: Mapping[str, Any], lists: Mapping[str, list[Entry]]) -> Config:
-    def section(name: str) -> dict[str, Any]:
-        parts = ((*key.rpartition("."), value) for key, value in found.items())
-        return {key: value for heading, _, key, value in parts if heading == name}
-
-    cloudapi = section("cloudapi")
-    missing = [key for key in ("url", "account", "key") if key not in cloudapi]
-    if cloudapi and missing:
-        raise ConfigError(printable(f"{path}: [cloudapi] also needs {' and '.join(missing)}"))
-    return Config(
-        path=path,
-        metadata=MetadataSettings(**section("metadata")),
-        dns=DnsSettings(**section("dns")),
-        cloudapi=CloudApiSettings(**cloudapi) if cloudapi else None,
-        metrics_file=found.get("metrics.file"),
-        addresses_enabled=found.get("addresses.enabled", False),
-        volumes=tuple(lists["volume"]),
-        addresses=tuple(lists["address"]),
-        follow=FollowSettings(**section("follow")),
-        **section(""),
-    )
-
-
-def _with_overrides(config: Config) -> Config:
-    file = overrides.location(config.path)
-    try:
-        asked = overrides.read(config.path)
-    except (InputError, OSError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        if copy := overrides.last_good(config):
-            message = (
-                f"{file} is unusable: {cause}. Its last good copy is in force. Mend it, or let the "
-                "next command that changes it start from that copy"
-            )
-        else:
-            message = (
-                f"the pins, pauses and addresses in {file} are unknown: {cause}. "
-                "Mend it, or start afresh with `guestinit resume`"
-            )
-        asked = copy or overrides.UNKNOWN
-        config = config._replace(overrides_error=printable(message))
-    attached = (Entry(f"{file}:addresses[{i}]", fields) for i, fields in enumerate(asked.addresses))
-    return config._replace(
-        pins=asked.pins, paused=asked.paused, addresses=(*config.addresses, *attached)
-    )

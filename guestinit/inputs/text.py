@@ -1,22 +1,38 @@
-"""Bytes to text, and text to JSON objects, within limits."""
+"""Bytes to text, and text to JSON or TOML documents, within limits."""
 
+import io
 import json
 import re
+import sys
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Callable
 
 from guestinit.config import Entry
-from guestinit.errors import GuestinitError
+from guestinit.errors import ConfigError, GuestinitError
 from guestinit.runtime import nesting
 from guestinit.runtime.terminal import printable
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
 
 MOST_BYTES = 1 << 20
 MOST_ENTRIES = 1024
 
 _PADDING = "\ufeff\u200b\u2060"  # invisible, and picked up by copying from a web page
+# What a file that is not valid TOML may hold, and how to mend it.
+_TOML_SLIPS = {
+    "[\u2018\u2019\u201c\u201d]": '; use straight quotes (")',
+    "```": "; remove the lines of backticks",
+    "\xa0": "; replace the no-break spaces with plain ones",
+    r"(?ms)^\[volume\].*^\[volume\]": "; each volume begins with [[volume]]",
+    r"= *(?!true|false)[A-Za-z/]": "; text goes in quotes",
+}
 
 
 class InputError(GuestinitError):
@@ -43,6 +59,16 @@ def about(prefix: str, kind: type[GuestinitError] = InputError) -> Iterator[None
         raise kind(printable(f"{prefix}{error}")) from None
 
 
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    """Turns a fault in reading or understanding a file into a ConfigError that names the file."""
+    try:
+        with about(f"{path}: ", ConfigError):
+            yield
+    except OSError as error:
+        raise ConfigError(printable(f"cannot read {path}: {error.strerror}")) from None
+
+
 def quote(value: object) -> str:
     """A value as a message may show it."""
     text = value if isinstance(value, str) else json.dumps(value, default=repr)
@@ -57,13 +83,12 @@ def trim(text: str) -> str:
 def decode(raw: bytes) -> str:
     """UTF-8, or what Windows saves, with Unix line ends and no byte-order mark."""
     _check_size(len(raw))
-    encoding = json.detect_encoding(raw)
     try:
-        text = raw.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(raw), json.detect_encoding(raw)).read()
     except UnicodeDecodeError as error:
-        line = raw.count(b"\n", 0, error.start) + 1
-        raise InputError(f"line {line} is not {encoding.upper()} text; save it as UTF-8") from None
-    return text.lstrip("\ufeff").replace("\r\n", "\n").replace("\r", "\n").rstrip("\x1a")
+        line, encoding = raw.count(b"\n", 0, error.start) + 1, error.encoding.upper()
+        raise InputError(f"line {line} is not {encoding} text; save it as UTF-8") from None
+    return text.lstrip("\ufeff").rstrip("\x1a")
 
 
 def read(path: Path) -> str:
@@ -83,27 +108,37 @@ def fold(pairs: Iterable[tuple[str, object]]) -> dict[str, object]:
     return fields
 
 
-def load_json(text: str) -> Any:
-    _check_size(len(text.encode(errors="replace")))
+def load_toml(text: str) -> Any:
+    # The parser's memory grows steeply with a number or a dotted key.
+    if re.search(r"\b\w{10001}", text):
+        raise InputError("a name or number is longer than the limit of 10,000 characters")
+    if re.search(r"""(?:\.[\w "'-]+){1000}""", text):
+        raise InputError(nesting.TOO_DEEP)
     try:
-        document = json.loads(trim(text), object_pairs_hook=fold, parse_int=_integer, strict=False)
+        return _within_depth(tomllib.loads, text)
+    except ValueError as error:
+        bare = re.sub("#.*", "", text)
+        hint = next((hint for slip, hint in _TOML_SLIPS.items() if re.search(slip, bare)), "")
+        raise InputError(f"not valid TOML: {printable(str(error)[:200])}{hint}") from None
+
+
+def _load_json(text: str) -> Any:
+    loads = partial(json.loads, object_pairs_hook=fold, parse_int=_integer, strict=False)
+    try:
+        return _within_depth(loads, text)
     except json.JSONDecodeError as error:
         where = f"line {error.lineno}, column {error.colno}"
         raise InputError(f"not valid JSON at {where}: {_explain(error)}") from None
-    except RecursionError:
-        raise InputError(nesting.TOO_DEEP) from None
-    if nesting.is_too_deep(document):
-        raise InputError(nesting.TOO_DEEP)
-    return document
 
 
 def load_objects(key: str, text: str) -> tuple[Entry, ...]:
     """A metadata value's entries. One that is not an object has no fields."""
     with about(f"{key}: "):
+        _check_size(len(text.encode(errors="replace")))
         # An owner blanks a key to empty it. From the platform, a blank is a failed answer.
-        if len(text) <= MOST_BYTES and not trim(text) and key.startswith("guestinit:"):
+        if not trim(text) and key.startswith("guestinit:"):
             return ()
-        value = load_json(text)
+        value = _load_json(trim(text))
         items = [value] if isinstance(value, dict) else value
         if not isinstance(items, list):
             raise InputError(f"expected a JSON array of objects, not {quote(value)}")
@@ -113,6 +148,13 @@ def load_objects(key: str, text: str) -> tuple[Entry, ...]:
         Entry(f"{key}[{index}]", item if isinstance(item, dict) else {})
         for index, item in enumerate(items)
     )
+
+
+def _within_depth(loads: Callable[[str], object], text: str) -> object:
+    with suppress(RecursionError):
+        if not nesting.is_too_deep(document := loads(text)):
+            return document
+    raise InputError(nesting.TOO_DEEP)
 
 
 def _check_size(size: int) -> None:

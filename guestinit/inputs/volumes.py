@@ -22,6 +22,9 @@ _LOCAL_PARSERS: dict[str, Callable[[object], Any]] = {
 }
 FIELDS = ("name", "nfsvolume", "mountpoint", "mode", "readonly", "options", "type", *_LOCAL_PARSERS)
 _SPELLINGS = {name.replace("_", ""): name for name in FIELDS}
+_MAY_BE_BLANK = ("type", "mode", "readonly", "on_stale")
+_MODES = ("rw", "ro")
+_TWO_MODES = "mode, readonly and options disagree on ro or rw"
 
 
 class _Field(NamedTuple):
@@ -44,12 +47,12 @@ def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]
     problems = []
     for origin, entries in layers:
         for entry in entries:
-            fields = dict(_read(entry, origin))
-            name = fields.get("name") or _Field(entry, origin, fault=_missing("name", entry))
+            given = list(_read(entry, origin))
+            name = dict(given).get("name") or _Field(entry, origin, fault=_missing("name", entry))
             if name.fault:
                 problems.append(Problem(entry.subject, name.fault))
             else:
-                _overlay(merged.setdefault(name.value, {}), fields)
+                _overlay(merged.setdefault(name.value, {}), given)
     complete = not problems
 
     volumes: dict[str, Volume] = {}  # by mountpoint
@@ -67,63 +70,42 @@ def merge(layers: Sequence[tuple[str, Sequence[Entry]]], pins: Mapping[str, str]
 
 
 def _read(entry: Entry, origin: str) -> Iterator[tuple[str, _Field]]:
+    """Each field that it gives. `readonly`, and `ro` or `rw` in options, give the mode too."""
     trusted = origin == LOCAL
     parsers: dict[str, Callable[[object], Any]] = {
         "name": values.volume_name,
         "type": lambda value: values.choice(value, ("tritonnfs", "nfs")),
         "nfsvolume": lambda value: paths.nfsvolume(value, trusted),
         "mountpoint": lambda value: paths.mountpoint(value, trusted),
-        "mode": lambda value: values.choice(value, ("rw", "ro")),
+        "mode": lambda value: values.choice(value, _MODES),
         "readonly": lambda value: "ro" if values.boolean(value) else "rw",
         "options": lambda value: options.parse(value, trusted),
         **(_LOCAL_PARSERS if trusted else {}),
     }
-    modes = set()
     for name, value in fold((field_name(k), v) for k, v in entry.fields.items()).items():
         is_blank = isinstance(value, str) and not value.strip()
-        if name not in parsers or value is None:
-            continue
-        if is_blank and name in ("type", "mode", "readonly", "on_stale"):
+        if name not in parsers or value is None or (is_blank and name in _MAY_BE_BLANK):
             continue
         try:
-            parsed = parsers[name](value)
+            field = _Field(entry, origin, parsers[name](value))
         except InputError as error:
-            fault = _Field(entry, origin, fault=f"{name} {error}")
-            if name in ("mode", "readonly"):
-                modes.add(str(fault.fault))
-            else:
-                yield name, fault
-            continue
-        if name in ("mode", "readonly"):
-            modes.add(parsed)
-            continue
-        if name == "options":
-            modes.update({"ro", "rw"}.intersection(parsed))
-            parsed = tuple(option for option in parsed if option not in ("ro", "rw"))
-        yield name, _Field(entry, origin, parsed)
-    if modes:
-        yield "mode", _mode(modes, _Field(entry, origin))
+            field = _Field(entry, origin, fault=f"{name} {error}")
+        if name == "options" and field.value:
+            yield from (("mode", field._replace(value=o)) for o in field.value if o in _MODES)
+            field = field._replace(value=tuple(o for o in field.value if o not in _MODES))
+        yield "mode" if name == "readonly" else name, field
 
 
-def _mode(said: set[str], field: _Field) -> _Field:
-    """Three fields can give the mode. `said` holds what each gave, or its fault."""
-    faults = sorted(said - {"ro", "rw"})
-    if faults:
-        return field._replace(fault=faults[0])
-    if len(said) > 1:
-        return field._replace(fault="mode, readonly and options disagree on ro or rw")
-    return field._replace(value=min(said))
-
-
-def _overlay(merged: dict[str, _Field], fields: Mapping[str, _Field]) -> None:
+def _overlay(merged: dict[str, _Field], fields: Sequence[tuple[str, _Field]]) -> None:
     """A later list wins. Within one list, order means nothing, so a disagreement is a fault."""
-    for name, field in fields.items():
+    for name, field in fields:
         earlier = merged.get(name)
-        if earlier is None or _list_of(earlier) != _list_of(field):
+        if earlier is None or _list_of(earlier) != _list_of(field) or field.fault:
             merged[name] = field
-        elif not earlier.fault and (field.fault or earlier.value != field.value):
-            twice = f"the name {fields['name'].value} is also in {earlier.entry.subject}"
-            merged[name] = field._replace(value=None, fault=f"{twice}, with another {name}")
+        elif not earlier.fault and earlier.value != field.value:
+            twice = f"the name {dict(fields)['name'].value} is also in {earlier.entry.subject}"
+            fault = _TWO_MODES if earlier.entry is field.entry else f"{twice}, with another {name}"
+            merged[name] = field._replace(value=None, fault=fault)
 
 
 def _list_of(field: _Field) -> tuple[str, str]:
@@ -148,6 +130,7 @@ def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[V
 
     given = {key: field.value for key, field in fields.items()}
     stop, start = given.get("stop", ()), given.get("start", ())
+    hooks = Hooks(stop, start, given.get("hook_timeout", Hooks().timeout))
     return Volume(
         name=name.value,
         host=source.value[0],
@@ -156,9 +139,7 @@ def _build(fields: Mapping[str, _Field], taken: Mapping[str, Volume]) -> Union[V
         mode=given.get("mode", "rw"),
         options=given.get("options", ()),
         origin=source.origin,
-        hooks=Hooks(stop, start, given.get("hook_timeout", Hooks().timeout))
-        if stop or start
-        else None,
+        hooks=hooks if stop or start else None,
         on_stale=given.get("on_stale"),
     )
 
@@ -167,6 +148,5 @@ def _missing(needed: str, entry: Entry) -> str:
     if not entry.fields:
         return "an entry must be an object with a name"
     near = values.nearest(needed, [name for name in entry.fields if name.isidentifier()][:32], 0.7)
-    return f"{needed} is missing" + (
-        f"; is {near} a misspelling?" if near not in (None, needed) else ""
-    )
+    hint = f"; is {near} a misspelling?" if near not in (None, needed) else ""
+    return f"{needed} is missing{hint}"

@@ -7,8 +7,8 @@ from functools import partial
 import pytest
 from click.testing import CliRunner
 
-from guestinit import brands, cli, front
-from guestinit.cli import common
+from guestinit import brands, cli
+from guestinit.cli import common, driving
 from guestinit.config import Config, Entry, FollowSettings
 from guestinit.errors import ConfigError
 from guestinit.inputs import settings
@@ -107,7 +107,7 @@ def test_completion_offers_them(host):
 
 def test_explain_says_where_a_followed_mount_comes_from(host, monkeypatch):
     host.mount("/mnt/a")
-    monkeypatch.setattr(front, "_inform", look_once)
+    monkeypatch.setattr(driving, "inform", look_once)
     shown = CliRunner().invoke(cli.root, ["explain", "/mnt/a"], catch_exceptions=False).stdout
     assert shown.startswith("mnt-a is ") and "Somebody else mounted it" in shown
     assert "No source lists it" not in shown

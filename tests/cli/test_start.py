@@ -14,9 +14,9 @@ def test_the_agent_starts_without_the_heavy_libraries():
 
 
 def test_status_loads_nothing_that_only_an_agent_needs():
-    loaded = loaded_by("guestinit.cli.looking")
+    loaded = loaded_by("guestinit.cli.report")
     assert "guestinit.status.published" in loaded
-    assert not {f"guestinit.{name}" for name in ("front", "plan", "sources", "addresses")} & loaded
+    assert not {f"guestinit.{name}" for name in ("agent", "plan", "sources", "addresses")} & loaded
 
 
 RECOMMENDED = ("requests", "httpx", "httpcore", "h2", "aioquic")

@@ -114,6 +114,7 @@ def test_what_people_type_equals_the_clean_form(path, clean, typed):
         ("[volume]\n[volume]", "[[volume]]"),
         ('brand = "bhyve"', "not one of auto, kvm"),
         ('brand = "lx"\nBRAND = "kvm"', "given twice"),
+        ('```toml\nbrand = "lx"\n```', "backticks"),
         ("brand = lx", "text goes in quotes"),
         ("brand = \u201clx\u201d", "straight quotes"),
         ('state_dir = "/a\\u0000"', "control character"),
@@ -171,31 +172,52 @@ def base(path):
     return loaded(path, 'state_dir = "state"')
 
 
+def overrule(config):
+    with overrides.editing(config) as asked:
+        asked.pins["data"] = "192.0.2.9"
+        asked.paused.add("logs")
+        asked.relist("2001:db8::7", {"address": "2001:DB8:0::7/64"})
+
+
+def take_back(config):
+    with overrides.editing(config) as asked:
+        asked.pins.clear()
+        asked.resume([], [])
+        asked.relist("2001:db8::7")
+
+
+def rewrites(change, config):
+    file = overrides.location(config.path)
+    before = file.exists() and file.stat().st_ino
+    change(config)
+    return file.stat().st_ino != before
+
+
 def test_overrides_reach_the_configuration_and_repeats_change_nothing(path, base):
-    for changed in (True, False):
-        assert overrides.pin(base, "data", "192.0.2.9") is changed
-        assert overrides.pause(base, ["logs"]) is changed
-        assert overrides.add_address(base, {"address": "2001:db8::7/64"}) is changed
+    assert [rewrites(overrule, base) for _ in range(2)] == [True, False]
     config = settings.load(path)
     assert (config.pins, config.paused) == ({"data": "192.0.2.9"}, {"logs"})
-    assert [entry.fields for entry in config.addresses] == [{"address": "2001:db8::7/64"}]
+    assert [entry.fields for entry in config.addresses] == [{"address": "2001:DB8:0::7/64"}]
 
-    for changed in (True, False):
-        assert overrides.unpin(base, "data") is changed
-        assert overrides.resume(base, []) is changed
-        assert overrides.remove_address(base, "2001:DB8:0::7") is changed
+    assert [rewrites(take_back, base) for _ in range(2)] == [True, False]
     assert settings.load(path) == base
 
 
 def test_resuming_one_of_all_leaves_the_rest_paused(path, base):
-    overrides.pause(base, [])
-    overrides.resume(base, ["a"], known=["a", "b"])
+    with overrides.editing(base) as asked:
+        asked.paused.add("*")
+    with overrides.editing(base) as asked:
+        asked.resume(["a"], known=["a", "b"])
     assert settings.load(path).paused == {"b"}
 
 
 def test_concurrent_changes_are_all_kept(path, base):
+    def pin(number):
+        with overrides.editing(base) as asked:
+            asked.pins[f"v{number}"] = "192.0.2.9"
+
     with ThreadPoolExecutor(8) as pool:
-        list(pool.map(lambda n: overrides.pin(base, f"v{n}", "192.0.2.9"), range(16)))
+        list(pool.map(pin, range(16)))
     assert len(settings.load(path).pins) == 16
 
 
@@ -224,7 +246,8 @@ def test_damaged_overrides_with_no_copy_are_reported_and_kept(path, base, damage
     assert "overrides.json are unknown" in settings.load(path).overrides_error
     assert settings.load(path).paused == {"*"}  # since any volume may have been
 
-    overrides.resume(base, ["logs"], known=["data", "logs"])
+    with overrides.editing(base) as asked:
+        asked.resume(["logs"], known=["data", "logs"])
     (kept,) = path.parent.glob("overrides.json.damaged.*")
     assert kept.read_text() == damage and kept.name in caplog.text
     assert settings.load(path) == base._replace(paused=frozenset({"data"}))
@@ -232,9 +255,7 @@ def test_damaged_overrides_with_no_copy_are_reported_and_kept(path, base, damage
 
 @damaged
 def test_damaged_overrides_give_way_to_their_last_good_copy(path, base, damage):
-    overrides.pin(base, "data", "192.0.2.9")
-    overrides.pause(base, ["logs"])
-    overrides.add_address(base, {"address": "2001:db8::7/64"})
+    overrule(base)
     good = settings.load(path)
     overrides.location(path).write_text(damage)
     overrides.keep_copy(base)
@@ -242,7 +263,8 @@ def test_damaged_overrides_give_way_to_their_last_good_copy(path, base, damage):
     assert "last good copy" in config.overrides_error
     assert config._replace(overrides_error=None) == good
 
-    assert not overrides.pause(base, ["logs"])
+    with overrides.editing(base):
+        pass
     assert settings.load(path) == good
 
 
@@ -255,4 +277,4 @@ def test_the_copy_of_another_configurations_overrides_does_not_count(path, base)
 def test_an_override_that_cannot_be_saved_is_an_error(path, base):
     overrides.location(path).mkdir()
     with pytest.raises(GuestinitError, match="cannot change"):
-        overrides.pause(base, [])
+        overrule(base)

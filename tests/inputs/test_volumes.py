@@ -156,6 +156,11 @@ def test_one_name_twice_in_a_list_is_ambiguous():
     assert f"also in {OWNER_KEY}[0], with another mountpoint" in wanted.problems[0].message
 
 
+def test_modes_that_disagree_before_the_name_is_given_are_that_volumes_fault():
+    (invalid,) = merged(owner=[{"mode": "rw", "readonly": True, **DATA}]).invalid
+    assert invalid.name == "data" and "disagree" in invalid.reason
+
+
 def test_the_first_volume_keeps_a_contested_mountpoint():
     wanted = merged([LOGS], [{**DATA, "mountpoint": "/mnt/logs/"}])
     assert [volume.name for volume in wanted.volumes] == ["logs"]

@@ -1,33 +1,63 @@
-"""The `wait` command."""
+"""The commands that watch what an agent does, and start none."""
 
 import time
 from collections.abc import Iterator, Sequence
+from typing import Optional
 
 import click
 
 from guestinit import brands, status
-from guestinit.cli import output, progress
-from guestinit.cli.common import (
-    Load,
-    name_at,
-    no_such_volume,
-    places,
-    timeout_option,
-    volumes_argument,
-)
+from guestinit.cli import common, output, progress
+from guestinit.cli.common import json_option, load, timeout_option, volumes_argument
 from guestinit.config import Config
 from guestinit.runtime.logs import span
 from guestinit.status.documents import Status, VolumeStatus
+from guestinit.status.events import FORMAT, Events, describe
 from guestinit.status.unwatched import silences
 
+_SCREENFUL = 50
 _POLL = 0.25
+
+
+@click.command()
+@json_option
+@click.option("--follow", "-f", is_flag=True, help="Keep printing events as they happen.")
+@click.option(
+    "--last",
+    "-n",
+    type=click.IntRange(0, 1 << 30),
+    metavar="COUNT",
+    help=f"Show this many. Default: {_SCREENFUL}, or with --json all that are kept.",
+)
+def events(as_json: bool, follow: bool, last: Optional[int]) -> None:
+    """Show recent changes: what, why, and how long I/O stalled.
+
+    Times are in UTC. With both --json and --follow, each event is one line of JSON.
+
+    \b
+    Example:
+      guestinit events --follow
+    """
+    config = load()
+    history = Events(config.state_dir, brands.machine(config).identity)
+    last = _SCREENFUL if last is None and not as_json else last
+    if as_json and not follow:
+        output.emit_json({"format": FORMAT, "events": history.read(last)})
+        return
+    found = history.follow(last) if follow else history.read(last)
+    if not found and last:
+        output.note("Nothing has changed yet.")
+    for event in found:
+        if as_json:
+            output.emit_json(event, one_line=True)
+        else:
+            output.say(f"{event['time']}  {describe(event)}")
 
 
 @click.command()
 @volumes_argument
 @timeout_option(60)
-@click.pass_obj
-def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
+def wait(volumes: Sequence[str], timeout: float) -> None:
     """Wait until volumes are mounted and answering.
 
     With no name, waits for all of them. Mounts nothing itself. If the time runs out, it says what
@@ -45,8 +75,8 @@ def wait(load: Load, volumes: Sequence[str], timeout: float) -> None:
         while True:
             current = status.current(config)
             # A mountpoint's volume may not be listed yet.
-            known = places(config, current)
-            names[:] = (name_at(config, word, known) for word in volumes)
+            known = common.places(config, current)
+            names[:] = (common.name_at(config, word, known) for word in volumes)
             update(current)
             missing = _missing(current, names, has_metadata)
             if not missing and not current["daemon"]:
@@ -76,7 +106,7 @@ def _missing(current: Status, names: Sequence[str], has_metadata: bool) -> list[
     for name in names:
         volume = volumes.get(name)
         if volume is None:
-            missing.append(no_such_volume(name, list(volumes)))
+            missing.append(common.no_such_volume(name, list(volumes)))
         elif not volume["ready"]:
             reason = f": {volume['reason']}" if volume["reason"] else ""
             missing.append(f"{name} is {volume['state']}{reason}")
