@@ -157,7 +157,7 @@ class Story:
         guest.run(31)
 
 
-@pytest.mark.parametrize("seed", range(20))
+@pytest.mark.parametrize("seed", range(30))
 def test_moves_are_proven_fences_are_lifted_and_it_converges(guest, seed, monkeypatch):
     story = Story(guest, seed, monkeypatch)
     story.tell(30)

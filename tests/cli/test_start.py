@@ -2,21 +2,23 @@ import subprocess
 import sys
 
 
-def loaded_by(modules):
-    program = f"import sys, guestinit.brands.kvm, {modules}; print(*sys.modules)"
+def loaded_by(modules, then="pass"):
+    program = f"import sys, {modules}; {then}; print(*sys.modules)"
     return set(subprocess.check_output([sys.executable, "-c", program], text=True).split())
 
 
 def test_the_agent_starts_without_the_heavy_libraries():
-    loaded = loaded_by("guestinit.cli.passes")
+    loaded = loaded_by("guestinit.cli.passes, guestinit.brands.kvm")
     assert "guestinit.agent.loop" in loaded
     assert not {"dns", "ssl", "http", "pyroute2", "tenacity", "cryptography"} & loaded
 
 
-def test_status_loads_nothing_that_only_an_agent_needs():
-    loaded = loaded_by("guestinit.cli.report")
+def test_status_loads_nothing_that_only_an_agent_needs(tmp_path):
+    config = f"guestinit.config.Config(brand='kvm', run_dir=pathlib.Path({str(tmp_path)!r}))"
+    loaded = loaded_by("pathlib, guestinit.cli.report", f"guestinit.brands.machine({config})")
     assert "guestinit.status.published" in loaded
-    assert not {f"guestinit.{name}" for name in ("agent", "plan", "sources", "addresses")} & loaded
+    agents = ("agent", "plan", "sources", "addresses", "brands.kvm")
+    assert not {"ctypes", *(f"guestinit.{name}" for name in agents)} & loaded
 
 
 RECOMMENDED = ("requests", "httpx", "httpcore", "h2", "aioquic")

@@ -71,6 +71,11 @@ def test_budgets(folder, config, source):
     assert Ledger(source, Limit(20, 1e12), config, GUEST).balance() == 17
 
 
+@since_0_2
+def test_a_spare_budget_still_binds(folder, config):
+    assert Ledger("cloudapi", Limit(20, 1e12), config, GUEST).balance() == 1
+
+
 def test_an_identity_whose_fsid_no_longer_counts(config):
     identities = Identities(config, GUEST)
     notes = identities.identity(Question(MOVED.address, 2049, "data", PATH, (3,), MOVED))
