@@ -16,7 +16,6 @@ def events(lab, kind):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
-@pytest.mark.slow
 def test_two_quick_moves_and_one_back_settle_on_the_last_address(lab, scenario, strategy):
     """F2."""
     lab.configure(f'strategy = "{strategy}"')
@@ -283,7 +282,6 @@ def test_a_slow_server_is_not_taken_for_a_moved_one(lab, scenario):
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_a_recreated_export_is_stale_until_it_is_remounted(lab, scenario):
     """F5."""
     idle, busy = scenario.add("idle", "vers=3"), scenario.add("busy", "vers=4.1")

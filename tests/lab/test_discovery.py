@@ -60,7 +60,6 @@ def test_a_volume_follows_a_name_that_the_resolvers_cache_still_hides(lab, scena
 
 
 @pytest.mark.reboots
-@pytest.mark.slow
 def test_cns_and_operator_sync_each_lead_a_busy_volume_and_the_next_boot_there(lab):
     by_cns, by_sync = lab.server().export(f"/zones/{STORAGE_VM}/data"), lab.server().export()
     first_cns, first_sync = by_cns.server.address, by_sync.server.address

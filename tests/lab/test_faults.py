@@ -56,7 +56,6 @@ def test_a_dead_server_delays_no_other_volume_and_no_command(lab, scenario):
     scenario.verify(alive)
 
 
-@pytest.mark.slow
 def test_a_late_volume_holds_up_nothing_and_its_bare_mountpoint_refuses_writes(lab, scenario):
     """F7 and F13."""
     late, cluttered = scenario.add("late"), scenario.add("cluttered", export=lab.server().export())

@@ -167,7 +167,6 @@ def test_a_mount_that_never_rests_is_repointed_without_nftables(lab, scenario, n
     volume.writer.verify(volume.export)
 
 
-@pytest.mark.slow
 def test_writers_carry_on_after_a_long_outage_unless_a_rival_took_the_lock(lab, scenario, volumes):
     rivalled = scenario.add("rivalled", "vers=4.1", named=True)
     scenario.start()

@@ -49,7 +49,6 @@ def test_a_network_that_arrives_brings_its_volumes_without_a_fetch(lab, scenario
     scenario.verify(moved)
 
 
-@pytest.mark.slow
 def test_a_volume_moves_off_a_floating_address_that_is_leaving(lab, scenario):
     lab.run("ip address delete 198.51.100.2/24 dev eth0")
     lab.configure("[addresses]\nenabled = true\n")

@@ -162,7 +162,6 @@ def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario)
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_writers_carry_on_when_the_guests_own_address_changes(lab, scenario):
     """Another guest may have the old one, so the version 3 lock under it is left to a person."""
     v3, v4 = scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")

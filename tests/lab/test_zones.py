@@ -20,7 +20,7 @@ def test_the_contract(lab, zone, brand):
     assert sorted(data.read("written")) == ["3", "4"]
 
 
-@pytest.mark.parametrize("brand", [pytest.param("lx", marks=pytest.mark.slow), "smartos"])
+@pytest.mark.parametrize("brand", ["lx", "smartos"])
 def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
     server = lab.server()
     exports = {name: server.export(f"/exports/{name}") for name in ("idle", "busy", "hooked")}
