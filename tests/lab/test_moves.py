@@ -28,9 +28,10 @@ def transports(lab):
 
 @pytest.fixture
 def volumes(scenario):
-    """Each protocol, in turn by name and by address in the metadata."""
-    turns = zip(PROTOCOLS.items(), cycle([True, False]))
-    return [scenario.add(name, options, named=named) for (name, options), named in turns]
+    """Each protocol twice: by address in the metadata, then by name."""
+    by_metadata = scenario.add_each_protocol()
+    by_dns = [scenario.add(f"{name}-dns", opts, named=True) for name, opts in PROTOCOLS.items()]
+    return by_metadata + by_dns
 
 
 def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenario, volumes):
@@ -56,7 +57,7 @@ def test_writers_carry_on_through_a_planned_move_and_unplanned_ones(lab, scenari
             assert not volume.export.rival_can_lock(volume.writer.name)
 
     counts = Counter(transports(lab))
-    assert counts == {v.server.address: count for v, count in zip(volumes, [2, 5, 1])}
+    assert counts == {v.server.address: count for v, count in zip(volumes, [2, 5, 1] * 2)}
     scenario.verify()
 
 
