@@ -6,12 +6,21 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Optional
 
+from guestinit.status.documents import needs_attention
 from tests.lab.exports import Export
 from tests.lab.writer import Writer
 
 PROTOCOLS = {"v3": "vers=3", "v3-nconnect": "vers=3,nconnect=4", "v4.1": "vers=4.1"}
 BOOT_DROP_IN = "/etc/systemd/system/guestinit-boot.service.d/brief.conf"
 BRIEF_BOOT = "[Service]\nExecStart=\nExecStart=/usr/bin/guestinit boot --timeout 6\n"
+
+
+def assert_well_but_for_stranded_locks(report):
+    """A version 3 lock that was held through a move is rightly reported. Nothing else may be."""
+    assert (report["problems"], report["metadata"]["error"]) == ([], None)
+    for volume in report["volumes"]:
+        assert not needs_attention({**volume, "stranded_locks": None}), volume
+    assert report["health"] == "ok" or any(v["stranded_locks"] for v in report["volumes"])
 
 
 @dataclass

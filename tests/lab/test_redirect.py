@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.lab.scenario import assert_well_but_for_stranded_locks
+
 ADMINISTRATORS = (
     "table inet admin { chain input { type filter hook input priority 0; tcp dport 9 drop; }; }"
 )
@@ -32,7 +34,7 @@ def test_it_is_chosen_for_ipv6_and_on_a_kernel_without_the_sunrpc_files(lab, sce
 
     lab.run("mount -t tmpfs none /sys/kernel/sunrpc")
     v4 = scenario.add_each_protocol()
-    assert {volume["state"] for volume in lab.daemon.refresh()["volumes"]} == {"mounted"}
+    assert_well_but_for_stranded_locks(lab.daemon.refresh())
     scenario.write(*v4)
     lab.network.add_second()
     for volume, subnet in zip(v4, ("main", "other", "second")):
@@ -168,7 +170,9 @@ def test_its_rules_are_narrow_come_back_and_go_with_the_mount(lab, scenario):
 
     rules = lab.run("nft -a list table ip guestinit").stdout
     lab.daemon.restart()
-    assert json.loads(lab.guestinit("refresh", "--json").stdout)["volumes"][0]["ready"]
+    report = json.loads(lab.guestinit("refresh", "--json").stdout)
+    assert_well_but_for_stranded_locks(report)
+    assert report["volumes"][0]["ready"]
     assert lab.run("nft -a list table ip guestinit").stdout == rules  # the handles show any reload
 
     lab.run(["nft", f"flush ruleset; {ADMINISTRATORS}"])

@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.lab.scenario import assert_well_but_for_stranded_locks
+
 CRASH = "/opt/lab/tests/lab/inside/crash.py"
 FILES = "find /var/lib/guestinit /run/guestinit -type f"
 
@@ -82,7 +84,8 @@ def test_half_a_move_is_finished_even_with_every_file_lost(lab, scenario):
     volume.server.remove_address(old)
     scenario.announce(volume, new)
 
-    assert [(v["state"], v["ready"]) for v in refresh(lab)["volumes"]] == [("mounted", True)]
+    assert_well_but_for_stranded_locks(report := refresh(lab))
+    assert [(v["state"], v["ready"]) for v in report["volumes"]] == [("mounted", True)]
     assert old not in lab.run("cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-tcp/dstaddr").stdout
     scenario.verify()
 
