@@ -71,9 +71,8 @@ def attach(as_json: bool, **given: Optional[str]) -> None:
         entry = listing.parse(given)
     ip = str(entry.address.ip)
     fields = {name: str(value) for name, value in entry._asdict().items() if value}
-    _require_possible(config)
-    _refuse_if_written(config, ip, "change it there")
-    _refuse_past_limits(config, _settled_addresses(config), ip, Entry("", fields))
+    known = _require_changeable(config, ip, "change it there")
+    _refuse_past_limits(config, known, ip, Entry("", fields))
     is_new = ip not in map(_names, config.addresses)
     with overrides.editing(config) as asked:
         asked.relist(ip, fields)
@@ -107,9 +106,7 @@ def detach(address: str, as_json: bool) -> None:
     config = load()
     with about("address ", ConfigError):
         ip = values.address(address.partition("/")[0])
-    _require_possible(config)
-    _refuse_if_written(config, ip, "remove it there, then run `guestinit refresh`")
-    _settled_addresses(config)
+    _require_changeable(config, ip, "remove it there, then run `guestinit refresh`")
     changed = ip in map(_names, config.addresses)
     with overrides.editing(config) as asked:
         asked.relist(ip)
@@ -121,24 +118,26 @@ def detach(address: str, as_json: bool) -> None:
     _finish(statuses, as_json, f"Detached {ip}." if changed else f"{ip} is not a floating address.")
 
 
-def _require_possible(config: Config) -> None:
+def _require_changeable(config: Config, ip: str, advice: str) -> list[AddressStatus]:
+    """Returns how the addresses stand."""
     if brands.load(config).address_backend == "none":
         raise GuestinitError(NOT_ON_LX)
     if not config.addresses_enabled:
         raise ConfigError(_off(config))
     require_root("change addresses")
-
-
-def _off(config: Config) -> str:
-    return f"floating addresses are off; set `enabled = true` under [addresses] in {config.path}"
-
-
-def _refuse_if_written(config: Config, ip: str, advice: str) -> None:
-    """Commands do not overrule, or edit, what a person wrote in a file."""
+    # Commands do not overrule, or edit, what a person wrote in a file.
     by_command = str(overrides.location(config.path))
     for entry in config.addresses:
         if _names(entry) == ip and not entry.subject.startswith(by_command):
             raise GuestinitError(f"{ip} is listed in {entry.subject}; {advice}")
+    now = status.current(config)
+    if name := next((v["name"] for v in now["volumes"] if v["state"] == "moving"), None):
+        raise GuestinitError(f"volume {name} is moving, so nothing was changed; retry in 5 seconds")
+    return now["addresses"]
+
+
+def _off(config: Config) -> str:
+    return f"floating addresses are off; set `enabled = true` under [addresses] in {config.path}"
 
 
 def _refuse_past_limits(config: Config, known: list[AddressStatus], ip: str, new: Entry) -> None:
@@ -153,16 +152,6 @@ def _refuse_past_limits(config: Config, known: list[AddressStatus], ip: str, new
         listing.read("", list({**entries, ip: new}.values()))
     except InputError as error:
         raise GuestinitError(f"{ip} was not attached: {str(error).partition(': ')[2]}") from None
-
-
-def _settled_addresses(config: Config) -> list[AddressStatus]:
-    now = status.current(config)
-    moving = [volume["name"] for volume in now["volumes"] if volume["state"] == "moving"]
-    if moving:
-        raise GuestinitError(
-            f"volume {moving[0]} is moving, so nothing was changed; retry in 5 seconds"
-        )
-    return now["addresses"]
 
 
 def _apply(ip: str, doing: str) -> list[AddressStatus]:

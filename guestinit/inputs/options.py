@@ -62,10 +62,10 @@ IMPLIED = {
     **dict.fromkeys(("user", "users"), ("nosuid", "nodev", "noexec")),
     **dict.fromkeys(("owner", "group"), ("nosuid", "nodev")),
 }
-_LOCAL_ONLY = {"suid", "dev"}
 _NOT_FROM_METADATA = {
     **dict.fromkeys(("addr", "mountaddr", "mounthost", "clientaddr"), "guestinit sets addresses"),
     **dict.fromkeys(("bg", "retry"), "guestinit does the retrying"),
+    **dict.fromkeys(("suid", "dev"), "it is allowed only in local configuration"),
 }
 _REFUSED = {
     **dict.fromkeys(("remount", "bind", "rbind", "move"), "it does not make a new mount"),
@@ -150,8 +150,6 @@ def _listed(word: str) -> str:
     name = option.partition("=")[0]
     if name in _NOT_FROM_METADATA:
         raise InputError(f"may not hold {name}: {_NOT_FROM_METADATA[name]}")
-    if name in _LOCAL_ONLY:
-        raise InputError(f"may hold {name} only in local configuration")
     if name not in _KNOWN:
         raise InputError(describe_unknown(word))
     return _checked(option)
