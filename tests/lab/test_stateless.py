@@ -4,6 +4,8 @@ import json
 
 import pytest
 
+from tests.lab.scenario import assert_well_but_for_stranded_locks
+
 CRASH = "/opt/lab/tests/lab/inside/crash.py"
 FILES = "find /var/lib/guestinit /run/guestinit -type f"
 
@@ -82,7 +84,8 @@ def test_half_a_move_is_finished_even_with_every_file_lost(lab, scenario):
     volume.server.remove_address(old)
     scenario.announce(volume, new)
 
-    assert [(v["state"], v["ready"]) for v in refresh(lab)["volumes"]] == [("mounted", True)]
+    assert_well_but_for_stranded_locks(report := refresh(lab))
+    assert [(v["state"], v["ready"]) for v in report["volumes"]] == [("mounted", True)]
     assert old not in lab.run("cat /sys/kernel/sunrpc/xprt-switches/*/xprt-*-tcp/dstaddr").stdout
     scenario.verify()
 
@@ -162,7 +165,6 @@ def test_one_copy_acts_at_a_time_even_after_its_files_are_deleted(lab, scenario)
     scenario.verify()
 
 
-@pytest.mark.slow
 def test_writers_carry_on_when_the_guests_own_address_changes(lab, scenario):
     """Another guest may have the old one, so the version 3 lock under it is left to a person."""
     v3, v4 = scenario.add("v3", "vers=3"), scenario.add("v4", "vers=4.1")
