@@ -12,7 +12,7 @@ import sys
 import threading
 import time
 import warnings
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Sequence
 from functools import partial
 from typing import Any, Callable, NamedTuple, Optional, TypeVar, Union, cast
 
@@ -30,8 +30,7 @@ _MOST_OUTPUT = 1 << 25
 _MARK = "guestinit reply "
 _NOT_STARTED = "guestinit could not start it: "
 
-# Children that outlived SIGKILL, by task, each with a test of whether it has gone since.
-_stuck: dict[str, Callable[[], bool]] = {}
+_stuck: dict[str, "_Process"] = {}  # children that outlived SIGKILL, by task
 _running: dict[int, float] = {}  # each with the time that it gets to finish, when we exit
 _exiting = threading.Event()
 
@@ -90,11 +89,24 @@ def run(
         raise GuestinitError(f"cannot run {argv[0]}: it is in no local folder of PATH")
     environment = search.environment(is_hook)
 
+    def become(output: int) -> None:
+        try:
+            source = os.open(os.devnull, os.O_RDWR) if stdin is None else stdin
+            for standard, descriptor in enumerate([source, output, output]):
+                os.set_inheritable(os.dup2(descriptor, standard), True)
+            for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
+                signal.signal(ignored_by_python, signal.SIG_DFL)
+            if not is_hook:
+                os.chdir("/")
+            if before:
+                before()
+            os.execvpe(program, list(argv), environment)
+        except (OSError, ValueError) as error:
+            os.write(output, f"{_NOT_STARTED}{getattr(error, 'strerror', error)}".encode())
+
     def start(output: int) -> _Process:
         if before or is_hook or not search.is_local_binary(program):
-            folder = None if is_hook else "/"
-            become = partial(_become, program, argv, environment, folder, stdin, output, before)
-            return _Forked(become, (stdin, output))
+            return _Forked(partial(become, output), (stdin, output))
         # This takes a third of the time, which a move's pause would feel. But it waits for the
         # start with no deadline, and may stop our other threads meanwhile.
         return subprocess.Popen(
@@ -124,10 +136,13 @@ def call(task: str, timeout: float, function: Callable[..., T], *arguments: obje
     Other threads' locks are copied as they stand, so the function must neither log nor import.
     """
 
-    def start(output: int) -> _Process:
-        return _Forked(partial(_serve, partial(function, *arguments), output, timeout), [output])
+    def serve(output: int) -> None:
+        # If the agent is killed, nobody else will keep the deadline.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        signal.setitimer(signal.ITIMER_REAL, timeout + 1)
+        _send(output, _pack(partial(function, *arguments), Exception))
 
-    _, reply = _supervise(task, start, timeout)
+    _, reply = _supervise(task, lambda output: _Forked(partial(serve, output), [output]), timeout)
     return cast(T, _unpack(reply, f"{task} was killed"))
 
 
@@ -171,18 +186,10 @@ def kill_all() -> None:
 
 def reap() -> None:
     """Forgets the stuck children that the kernel has let go."""
-    for task, gone in _stuck.copy().items():
+    for task, process in _stuck.copy().items():
         with contextlib.suppress(ChildProcessError):  # another thread was quicker
-            if gone():
+            if process.poll() is not None:
                 _stuck.pop(task, None)
-
-
-def _refuse_if_stuck(task: str) -> None:
-    reap()
-    if _exiting.is_set():
-        raise GuestinitError(f"{task} was not begun, since guestinit is stopping")
-    if task in _stuck:
-        raise HungError(f"{task} is still stuck from an earlier attempt")
 
 
 def _main() -> None:
@@ -226,91 +233,49 @@ def _detach(kept: Container[Optional[int]]) -> None:
                 os.close(descriptor)
 
 
-def _serve(function: Callable[[], object], output: int, timeout: float) -> None:
-    # If the agent is killed, nobody else will keep the deadline.
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
-    signal.setitimer(signal.ITIMER_REAL, timeout + 1)
-    _send(output, _pack(function, Exception))
-
-
-def _become(
-    program: str,
-    argv: Sequence[str],
-    environment: Mapping[str, str],
-    folder: Optional[str],
-    stdin: Optional[int],
-    output: int,
-    before: Optional[Callable[[], None]],
-) -> None:
-    try:
-        source = os.open(os.devnull, os.O_RDWR) if stdin is None else stdin
-        for standard, descriptor in enumerate([source, output, output]):
-            os.set_inheritable(os.dup2(descriptor, standard), True)
-        for ignored_by_python in (signal.SIGPIPE, signal.SIGXFSZ):
-            signal.signal(ignored_by_python, signal.SIG_DFL)
-        if folder:
-            os.chdir(folder)
-        if before:
-            before()
-        os.execvpe(program, list(argv), environment)
-    except (OSError, ValueError) as error:
-        os.write(output, f"{_NOT_STARTED}{getattr(error, 'strerror', error)}".encode())
-
-
 def _supervise(
     task: str, start: Callable[[int], _Process], timeout: float, grace: float = 0
 ) -> tuple[int, bytes]:
     """The exit status of the child, and what it wrote to the descriptor that `start` is given."""
-    _refuse_if_stuck(task)
-    reader, writer = os.pipe()
-    try:
-        try:
-            process = start(writer)
-        finally:
-            os.close(writer)
-        output = _await(
-            task, process.pid, reader, lambda: process.poll() is not None, timeout, grace
-        )
-    finally:
-        os.close(reader)
-    assert process.returncode is not None
-    return process.returncode, output
-
-
-def _await(
-    task: str, pid: int, pipe: int, gone: Callable[[], bool], timeout: float, grace: float
-) -> bytes:
-    deadline = time.monotonic() + timeout
-    output = bytearray()
-    poller = select.poll()
-    poller.register(pipe, select.POLLIN)
+    reap()
+    if _exiting.is_set():
+        raise GuestinitError(f"{task} was not begun, since guestinit is stopping")
+    if task in _stuck:
+        raise HungError(f"{task} is still stuck from an earlier attempt")
+    (reader, writer), output, poller = os.pipe(), bytearray(), select.poll()
+    poller.register(reader, select.POLLIN)
 
     def read(seconds: float) -> Optional[bytes]:
-        chunk = os.read(pipe, 65536) if poller.poll(seconds * 1000) else None
+        chunk = os.read(reader, 65536) if poller.poll(seconds * 1000) else None
         if chunk and len(output) < _MOST_OUTPUT:
             output.extend(chunk)
         return chunk
 
-    _running[pid] = grace
-    try:
+    with contextlib.ExitStack() as undo:
+        undo.callback(os.close, reader)
+        try:
+            process = start(writer)
+        finally:
+            os.close(writer)
+        deadline = time.monotonic() + timeout
+        _running[process.pid] = grace
+        undo.callback(_running.pop, process.pid)
         # Its exit ends the wait, not the pipe's: a service that it started may keep that open.
-        while not gone():
+        while (status := process.poll()) is None:
             if time.monotonic() > deadline:
-                _kill(task, pid, gone)
+                _kill(task, process)
                 raise HungError(f"{task} did not finish in {timeout:g} s")
             if read(0.05) == b"":
                 time.sleep(0.002)
-    finally:
-        del _running[pid]
-    while read(0) and time.monotonic() < deadline + _GRACE:
-        pass
-    return bytes(output)
+        while read(0) and time.monotonic() < deadline + _GRACE:
+            pass
+    return status, bytes(output)
 
 
-def _kill(task: str, pid: int, gone: Callable[[], bool]) -> None:
+def _kill(task: str, process: _Process) -> None:
     for send in (os.killpg, os.kill):
         with contextlib.suppress(ProcessLookupError):
-            send(pid, signal.SIGKILL)
+            send(process.pid, signal.SIGKILL)
     time.sleep(_GRACE)
-    if not gone():
-        _stuck[task] = gone
+    if process.poll() is None:
+        _stuck[task] = process
