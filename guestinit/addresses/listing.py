@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Any, Callable, NamedTuple, Optional
 
-from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, Floating, Status
+from guestinit.addresses.model import EPHEMERAL, FLOATING, IP, KINDS, Address, Floating, status
 from guestinit.config import Entry
 from guestinit.inputs import values
 from guestinit.inputs.text import InputError, about, fold, load_objects, quote, trim
-from guestinit.model import ADDRESSES_KEY, Problem
+from guestinit.model import ADDRESSES_KEY, AddressStatus, Problem
 from guestinit.runtime.terminal import printable
 
 MOST_ADDRESSES = 32
@@ -18,28 +18,28 @@ _SHORTEST_PREFIX = 8  # a shorter one is a slip, and would capture much of the g
 
 class Listing(NamedTuple):
     wanted: Mapping[IP, Floating] = {}
-    invalid: Mapping[IP, Status] = {}  # these are left as they are
+    invalid: Mapping[IP, AddressStatus] = {}  # these are left as they are
     problems: tuple[Problem, ...] = ()
     # False while a list is unknown or has an entry with no usable address: then an address's
     # absence proves nothing, and none is detached for it.
     complete: bool = True
 
+    def all_as(self, state: str, reason: str) -> list[AddressStatus]:
+        """The valid entries, where the kernel has not been seen."""
+        return [status(e.address, e.interface, e.kind, state, reason) for e in self.wanted.values()]
+
 
 def read(listed: Optional[str], local: Sequence[Entry]) -> Listing:
     """Raises InputError if a list is malformed as a whole, or breaks a limit."""
-    weak = (
-        Listing(complete=False)
-        if listed is None
-        else _read_list(ADDRESSES_KEY, load_objects(ADDRESSES_KEY, listed))
-    )
+    weak = _read_list(ADDRESSES_KEY, load_objects(ADDRESSES_KEY, listed or "[]"))
     strong = _read_list("the local addresses", local)
     wanted = {ip: entry for ip, entry in weak.wanted.items() if ip not in strong.invalid}
-    invalid = {ip: status for ip, status in weak.invalid.items() if ip not in strong.wanted}
+    invalid = {ip: shown for ip, shown in weak.invalid.items() if ip not in strong.wanted}
     merged = Listing(
         {**wanted, **strong.wanted},
         {**invalid, **strong.invalid},
         weak.problems + strong.problems,
-        weak.complete and strong.complete,
+        listed is not None and weak.complete and strong.complete,
     )
     _check_limits(f"{ADDRESSES_KEY} and the local addresses together", len(merged.wanted), merged)
     return merged
@@ -128,7 +128,7 @@ def _given(written: Mapping[str, object]) -> dict[str, object]:
 
 def _read_list(name: str, entries: Sequence[Entry]) -> Listing:
     wanted: dict[IP, Floating] = {}
-    invalid: dict[IP, Status] = {}
+    invalid: dict[IP, AddressStatus] = {}
     problems = []
     unnamed = 0
     for entry in entries:
@@ -144,7 +144,7 @@ def _read_list(name: str, entries: Sequence[Entry]) -> Listing:
             except InputError:
                 unnamed += 1
             else:
-                invalid[ip] = Status(printable(text[:80]), None, FLOATING, "invalid", str(error))
+                invalid[ip] = status(printable(text[:80]), None, FLOATING, "invalid", str(error))
     listing = Listing(wanted, invalid, tuple(problems), complete=not unnamed)
     _check_limits(name, len({*wanted, *invalid}) + unnamed, listing)
     return listing._replace(wanted={ip: wanted[ip] for ip in wanted if ip not in invalid})

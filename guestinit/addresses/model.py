@@ -1,18 +1,12 @@
 """Frozen data about addresses: as listed, as the kernel shows them, and as planned."""
 
-from ipaddress import (
-    IPv4Address,
-    IPv4Interface,
-    IPv4Network,
-    IPv6Address,
-    IPv6Interface,
-    IPv6Network,
-)
+import ipaddress
 from typing import NamedTuple, Optional, Union
 
-IP = Union[IPv4Address, IPv6Address]
-Address = Union[IPv4Interface, IPv6Interface]  # an IP with its prefix length
-Subnet = Union[IPv4Network, IPv6Network]
+from guestinit.model import AddressStatus
+
+IP = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
+Address = Union[ipaddress.IPv4Interface, ipaddress.IPv6Interface]  # an IP with its prefix length
 
 FLOATING, EPHEMERAL = KINDS = ("floating", "ephemeral")
 SLOTS = 256
@@ -38,23 +32,25 @@ class Link(NamedTuple):
     loopback: bool = False
 
 
-class Mark(NamedTuple):
-    """What the kernel keeps with an address of ours."""
+class Assigned(NamedTuple):
+    """An address on a link, as the kernel shows it or as it should be."""
 
-    slot: int  # names its routes and rule
+    address: Address
+    link: Link
+    ours: bool = False  # the rest is only for ours
+    slot: int = 0  # names its routes and rule
     kind: str = FLOATING
     finished: bool = True  # every step of attaching it was done
+    gateway: Optional[IP] = None  # only as it should be: the kernel keeps this in a route
 
-
-class Assigned(NamedTuple):
-    address: Address
-    link: str
-    mark: Optional[Mark] = None  # None if it is somebody else's
+    @property
+    def ip(self) -> IP:
+        return self.address.ip
 
 
 class Route(NamedTuple):
-    destination: Subnet
-    link: Optional[str]  # None if it leads nowhere, as a black hole does
+    destination: Union[ipaddress.IPv4Network, ipaddress.IPv6Network]
+    link: Optional[Link]  # None if it leads nowhere, as a black hole does
     gateway: Optional[IP] = None
     source: Optional[IP] = None
     table: int = MAIN_TABLE
@@ -76,31 +72,18 @@ class Network(NamedTuple):
     routes: tuple[Route, ...] = ()  # the main table, and ours
     rules: tuple[Rule, ...] = ()
 
-    def link(self, name: str) -> Link:
-        return next((link for link in self.links if link.name == name), Link(name, up=False))
-
     def ours(self, ip: IP) -> Optional[Assigned]:
-        return next((a for a in self.addresses if a.mark and a.address.ip == ip), None)
-
-
-class Placed(NamedTuple):
-    """A listed address, with the link and the slot that it gets."""
-
-    address: Address
-    link: str
-    slot: int
-    kind: str = FLOATING
-    gateway: Optional[IP] = None
-
-
-class Status(NamedTuple):
-    address: str
-    interface: Optional[str]
-    kind: str
-    state: str
-    reason: Optional[str] = None
+        return next((a for a in self.addresses if a.ours and a.ip == ip), None)
 
 
 class Failure(NamedTuple):
     reason: str
     touched: bool = True  # False if it came before any change to the kernel
+
+
+def status(
+    address: object, interface: Optional[str], kind: str, state: str, reason: Optional[str]
+) -> AddressStatus:
+    return AddressStatus(
+        address=str(address), interface=interface, kind=kind, state=state, reason=reason
+    )

@@ -1,26 +1,29 @@
 """One pass over the addresses: observe, plan, apply, and report what the kernel then shows."""
 
-import contextlib
 import ipaddress
 import pkgutil
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import NamedTuple, Optional, cast
+from collections.abc import Collection
+from typing import NamedTuple, Optional
 
-from guestinit.addresses import listing, nics, plan
+from guestinit.addresses import listing, placement
 from guestinit.addresses.backend import Backend
 from guestinit.addresses.listing import Listing
-from guestinit.addresses.model import IP, Address, Assigned, Network, Status
+from guestinit.addresses.model import IP, Assigned, Failure
 from guestinit.addresses.pacing import Pacing
+from guestinit.addresses.plan import Plan
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.inputs.text import InputError
-from guestinit.model import ADDRESSES_KEY, AddressStatus, Problem, is_address
+from guestinit.model import AddressStatus, Problem, is_address
 
 NOT_ON_LX = "the platform does not let an LX zone change its addresses; use a VM or a native zone"
+_FIGHT = (
+    "something keeps removing it or its routes, so it is restored less often; "
+    "tell the network manager to keep foreign addresses"
+)
+_MOUNTED = "mounts have no other way to {}; it goes once they have one, move or are unmounted"
 _BACKENDS = {"ipadm": "ipadm:Ipadm", "netlink": "linux.backend:Netlink"}  # loaded when needed
 _RETRY = 10
-_ROUNDS = 4  # attach, detach, attach what had to leave first, and look once more
 
 
 class Outcome(NamedTuple):
@@ -29,19 +32,6 @@ class Outcome(NamedTuple):
     problems: tuple[Problem, ...] = ()
     retry: Optional[float] = None  # seconds until another pass may achieve more
     leaving: frozenset[str] = frozenset()  # servers reached only through a detaching address
-
-
-@dataclass
-class _Pass:
-    listing: Listing
-    nics: Sequence[nics.Nic]
-    servers: Collection[IP]
-    actions: list[dict[str, str]] = field(default_factory=list)
-    stranded: Mapping[Assigned, set[IP]] = field(default_factory=dict)
-    stuck: dict[IP, str] = field(default_factory=dict)  # why a detach failed
-
-    def note(self, action: str, address: Address, link: str) -> None:
-        self.actions.append({"action": action, "address": str(address), "interface": link})
 
 
 class Addresses:
@@ -58,155 +48,146 @@ class Addresses:
         self._pacing = Pacing()
         self._accepted = Listing()
 
-    def reconcile(
-        self, listed: Optional[str], nics: Optional[str], servers: Collection[str]
-    ) -> Outcome:
-        """Blocks for a bounded time. One call at a time."""
-        return self._run(listed, nics, servers, act=True)
-
     def preview(
         self, listed: Optional[str], nics: Optional[str], servers: Collection[str]
     ) -> Outcome:
         """Changes nothing, sends nothing and needs no root."""
-        return self._run(listed, nics, servers, act=False)
+        return self.reconcile(listed, nics, servers, act=False)
 
-    def _run(
-        self, listed: Optional[str], described: Optional[str], servers: Collection[str], act: bool
+    def reconcile(
+        self, listed: Optional[str], nics: Optional[str], servers: Collection[str], act: bool = True
     ) -> Outcome:
+        """Blocks for a bounded time. One call at a time."""
         if not self.config.addresses_enabled:
             return Outcome()
-        # A zone may know a server by name alone.
-        addresses = set(map(ipaddress.ip_address, filter(is_address, servers)))
-        work = _Pass(self._read(listed, act), nics.read(described), addresses)
+        found = self.read(listed)
         if self._backend_name == "none":
-            return _refusal(work, NOT_ON_LX, None)
+            return _refusal(found, NOT_ON_LX, None)
         kind = pkgutil.resolve_name(f"guestinit.addresses.{_BACKENDS[self._backend_name]}")
         backend = self._backend = self._backend or kind()
+        work = _Pass(backend, self._pacing, found, nics, servers)
         try:
-            return self._apply(backend, work) if act else self._foresee(backend, work)
+            return work.apply() if act else work.foresee()
         except (GuestinitError, OSError) as error:
-            return _refusal(work, str(error), _RETRY)
+            return _refusal(found, str(error), _RETRY)._replace(actions=tuple(work.actions))
 
-    def _read(self, listed: Optional[str], remember: bool) -> Listing:
+    def read(self, listed: Optional[str]) -> Listing:
         try:
             found = listing.read(listed, self.config.addresses)
         except InputError as error:
             subject, _, cause = str(error).partition(": ")
             refusal = Problem(subject, f"{cause}; the list is refused, and what is attached stays")
-            found = self._accepted
-            with contextlib.suppress(InputError):
-                local = listing.read(None, self.config.addresses)
-                if subject == ADDRESSES_KEY:
-                    found = local._replace(wanted={**found.wanted, **local.wanted})
-            return found._replace(problems=(refusal, *found.problems), complete=False)
+            last = self._accepted
+            return last._replace(problems=(refusal, *last.problems), complete=False)
         if self.config.overrides_error:
             return found._replace(complete=False)
-        if remember:
-            self._accepted = found
+        self._accepted = found
         return found
 
-    def _foresee(self, backend: Backend, work: _Pass) -> Outcome:
-        network = backend.observe()
-        planned = plan.make(work.listing, work.nics, work.servers, network, backend.intact)
-        for placed in planned.attach:
-            work.note(_verb(network, placed.address), placed.address, placed.link)
-        work.stranded = backend.stranded(network, planned.detach, work.servers, probe=False)
-        for held in planned.detach:
-            if held not in work.stranded:
-                work.note("detach", held.address, held.link)
-        return self._report(backend, work, planned)
 
-    def _apply(self, backend: Backend, work: _Pass) -> Outcome:
-        tried: set[IP] = set()
-        judged = False
-        for round_ in range(1, _ROUNDS + 1):
-            network = backend.observe()
-            planned = plan.make(work.listing, work.nics, work.servers, network, backend.intact)
-            due = [
-                placed
-                for placed in planned.attach
-                if placed.address.ip not in tried and not self._pacing.pause(placed)
-            ]
-            # Arrivals come first, since one may be a mount's other way to its server.
-            if due and round_ < _ROUNDS:
-                tried.update(placed.address.ip for placed in due)
-                failures = backend.attach(network, due)
-                for placed in due:
-                    self._pacing.record(placed, failures.get(placed.address.ip))
-                    if placed.address.ip not in failures:
-                        work.note(_verb(network, placed.address), placed.address, placed.link)
-            elif planned.detach and not judged and round_ < _ROUNDS:
-                judged = True
-                _detach(backend, work, network, planned.detach)
-            else:
-                break
-        if failure := backend.sweep(network, work.servers):
-            planned.problems.append(Problem("addresses", failure))
-        return self._report(backend, work, planned)
+class _Pass:
+    def __init__(
+        self,
+        backend: Backend,
+        pacing: Pacing,
+        found: Listing,
+        nics: Optional[str],
+        servers: Collection[str],
+    ) -> None:
+        self._backend, self._pacing = backend, pacing
+        self._listing, self._nics = found, placement.read_nics(nics)
+        # A zone may know a server by name alone.
+        self._servers = {str(ipaddress.ip_address(each)) for each in servers if is_address(each)}
+        self._tried: set[IP] = set()
+        self._stranded: dict[IP, list[str]] = {}  # the servers that would be lost with each
+        self._stuck: dict[IP, Failure] = {}
+        self.actions: list[dict[str, str]] = []
 
-    def _report(self, backend: Backend, work: _Pass, planned: plan.Plan) -> Outcome:
-        statuses, problems, retries = planned.statuses, planned.problems, []
+    def foresee(self) -> Outcome:
+        self._look()
+        for wanted in self._plan.attach:
+            self._note_arrival(wanted)
+        for held in self._free_to_leave(probe=False):
+            self._note("detach", held)
+        return self._report()
 
-        def explain(ip: IP, state: str, reason: str) -> None:
-            statuses[ip] = statuses[ip]._replace(state=state, reason=reason)
-            problems.append(Problem(statuses[ip].address, reason))
+    def apply(self) -> Outcome:
+        self._look()
+        self._attach()  # first, since an arrival may be a mount's other way to its server
+        if self._plan.detach:
+            self._detach()
+            self._attach()  # what had to leave first
+        if failure := self._backend.sweep(self._network, self._servers):
+            self._plan.problems.append(Problem("addresses", failure.reason))
+        return self._report()
 
-        for ip, entry in work.listing.wanted.items():
-            if warning := backend.warning(entry.gateway):
-                explain(ip, statuses[ip].state, statuses[ip].reason or warning)
-        for placed in planned.attach:
-            retries.append(self._pacing.retry(placed))
-            if failure := self._pacing.failure(placed):
-                explain(placed.address.ip, "blocked", failure.reason)
-            elif self._pacing.pause(placed):
-                explain(placed.address.ip, "attaching", _FIGHT)
-        for held in planned.detach:
+    def _look(self) -> None:
+        self._network = self._backend.observe()
+        self._plan = Plan(self._listing, self._nics, self._servers, self._network, self._backend)
+
+    def _attach(self) -> None:
+        untried = (wanted for wanted in self._plan.attach if wanted.ip not in self._tried)
+        if not (due := [wanted for wanted in untried if not self._pacing.pause(wanted)]):
+            return
+        failures = self._backend.attach(self._network, due)
+        for wanted in due:
+            self._tried.add(wanted.ip)
+            self._pacing.record(wanted, failures.get(wanted.ip))
+            if wanted.ip not in failures:
+                self._note_arrival(wanted)
+        self._look()
+        if half_made := [a for a in self._network.addresses if a.ip in failures and not a.finished]:
+            self._backend.detach(self._network, half_made, set())
+            self._look()
+
+    def _detach(self) -> None:
+        free = self._free_to_leave(probe=True)
+        self._stuck = self._backend.detach(self._network, free, self._servers)
+        for held in free:
+            if held.ip not in self._stuck:
+                self._note("detach", held)
+        self._look()
+
+    def _free_to_leave(self, probe: bool) -> list[Assigned]:
+        if (leaving := self._plan.detach) and self._servers:
+            uses = self._backend.stranded(self._network, leaving, self._servers, probe)
+            for held in leaving:
+                if lost := sorted(server for source, server in uses if source == str(held.ip)):
+                    self._stranded[held.ip] = lost
+        return [held for held in leaving if held.ip not in self._stranded]
+
+    def _note_arrival(self, wanted: Assigned) -> None:
+        held = self._network.ours(wanted.ip)
+        self._note("restore" if held and held.finished else "attach", wanted)
+
+    def _note(self, action: str, about: Assigned) -> None:
+        address, link = str(about.address), about.link.name
+        self.actions.append({"action": action, "address": address, "interface": link})
+
+    def _report(self) -> Outcome:
+        plan, retries = self._plan, []
+        for wanted in plan.attach:
+            retries.append(self._pacing.retry(wanted))
+            if failure := self._pacing.failure(wanted):
+                plan.complain(wanted, "blocked", failure.reason)
+            elif self._pacing.pause(wanted):
+                plan.complain(wanted, "attaching", _FIGHT)
+        for held in plan.detach:
             retries.append(_RETRY)
-            if held in work.stranded:
-                servers = ", ".join(sorted(map(str, work.stranded[held])))
-                explain(held.address.ip, "detaching", _MOUNTED.format(servers))
-            elif held.address.ip in work.stuck:
-                explain(held.address.ip, "detaching", work.stuck[held.address.ip])
+            if lost := self._stranded.get(held.ip):
+                plan.complain(held, "detaching", _MOUNTED.format(", ".join(lost)))
+            elif failure := self._stuck.get(held.ip):
+                plan.complain(held, "detaching", failure.reason)
         return Outcome(
-            tuple(cast(AddressStatus, status._asdict()) for status in statuses.values()),
-            tuple(work.actions),
-            tuple(dict.fromkeys(problems)),
+            tuple(plan.statuses.values()),
+            tuple(self.actions),
+            tuple(dict.fromkeys(plan.problems)),
             min(retries, default=None),
-            frozenset(str(server) for lost in work.stranded.values() for server in lost),
+            frozenset(server for lost in self._stranded.values() for server in lost),
         )
 
 
-_FIGHT = (
-    "something keeps removing it or its routes, so it is restored less often; "
-    "tell the network manager to keep foreign addresses"
-)
-_MOUNTED = "mounts have no other way to {}; it goes once they have one, move or are unmounted"
-
-
-def _detach(backend: Backend, work: _Pass, network: Network, leaving: Sequence[Assigned]) -> None:
-    work.stranded = backend.stranded(network, leaving, work.servers, probe=True)
-    free = [held for held in leaving if held not in work.stranded]
-    failures = backend.detach(network, free, work.servers)
-    for held in free:
-        if held.address.ip in failures:
-            work.stuck[held.address.ip] = failures[held.address.ip].reason
-        else:
-            work.note("detach", held.address, held.link)
-
-
-def _verb(network: Network, address: Address) -> str:
-    held = network.ours(address.ip)
-    return "restore" if held and held.mark and held.mark.finished else "attach"
-
-
-def _refusal(work: _Pass, reason: str, retry: Optional[float]) -> Outcome:
-    blocked = [
-        Status(str(entry.address), entry.interface, entry.kind, "blocked", reason)
-        for entry in work.listing.wanted.values()
-    ]
-    problems = (Problem("addresses", reason),) if blocked or retry else ()
-    statuses = tuple(
-        cast(AddressStatus, status._asdict())
-        for status in (*blocked, *work.listing.invalid.values())
-    )
-    return Outcome(statuses, tuple(work.actions), work.listing.problems + problems, retry)
+def _refusal(found: Listing, reason: str, retry: Optional[float]) -> Outcome:
+    statuses = (*found.all_as("blocked", reason), *found.invalid.values())
+    problems = (Problem("addresses", reason),) if found.wanted or retry else ()
+    return Outcome(statuses, (), found.problems + problems, retry)

@@ -9,7 +9,7 @@ from importlib.machinery import PathFinder
 
 import pytest
 
-from guestinit.addresses.linux import launcher, neighbours
+from guestinit.addresses.linux import backend, neighbours
 from guestinit.config import Entry
 from tests.addresses.namespaces import Host, Switch, actions, listed, states
 
@@ -45,8 +45,8 @@ def test_a_peer_reaches_the_addresses_after_attach_and_not_after_detach(guest, p
 
 
 def test_the_worker_runs_the_version_under_test(each_pyroute2, monkeypatch):
-    monkeypatch.setattr(launcher, "WORKER", "tests.addresses.workers:which_pyroute2")
-    message = launcher.perform({"": []})[""].reason
+    monkeypatch.setattr(backend, "WORKER", "tests.addresses.workers:which_pyroute2")
+    message = backend.perform({"": []})[""].reason
     assert message.endswith(PathFinder.find_spec("pyroute2").origin)
 
 

@@ -2,36 +2,29 @@
 
 import json
 from ipaddress import ip_address, ip_interface, ip_network
+from itertools import product
 
 import pytest
 
-from guestinit.addresses import listing, nics, placement, ways
-from guestinit.addresses.linux import marks
-from guestinit.addresses.model import (
-    KINDS,
-    SLOTS,
-    Assigned,
-    Failure,
-    Link,
-    Mark,
-    Network,
-    Placed,
-    Route,
-)
+from guestinit.addresses import listing, placement
+from guestinit.addresses.backend import way_to
+from guestinit.addresses.linux import steps
+from guestinit.addresses.model import KINDS, SLOTS, Assigned, Failure, Link, Network, Route
 from guestinit.addresses.pacing import Pacing
 from guestinit.errors import GuestinitError
 
 A, B = "02:00:00:00:00:0a", "02:00:00:00:00:0b"
-DEFAULT = Route(ip_network("0.0.0.0/0"), "eth1", ip_address("198.51.100.1"))
+ETH0, ETH1 = Link("eth0", 2, A), Link("eth1", 3, B)
+DEFAULT = Route(ip_network("0.0.0.0/0"), ETH1, ip_address("198.51.100.1"))
 NETWORK = Network(
-    (Link("lo", loopback=True), Link("eth0", 2, A), Link("eth1", 3, B)),
+    (Link("lo", loopback=True), ETH0, ETH1),
     (
-        Assigned(ip_interface("192.0.2.50/24"), "eth0"),
-        Assigned(ip_interface("198.51.100.50/24"), "eth1"),
+        Assigned(ip_interface("192.0.2.50/24"), ETH0),
+        Assigned(ip_interface("198.51.100.50/24"), ETH1),
     ),
     (DEFAULT,),
 )
-NICS = nics.read(
+NICS = placement.read_nics(
     json.dumps(
         [
             {"interface": "net0", "mac": A, "ips": ["dhcp"], "primary": True},
@@ -46,7 +39,7 @@ def choose(address, network=NETWORK, described=(), **fields):
 
 
 def with_ours(address, link, network=NETWORK):
-    ours = Assigned(ip_interface(address), link, Mark(0))
+    ours = Assigned(ip_interface(address), link, ours=True)
     return ours, network._replace(addresses=(*network.addresses, ours))
 
 
@@ -72,19 +65,18 @@ def test_the_mac_of_a_bridged_port_means_the_bridge():
 
 
 def test_an_address_does_not_wander_while_its_subnet_is_missing():
-    _, network = with_ours("192.0.2.7/24", "eth0", NETWORK._replace(addresses=()))
+    _, network = with_ours("192.0.2.7/24", ETH0, NETWORK._replace(addresses=()))
     assert choose("192.0.2.7/24", network) == "eth0"
 
 
 def test_a_way_uses_nothing_that_goes_with_the_leaving_address():
-    ours, network = with_ours("203.0.113.7/24", "eth0")
-    server = ip_address("10.9.0.1")
+    ours, network = with_ours("203.0.113.7/24", ETH0)
 
     def way(*routes):
-        found = ways.find(network._replace(routes=routes), server, [ours])
-        return found and (str(found.source), found.link)
+        found = way_to("10.9.0.1", network._replace(routes=routes), [ours])
+        return found and (str(found.source), found.link.name)
 
-    beyond = Route(ip_network("10.9.0.0/16"), "eth0", ip_address("192.0.2.1"))
+    beyond = Route(ip_network("10.9.0.0/16"), ETH0, ip_address("192.0.2.1"))
     assert way(beyond, DEFAULT) == ("192.0.2.50", "eth0")
     assert way(beyond._replace(source=ours.address.ip), DEFAULT) == ("198.51.100.50", "eth1")
     assert way(beyond._replace(gateway=ip_address("203.0.113.1"))) is None
@@ -92,13 +84,16 @@ def test_a_way_uses_nothing_that_goes_with_the_leaving_address():
 
 
 def test_every_mark_survives_the_kernel_and_common_metrics_are_no_mark():
-    for mark in (Mark(s, k, f) for s in range(SLOTS) for k in KINDS for f in (True, False)):
-        assert marks.decode(marks.encode(mark)) == mark
-    assert not any(map(marks.decode, (0, 100, 1024, 20100, 2**31 - 1, 2**32 - 1)))
+    seen = NETWORK.addresses[0]
+    for slot, kind, finished in product(range(SLOTS), KINDS, (True, False)):
+        ours = seen._replace(ours=True, slot=slot, kind=kind, finished=finished)
+        assert steps.is_mark(steps.mark(ours))
+        assert steps.as_marked(seen, steps.mark(ours)) == ours
+    assert not any(map(steps.is_mark, (0, 100, 1024, 20100, 2**31 - 1, 2**32 - 1)))
 
 
 def test_a_lasting_fight_settles_at_one_change_a_minute_and_is_later_forgotten():
-    placed, now, changes = Placed(ip_interface("192.0.2.7/24"), "eth0", 0), 0, []
+    placed, now, changes = Assigned(ip_interface("192.0.2.7/24"), ETH0), 0, []
     pacing = Pacing(lambda: now)
     for now in range(3600):
         if not pacing.pause(placed):
@@ -111,7 +106,7 @@ def test_a_lasting_fight_settles_at_one_change_a_minute_and_is_later_forgotten()
 
 
 def test_a_duplicate_is_probed_for_less_often_as_it_lasts_but_never_refused_a_try():
-    placed, now = Placed(ip_interface("192.0.2.7/24"), "eth0", 0), 0
+    placed, now = Assigned(ip_interface("192.0.2.7/24"), ETH0), 0
     pacing = Pacing(lambda: now)
     for now, least, most in [(0, 0.5, 1.5), (60, 3, 9), *[(86400, 15, 45)] * 9]:  # noqa: B007
         pacing.record(placed, Failure("in use", touched=False))

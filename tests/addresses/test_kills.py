@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from guestinit.addresses.linux import launcher
+from guestinit.addresses.linux import backend
 from tests.addresses.namespaces import listed, states
 
 IPS = ("192.0.2.77", "2001:db8::77")
@@ -25,7 +25,7 @@ def killed(guest, tmp_path):
         agent = os.fork()
         if agent == 0:
             try:
-                launcher.WORKER = "tests.addresses.workers:dying"
+                backend.WORKER = "tests.addresses.workers:dying"
                 os.environ.update(STEPS=str(steps), RECORD=str(record))
                 guest.reconcile(listed, servers=servers)
             finally:

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from guestinit.addresses import listing, nics
+from guestinit.addresses import listing, placement
 from guestinit.addresses.model import Floating
 from guestinit.config import Entry
 from guestinit.inputs.text import InputError
@@ -115,10 +115,10 @@ NAMES = ["address", "kind", "mac", "interface", "gateway", "ip", "ips", "allowed
 @settings(derandomize=True, deadline=None, max_examples=200, database=None)
 @given(st.lists(st.dictionaries(st.sampled_from(NAMES), VALUES), max_size=3))
 def test_any_list_is_read_or_refused_in_printable_words(entries):
-    assert len(nics.read(json.dumps(entries))) == len(entries)
+    assert len(placement.read_nics(json.dumps(entries))) == len(entries)
     with contextlib.suppress(InputError):
         found = listing.read(json.dumps(entries), ())
         assert all(problem.message.isprintable() for problem in found.problems)
-        assert all(status.address.isprintable() for status in found.invalid.values())
+        assert all(status["address"].isprintable() for status in found.invalid.values())
         for entry in found.wanted.values():
             assert listing.parse({k: str(v) for k, v in entry._asdict().items() if v}) == entry

@@ -6,7 +6,7 @@ import struct
 
 import pytest
 
-from guestinit.addresses.linux import launcher, rerouting
+from guestinit.addresses.linux import backend
 from guestinit.linux import sockets
 from tests.addresses.namespaces import actions, listed, states
 
@@ -35,7 +35,7 @@ def is_open(connection):
 
 @pytest.fixture(autouse=True)
 def impatient(switch, monkeypatch):
-    monkeypatch.setattr(rerouting, "_CONNECT_TIME", 0.5)
+    monkeypatch.setattr(backend, "_CONNECT_TIME", 0.5)
 
 
 @ON_ANOTHER_SUBNET
@@ -104,9 +104,9 @@ def test_only_the_connections_from_the_leaving_address_are_ended(guest, peer):
 def test_a_way_that_failed_is_not_tried_at_every_wake_up(guest, monkeypatch):
     guest.reconcile(listed("198.51.100.7/24"))
     guest.ip("route add default via 192.0.2.99")
-    monkeypatch.setattr(rerouting, "_DOUBT", 600)
+    monkeypatch.setattr(backend, "_DOUBT", 600)
     guest.reconcile("", servers=["198.51.100.9"])
-    monkeypatch.setattr(launcher.child, "run", lambda *_: pytest.fail("it changed something"))
+    monkeypatch.setattr(backend.child, "run", lambda *_: pytest.fail("it changed something"))
     assert guest.reconcile("", servers=["198.51.100.9"]).leaving == {"198.51.100.9"}
 
 

@@ -5,7 +5,7 @@ import time
 
 import pytest
 
-from guestinit.addresses.linux import launcher
+from guestinit.addresses.linux import backend
 from guestinit.addresses.pacing import Pacing
 from tests.addresses.namespaces import actions, listed, states, until
 
@@ -20,7 +20,7 @@ ATTACHED = {V4: "attached", V6: "attached"}
 def test_f25_repeats_and_a_lost_reply_are_harmless(guest, monkeypatch):
     before = guest.snapshot()
     with monkeypatch.context() as patch:
-        patch.setattr(launcher, "WORKER", "tests.addresses.workers:mute")
+        patch.setattr(backend, "WORKER", "tests.addresses.workers:mute")
         assert states(guest.reconcile(ROUTED)) == ATTACHED
         attached = guest.snapshot()
         assert guest.reconcile(ROUTED).actions == ()

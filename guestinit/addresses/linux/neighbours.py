@@ -5,12 +5,10 @@ kind for IPv4, and for IPv6 only once the address is added and only where `accep
 """
 
 import contextlib
-import ipaddress
-import selectors
 import socket
 import struct
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator
 from typing import Optional
 
 from guestinit.addresses.model import IP, Link
@@ -25,36 +23,25 @@ _SOLICIT, _ADVERTISE = 135, 136
 _OVERRIDE = 0x20
 _TARGET_MAC, _NONCE = 2, 14
 _EVERYONE = b"\xff" * 6
-_ALL_NODES = ipaddress.IPv6Address("ff02::1").packed
-_SOLICITED = ipaddress.IPv6Address("ff02::1:ff00:0").packed[:13]
+_ALL_NODES = socket.inet_pton(socket.AF_INET6, "ff02::1")
+_SOLICITED = socket.inet_pton(socket.AF_INET6, "ff02::1:ff00:0")[:13]
 
 
-def find_holders(claims: Sequence[tuple[Link, IP]]) -> dict[IP, str]:
-    """Probes for all at once, and describes whoever has or wants one of the addresses."""
-    claims = [(link, ip) for link, ip in claims if link.mac]
-    holders: dict[IP, str] = {}
-    if not claims:
-        return holders
-    with contextlib.ExitStack() as stack:
-        selector = stack.enter_context(selectors.PollSelector())
-        sender = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-        for link, version in {(link, ip.version) for link, ip in claims}:
-            ips = {ip for on, ip in claims if (on, ip.version) == (link, version)}
-            listener = _listen_arp(stack, link) if version == 4 else _listen_nd(stack, link, ips)
-            selector.register(listener, selectors.EVENT_READ, (listener, link, version, ips))
+def find_holder(link: Link, ip: IP) -> Optional[str]:
+    """Describes whoever has or wants the address."""
+    if not link.mac:
+        return None
+    read = _read_arp if ip.version == 4 else _read_nd
+    with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as sender, _listen(link, ip) as heard:
         for _ in range(PROBES):
-            for link, ip in claims:
-                if ip not in holders:
-                    _probe(sender, link, ip)
+            _probe(sender, link, ip)
             end = time.monotonic() + PROBE_GAP
-            while (left := end - time.monotonic()) > 0 and len(holders) < len(claims):
-                for key, _ in selector.select(left):
-                    listener, link, version, ips = key.data
-                    read = _read_arp if version == 4 else _read_nd
-                    claim = read(listener.recv(256), _mac(link))
-                    if claim and claim[0] in ips:
-                        holders.setdefault(*claim)
-    return holders
+            with contextlib.suppress(socket.timeout):
+                while (left := end - time.monotonic()) > 0:
+                    heard.settimeout(left)
+                    if holder := read(heard.recv(256), ip, _mac(link)):
+                        return holder
+    return None
 
 
 def announce(link: Link, ip: IP) -> None:
@@ -81,38 +68,35 @@ def _probe(sender: socket.socket, link: Link, ip: IP) -> None:
         _send_nd(sender, link, bytes(16), _SOLICITED + ip.packed[13:], message)
 
 
-def _listen_arp(stack: contextlib.ExitStack, link: Link) -> socket.socket:
-    listener = stack.enter_context(socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM))
-    listener.bind((link.name, _ARP))
-    return listener
+@contextlib.contextmanager
+def _listen(link: Link, ip: IP) -> Iterator[socket.socket]:
+    if ip.version == 4:
+        with socket.socket(socket.AF_PACKET, socket.SOCK_DGRAM) as listener:
+            listener.bind((link.name, _ARP))
+            yield listener
+    else:
+        with socket.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6) as listener:
+            listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.name.encode())
+            membership = _SOLICITED + ip.packed[13:] + struct.pack("=I", link.ifindex)
+            listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, membership)
+            yield listener
 
 
-def _listen_nd(stack: contextlib.ExitStack, link: Link, ips: set[IP]) -> socket.socket:
-    listener = socket.socket(socket.AF_INET6, socket.SOCK_RAW, socket.IPPROTO_ICMPV6)
-    stack.enter_context(listener)
-    listener.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, link.name.encode())
-    for group in {_SOLICITED + ip.packed[13:] for ip in ips}:
-        membership = group + struct.pack("=I", link.ifindex)
-        listener.setsockopt(socket.IPPROTO_IPV6, socket.IPV6_JOIN_GROUP, membership)
-    return listener
-
-
-def _read_arp(packet: bytes, own: bytes) -> Optional[tuple[IP, str]]:
+def _read_arp(packet: bytes, ip: IP, own: bytes) -> Optional[str]:
     if len(packet) < _ARP_PACKET.size:
         return None
     mac, source, _, target = _ARP_PACKET.unpack_from(packet)[5:]
     claimed = source if any(source) else target  # a probe has no source
-    return None if mac == own else (ipaddress.IPv4Address(claimed), mac.hex(":"))
+    return mac.hex(":") if claimed == ip.packed and mac != own else None
 
 
-def _read_nd(message: bytes, own: bytes) -> Optional[tuple[IP, str]]:
-    if len(message) < 24 or message[26:32] == own:
+def _read_nd(message: bytes, ip: IP, own: bytes) -> Optional[str]:
+    if message[8:24] != ip.packed or message[26:32] == own:
         return None
     option = message[24:25]
     # A solicitation that gives the sender's MAC only looks for the address; it is no probe.
     if message[0] == _ADVERTISE or (message[0] == _SOLICIT and option in (b"", bytes([_NONCE]))):
-        who = message[26:32].hex(":") if option == bytes([_TARGET_MAC]) else "another host"
-        return ipaddress.IPv6Address(message[8:24]), who
+        return message[26:32].hex(":") if option == bytes([_TARGET_MAC]) else "another host"
     return None
 
 

@@ -17,16 +17,15 @@ from pyroute2.netlink.rtnl.ifaddrmsg import (
     ifaddrmsg,
 )
 
-from guestinit.addresses.linux import marks, neighbours
-from guestinit.addresses.linux.steps import Step
+from guestinit.addresses.linux import neighbours, steps
 from guestinit.addresses.model import IP, Assigned, Link, Network, Route, Rule
-from guestinit.addresses.ways import FAMILIES
 
 RULE_PRIORITY = 32000  # after the administrator's numbered rules, before the main table
 _GONE = (errno.ENOENT, errno.ESRCH, errno.EADDRNOTAVAIL, errno.ENODEV)
 _UP_AND_RUNNING, _LOOPBACK, _ETHERNET = 0x41, 0x8, 1
 _UNICAST, _ON_LINK, _SCOPE_LINK, _LOCAL_TABLE, _CLONED = 1, 4, 253, 255, 0x200
 _DEPRECATED = {"preferred": 0, "cacheinfo": {"preferred": 0}}  # as 0.9 and as 0.7 spell it
+_FAMILIES = {4: AF_INET, 6: AF_INET6}
 _NOWHERE = {AF_INET: "0.0.0.0", AF_INET6: "::"}
 
 ifaddrmsg.nla_map = (*ifaddrmsg.nla_map[:9], ("IFA_RT_PRIORITY", "uint32"))  # 0.7 lacks it
@@ -34,17 +33,16 @@ ifaddrmsg.nla_map = (*ifaddrmsg.nla_map[:9], ("IFA_RT_PRIORITY", "uint32"))  # 0
 
 def observe(_: None) -> Network:
     with IPRoute() as kernel:
-        links = tuple(map(_link, kernel.get_links()))
-        names = {link.ifindex: link.name for link in links}
+        links = {link.ifindex: link for link in map(_link, kernel.get_links())}
         routes = [each for family in _NOWHERE for each in kernel.route("dump", family=family)]
         rules = []
         with contextlib.suppress(NetlinkError):  # a kernel with no policy routing
             rules = [each for family in _NOWHERE for each in kernel.get_rules(family=family)]
-        addresses = tuple(_addresses(kernel.get_addr(), names))
-        return Network(links, addresses, tuple(_routes(routes, names)), tuple(_rules(rules)))
+        addresses = tuple(_addresses(kernel.get_addr(), links))
+    return Network((*links.values(),), addresses, (*_routes(routes, links),), (*_rules(rules),))
 
 
-def main(scripts: Sequence[Sequence[Step]]) -> list[Optional[str]]:
+def main(scripts: Sequence[Sequence[steps.Step]]) -> list[Optional[str]]:
     """Each script's failure, if it had one."""
     with IPRoute() as kernel:
         return [next(filter(None, (_try(kernel, step) for step in each)), None) for each in scripts]
@@ -62,19 +60,18 @@ def _link(message: Any) -> Link:
     )
 
 
-def _addresses(messages: Any, names: Mapping[int, str]) -> Iterator[Assigned]:
-    for each in (
-        each for each in messages if each["family"] in _NOWHERE and each["index"] in names
-    ):
+def _addresses(messages: Any, links: Mapping[int, Link]) -> Iterator[Assigned]:
+    for each in (m for m in messages if m["family"] in _NOWHERE and m["index"] in links):
         ip = _ip(each, "IFA_LOCAL") or _ip(each, "IFA_ADDRESS")
         # Whoever replaces an address of ours takes it over. That resets an IPv4 address's
         # metric, but only an IPv6 address's lifetimes.
         kept = each["family"] == AF_INET or each["flags"] & IFA_F_DEPRECATED
-        mark = marks.decode(each.get_attr("IFA_RT_PRIORITY") or 0) if kept else None
-        yield Assigned(ip_interface(f"{ip}/{each['prefixlen']}"), names[each["index"]], mark)
+        metric = each.get_attr("IFA_RT_PRIORITY") or 0
+        held = Assigned(ip_interface(f"{ip}/{each['prefixlen']}"), links[each["index"]])
+        yield steps.as_marked(held, metric) if kept and steps.is_mark(metric) else held
 
 
-def _routes(messages: Any, names: Mapping[int, str]) -> Iterator[Route]:
+def _routes(messages: Any, links: Mapping[int, Link]) -> Iterator[Route]:
     for each in messages:
         table, metric = each.get_attr("RTA_TABLE"), each.get_attr("RTA_PRIORITY") or 0
         hop, *_ = each.get_attr("RTA_MULTIPATH") or [each]
@@ -83,18 +80,18 @@ def _routes(messages: Any, names: Mapping[int, str]) -> Iterator[Route]:
         if table != _LOCAL_TABLE and not each["flags"] & _CLONED:
             yield Route(
                 ip_network(f"{start}/{each['dst_len']}", strict=False),
-                names.get(index) if each["type"] == _UNICAST else None,
+                links.get(index) if each["type"] == _UNICAST else None,
                 _ip(hop, "RTA_GATEWAY"),
                 _ip(each, "RTA_PREFSRC"),
                 table,
                 metric,
-                ours=each["proto"] == marks.PROTOCOL and marks.decode(metric) is not None,
+                ours=each["proto"] == steps.PROTOCOL and steps.is_mark(metric),
             )
 
 
 def _rules(messages: Any) -> Iterator[Rule]:
-    for each in (each for each in messages if each.get_attr("FRA_PROTOCOL") == marks.PROTOCOL):
-        if (source := _ip(each, "FRA_SRC")) and marks.decode(table := each.get_attr("FRA_TABLE")):
+    for each in (each for each in messages if each.get_attr("FRA_PROTOCOL") == steps.PROTOCOL):
+        if (source := _ip(each, "FRA_SRC")) and steps.is_mark(table := each.get_attr("FRA_TABLE")):
             yield Rule(source, table, _ip(each, "FRA_DST"))
 
 
@@ -102,32 +99,27 @@ def _ip(message: Any, attribute: str) -> Optional[IP]:
     return ip_address(text) if (text := message.get_attr(attribute)) else None
 
 
-def _try(kernel: IPRoute, step: Step) -> Optional[str]:
-    how, thing, link = step
+def _try(kernel: IPRoute, step: steps.Step) -> Optional[str]:
+    how, thing = step
     try:
         if isinstance(thing, Route):
-            _route(kernel, how, thing, link)
+            _route(kernel, how, thing)
         elif isinstance(thing, Rule):
             _rule(kernel, how, thing)
         elif how == "announce":
-            neighbours.announce(link, thing.address.ip)
+            neighbours.announce(thing.link, thing.ip)
         else:
-            _address(kernel, how, thing, link)
+            _address(kernel, how, thing)
     except (NetlinkError, OSError) as error:
         code = error.code if isinstance(error, NetlinkError) else error.errno
-        return (
-            None if how == "del" and code in _GONE else f"cannot {step}: {os.strerror(code or 0)}"
-        )
+        if how != "del" or code not in _GONE:
+            return f"cannot {step}: {os.strerror(code or 0)}"
     return None
 
 
-def _address(kernel: IPRoute, how: str, held: Assigned, link: Link) -> None:
-    assert held.mark
-    subnet = held.address.network
-    fields: dict[str, object] = {
-        "address": str(held.address),
-        "rt_priority": marks.encode(held.mark),
-    }
+def _address(kernel: IPRoute, how: str, held: Assigned) -> None:
+    subnet, link = held.address.network, held.link
+    fields: dict[str, object] = {"address": str(held.address), "rt_priority": steps.mark(held)}
     if subnet.version == 6:
         # Deprecated: it answers, but the guest's own connections do not start from it.
         fields |= {"flags": IFA_F_NODAD | IFA_F_NOPREFIXROUTE, **_DEPRECATED}
@@ -139,10 +131,10 @@ def _address(kernel: IPRoute, how: str, held: Assigned, link: Link) -> None:
         if (how, subnet.version) == ("del", 4) and promote.read_text().strip() == "0":
             promote.write_text("1")
             undo.callback(promote.write_text, "0")
-        kernel.addr(how, index=link.ifindex, family=FAMILIES[subnet.version], **fields)
+        kernel.addr(how, index=link.ifindex, family=_FAMILIES[subnet.version], **fields)
 
 
-def _route(kernel: IPRoute, how: str, route: Route, link: Link) -> None:
+def _route(kernel: IPRoute, how: str, route: Route) -> None:
     fields: dict[str, object] = {"scope": _SCOPE_LINK}
     if route.gateway:  # on the link, since a /32 has no subnet for its gateway to be in
         fields = {"gateway": str(route.gateway), "flags": _ON_LINK}
@@ -150,14 +142,15 @@ def _route(kernel: IPRoute, how: str, route: Route, link: Link) -> None:
         fields["dst"] = str(route.destination)
     if route.source and how == "add":
         fields["prefsrc"] = str(route.source)
-    fields |= {"family": FAMILIES[route.destination.version], "proto": marks.PROTOCOL}
-    kernel.route(how, oif=link.ifindex, table=route.table, priority=route.metric, **fields)
+    fields |= {"family": _FAMILIES[route.destination.version], "proto": steps.PROTOCOL}
+    index = route.link.ifindex if route.link else 0
+    kernel.route(how, oif=index, table=route.table, priority=route.metric, **fields)
 
 
 def _rule(kernel: IPRoute, how: str, rule: Rule) -> None:
     source, length = rule.source, rule.source.max_prefixlen
-    fields = {"family": FAMILIES[source.version], "src": str(source), "src_len": length}
+    fields = {"family": _FAMILIES[source.version], "src": str(source), "src_len": length}
     if rule.destination:
         fields |= {"dst": str(rule.destination), "dst_len": length}
     priority = RULE_PRIORITY - bool(rule.destination)
-    kernel.rule(how, table=rule.table, priority=priority, protocol=marks.PROTOCOL, **fields)
+    kernel.rule(how, table=rule.table, priority=priority, protocol=steps.PROTOCOL, **fields)
