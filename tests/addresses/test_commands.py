@@ -2,9 +2,11 @@
 
 import contextlib
 import json
+import os
 import shutil
 import subprocess
 import sys
+import time
 
 import pytest
 
@@ -27,6 +29,16 @@ nameservers = ["127.0.0.1:5353"]
 [addresses]
 enabled = {enabled}
 """
+# Stands in front of pyroute2, and holds up its import for as long as the file `loaded` exists.
+SLOW_IMPORT = """
+import os, sys, time
+folder = os.path.dirname(__file__)
+while os.path.exists(f"{folder}/loaded"):
+    time.sleep(0.05)
+sys.path.remove(folder)
+del sys.modules["pyroute2"]
+import pyroute2
+"""
 
 
 class Installed:
@@ -43,13 +55,13 @@ class Installed:
     def run(self, line, expect=0):
         with self.guest.entered():
             done = subprocess.run([*self.argv, *line.split()], capture_output=True, text=True)
-        assert done.returncode == expect, done.stdout + done.stderr
+        assert expect in (None, done.returncode), done.stdout + done.stderr
         return done
 
     @contextlib.contextmanager
-    def daemon(self):
+    def daemon(self, **options):
         with self.guest.entered():
-            process = subprocess.Popen([*self.argv, "run"])
+            process = subprocess.Popen([*self.argv, "run"], **options)
         try:
             yield process
         finally:
@@ -94,6 +106,30 @@ def test_the_daemon_follows_metadata_through_a_wipe_an_outage_and_lost_files(
     with installed.daemon():
         until(lambda: guest.snapshot() == before)
     assert peer.misses("192.0.2.77")
+
+
+def test_on_a_loaded_guest_a_listed_address_is_attaching_and_says_why(installed, tmp_path):
+    def shown():
+        time.sleep(0.5)  # each look starts an interpreter
+        report = json.loads(installed.run("address list --json", expect=None).stdout)
+        return {each["address"]: each["state"] for each in report["addresses"]}
+
+    (tmp_path / "pyroute2.py").write_text(SLOW_IMPORT)
+    (tmp_path / "loaded").touch()
+    slowed = {**os.environ, "PYTHONPATH": f"{tmp_path}:{os.environ['PYTHONPATH']}"}
+    installed.metadata.values[KEY] = listed(V4)
+    with open(tmp_path / "log", "w") as log, installed.daemon(env=slowed, stderr=log):
+        try:
+            until(lambda: f"{V4}: still attaching: the network" in (tmp_path / "log").read_text())
+            (waiting,) = json.loads(installed.run("address list --json", 3).stdout)["addresses"]
+            assert (waiting["address"], waiting["state"]) == (V4, "attaching")
+            assert "the network is being read" in waiting["reason"]
+
+            installed.metadata.values[KEY] = listed(V4, V6)  # while that pass is under way
+            until(lambda: shown() == {V4: "attaching", V6: "attaching"})
+        finally:
+            (tmp_path / "loaded").unlink()
+        until(lambda: shown() == {V4: "attached", V6: "attached"})
 
 
 @pytest.mark.parametrize("through_daemon", [False, True])
