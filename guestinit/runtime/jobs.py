@@ -32,7 +32,7 @@ class Jobs:
     """All state belongs to the main loop: a job only computes, and `finish` applies its result."""
 
     def __init__(self, wake: Callable[[], None]) -> None:
-        self._wake = wake
+        self.wake = wake
         self._running: dict[str, dict[Hashable, Callable[[Any], object]]] = defaultdict(dict)
         self._done: deque[tuple[str, Hashable, Future[Any]]] = deque()
 
@@ -50,7 +50,7 @@ class Jobs:
 
         def ended(outcome: "Future[T]") -> None:
             self._done.append((kind, key, outcome))
-            self._wake()
+            self.wake()
 
         if key not in self._running[kind]:
             self._running[kind][key] = finish
