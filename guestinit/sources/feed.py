@@ -52,7 +52,7 @@ class Feed(ABC):
         self._jobs = jobs
         self._archive = Archive(self.stem or source, config, machine)
         self._version = self._archive.version()
-        self.record = self._load()
+        self.record = self._early = self._load()
         if self.record.attempt:
             self.schedule.attempted(self.record.attempt)
 
@@ -79,10 +79,11 @@ class Feed(ABC):
         return self in self._jobs.running("fetch")
 
     def poll(self) -> bool:
-        """Starts a fetch if one is due. True if another process has made one."""
-        if self.running:
-            return False
+        """Starts a fetch if one is due. True if there is a new record."""
         known, now = self.record, time.monotonic()
+        if self.running:
+            self._adopt(self._early)
+            return self.record is not known
         if self._version != (version := self._archive.version()):
             self._version = version
             self._adopt(self._load())
@@ -97,18 +98,19 @@ class Feed(ABC):
         return self._archive.load() or Record()
 
     def _finish(self, purpose: Purpose, asked: float, future: "Future[Outcome]") -> bool:
-        """False if a routine fetch has only confirmed what was known."""
+        """False if it was heard early, or a routine fetch has only confirmed what was known."""
         before = self._gist()
         outcome = RETRY_AFTER_FAULT if future.exception() else future.result()
         if not isinstance(outcome, Record):
             self.put_off = True
             self.schedule.refused(purpose, time.monotonic(), outcome)
             return True
+        is_awaited = purpose is not Purpose.ROUTINE and outcome is not self.record
         self._adopt(outcome)
         self.schedule.settle(asked)
         self._go_on(outcome, purpose)
         is_unfinished = self.unfinished(self.record.answer)
-        return purpose is not Purpose.ROUTINE or is_unfinished or self._gist() != before
+        return is_awaited or is_unfinished or self._gist() != before
 
     def _gist(self) -> object:
         answer, error = self.record.answer, self.record.error
@@ -132,12 +134,11 @@ class Feed(ABC):
                 return latest
             if latest.is_newer_than(known):
                 known = latest
-            started = time.monotonic()
             obstacle = self.obstacle()
             if isinstance(obstacle, PermissionError) and known.answered is not None:
                 return self.schedule.pace.longest  # not root: root's answer is the best there is
             if obstacle:
-                attempt = Attempt(purpose, started, started, failures=1)
+                attempt = Attempt(purpose, asked, time.monotonic(), failures=1)
                 record = known._replace(attempt=attempt, error=str(obstacle))
                 if record.error != latest.error:
                     self._archive.save(record)
@@ -145,7 +146,12 @@ class Feed(ABC):
             keys = self.keys_due(known.answer, purpose)
             if wait := self.ledger.draw(purpose, self.cost(keys)):
                 return wait
-            self._archive.save(record := self._request(keys, known, purpose, started))
+            record = self._request(keys, known, purpose, asked)
+            if record.answer.values != known.answer.values:  # a move must not wait for the disk
+                self._early = record
+                self._jobs.wake()
+            self._archive.save(record)
+            self._version = self._archive.version()
             return record
 
     def _request(self, keys: list[str], known: Record, purpose: Purpose, started: float) -> Record:

@@ -153,5 +153,6 @@ class Schedule:
         gap = in_proportion(last.ended - since, pace.shortest, pace.longest, pace.share)
         gap *= self._jitter
         if last.failures:
-            gap = max(gap, self._backoff(last.failures))
-        return last.ended + gap
+            return last.ended + max(gap, self._backoff(last.failures))
+        # From its start, or a move would wait for the looks as well. A slow service still rests.
+        return max(last.started + gap, last.ended + gap / 2)

@@ -1,4 +1,5 @@
 import socket
+import threading
 import time
 
 import pytest
@@ -7,6 +8,7 @@ from guestinit.config import Entry
 from guestinit.model import Candidate
 from guestinit.sources.dns import cns, resolver
 from guestinit.sources.gather import Caller
+from guestinit.sources.record import Archive
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"
@@ -52,6 +54,18 @@ def test_the_ttl_binds_other_processes_but_not_trouble(rig, dns):
     assert daemon.next_due() > time.monotonic() + 200
     dns.serve("host-record=nas.test,192.0.2.11")
     until(lambda: addresses(daemon) == ["192.0.2.11"], daemon, {"data": time.monotonic()})
+
+
+def test_a_new_address_does_not_wait_for_the_disk(rig, dns, monkeypatch):
+    dns.serve("host-record=nas.test,192.0.2.10")
+    daemon, disk, save = rig.look(Caller.DAEMON), threading.Event(), Archive.save
+    monkeypatch.setattr(Archive, "save", lambda *what: disk.wait() and save(*what))
+    dns.serve("host-record=nas.test,192.0.2.11")
+    until(lambda: "192.0.2.11" in addresses(daemon), daemon, {"data": time.monotonic()})
+    assert daemon.busy() and addresses(rig.open()) == ["192.0.2.10"]
+    disk.set()
+    settle(daemon)
+    assert addresses(rig.open())[0] == "192.0.2.11"
 
 
 def test_a_short_name_takes_the_search_domains_in_order(rig, dns):

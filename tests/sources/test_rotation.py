@@ -233,6 +233,15 @@ def test_in_an_outage_the_first_new_answer_counts_and_so_does_the_next(site, way
         site.run(2)
 
 
+def test_after_a_long_outage_the_new_address_waits_for_no_confirming(site):
+    site = site("direct", 0, {A: 1})
+    site.fall_silent()
+    site.run(40)
+    site.weights, before = {B: 1}, len(site.queries)
+    site.seconds_until({B})
+    assert len(site.queries) - before == 2  # A and AAAA
+
+
 def test_the_outage_of_one_volume_confirms_nothing_for_another(site):
     site = site("direct", 0, {A: 1})
     site.weights = {B: 1}

@@ -40,6 +40,13 @@ def test_dns_is_asked_more_often_unless_it_fails(silence, gap):
     assert gaps(replace(attempt, failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
 
 
+@pytest.mark.parametrize(("took", "rest"), [(0, 4), (1, 3), (10, 2)])
+def test_the_gap_runs_from_a_looks_start_and_leaves_a_slow_service_a_rest(took, rest):
+    schedule = Schedule(DNS_PACE, Random(1))
+    schedule.attempted(Attempt(Purpose.RECOVERY, 100, 100 + took, ttl=300))
+    assert rest <= schedule.next(trouble=0) - schedule.last.ended <= rest + 0.8
+
+
 @pytest.mark.parametrize(("failures", "cap"), [(1, 2), (4, 16), (5000, 120)])
 def test_backoff_has_full_jitter_and_a_cap(failures, cap):
     assert gaps(Attempt(Purpose.ROUTINE, 9, 9, failures)) == (0, cap)

@@ -56,6 +56,11 @@ def _history(name: str, earlier: Answer) -> History:
     return History().heard(others).heard(latest)._replace(rotates=True) if others else History()
 
 
+def _is_news(name: str, found: Union[Resolved, Exception], earlier: Answer) -> bool:
+    given = {*found.addresses, *(found.newer or ())} if isinstance(found, Resolved) else set()
+    return not given <= _history(name, earlier).sightings.keys()
+
+
 def _is_fresh(found: Resolved, before: Sequence[str], history: History, now: float) -> bool:
     """A cache counts its TTL down. libc shows none, and we cut a long one short."""
     if not (found.may_be_cached and history.sightings) or found.addresses != tuple(before):
@@ -156,11 +161,17 @@ class DnsFeed(Feed):
             for name, each in earlier.histories.items()
             if name in names or asked < each.cached_until + _KEPT_FOR
         }
-        for name, outcome in (outcomes := self._look_up(keys, values)).items():
+        outcomes = self._look_up(keys, values)
+        # A move waits for the end of this fetch, so nothing is confirmed in it.
+        is_urgent = any(names.get(n) and _is_news(n, each, earlier) for n, each in outcomes.items())
+        until = asked if is_urgent else asked + _CONFIRM_FOR
+        for name, outcome in outcomes.items():
             if isinstance(outcome, Exception):
                 faults[name], ttl = f"cannot look up {name.rstrip('.')}: {cause(outcome)}", 0.0
             else:
-                histories[name], ttl = self._weigh(name, outcome, earlier, asked, is_demanded)
+                histories[name], ttl = self._weigh(
+                    name, outcome, earlier, asked, until, is_demanded
+                )
                 values[name] = _value(outcome, histories[name])
                 faults.pop(name, None)
             lifetimes[name] = Lifetime(asked, asked + max(ttl, MIN_TTL))
@@ -170,7 +181,13 @@ class DnsFeed(Feed):
         return answer
 
     def _weigh(
-        self, name: str, found: Resolved, earlier: Answer, asked: float, is_demanded: bool
+        self,
+        name: str,
+        found: Resolved,
+        earlier: Answer,
+        asked: float,
+        until: float,
+        is_demanded: bool,
     ) -> tuple[History, float]:
         """The name's history with this answer in it, and the seconds until its next lookup."""
         latest, history = found.addresses, _history(name, earlier)
@@ -189,7 +206,7 @@ class DnsFeed(Feed):
             latest,
             history.overdue(latest, is_demanded),
             partial(self._resolver.samples, found),
-            partial(self._may_ask, name, asked + _CONFIRM_FOR),
+            partial(self._may_ask, name, until),
         )
         is_unsure = history.overdue(latest) and (is_cut_short or is_fresh)
         return history, 0 if is_unsure else found.ttl
