@@ -6,7 +6,7 @@ import select
 import time
 from collections import deque
 from collections.abc import Iterator
-from typing import Optional, Union
+from typing import Optional
 
 from guestinit.mdata import protocol
 from guestinit.mdata.protocol import MetadataError, TooLargeError
@@ -18,10 +18,6 @@ TIMEOUT = 5.0
 SLOWEST_RATE = 4000
 MAX_DISCARD = 16 << 20  # how much of an oversized or foreign reply is read past
 QUIET = 0.1
-
-
-class OutOfStepError(MetadataError):
-    pass
 
 
 @contextlib.contextmanager
@@ -49,15 +45,12 @@ class Client:
 
     def get(self, key: str) -> Optional[bytes]:
         """The value, or None if there is no such key."""
-        request_id = os.urandom(4).hex().encode()
-        exchange: Union[protocol.GetV1, protocol.GetV2]
-        exchange = (
-            protocol.GetV2(key, request_id, self._shared) if self._v2 else protocol.GetV1(key)
-        )
-        self._send(exchange.request)
-        while (reply := exchange.hear(self._line())) is None:
-            pass
-        return reply.value
+        lines, request_id = iter(self._line, None), os.urandom(4).hex().encode()
+        if not self._v2:
+            self._send(b"GET %s\n" % key.encode())
+            return protocol.v1_value(lines)
+        self._send(protocol.v2_request(key, request_id))
+        return protocol.v2_value(lines, request_id, self._shared)
 
     def _negotiate(self) -> bool:
         self._send(protocol.NEGOTIATE)
@@ -80,19 +73,13 @@ class Client:
 
     def _resync(self) -> bool:
         """The platform's own procedure."""
-        from tenacity import Retrying, retry_if_exception_type, stop_after_attempt
-
-        again = retry_if_exception_type(OutOfStepError)
-        return Retrying(stop=stop_after_attempt(3), retry=again, reraise=True)(self._step_in)
-
-    def _step_in(self) -> bool:
-        self._drain()
-        self._send(b"\n")
-        line = self._line()
-        if line != protocol.INVALID_COMMAND:
-            raise OutOfStepError(f"the port is out of step: it said {protocol.excerpt(line)}")
-        self._drain()
-        return self._negotiate()
+        for _ in range(3):
+            self._drain()
+            self._send(b"\n")
+            if (line := self._line()) == protocol.INVALID_COMMAND:
+                self._drain()
+                return self._negotiate()
+        raise MetadataError(f"the port is out of step: it said {protocol.excerpt(line)}")
 
     def _drain(self) -> None:
         while self._ready(select.POLLIN, QUIET):

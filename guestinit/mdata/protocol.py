@@ -4,7 +4,8 @@ import base64
 import binascii
 import re
 import zlib
-from typing import NamedTuple, Optional
+from collections.abc import Iterator
+from typing import Optional
 
 from guestinit.errors import GuestinitError
 
@@ -35,10 +36,6 @@ class TooLargeError(MetadataError):
         super().__init__("the value is larger than the limit of 1 MiB")
 
 
-class Reply(NamedTuple):
-    value: Optional[bytes]  # None: there is no such key
-
-
 def excerpt(data: bytes) -> str:
     """Safe to print, whatever the host sent."""
     return repr(data[:60])[1:]
@@ -65,62 +62,47 @@ class Lines:
         return lines
 
 
-class GetV2:
-    """One request, and the search for its reply among the lines that follow."""
+def v2_request(key: str, request_id: bytes) -> bytes:
+    body = b"%s GET %s" % (request_id, base64.b64encode(key.encode()))
+    return b"V2 %d %08x %s\n" % (len(body), zlib.crc32(body), body)
 
-    def __init__(self, key: str, request_id: bytes, shared: bool) -> None:
-        body = b"%s GET %s" % (request_id, base64.b64encode(key.encode()))
-        self.request = b"V2 %d %08x %s\n" % (len(body), zlib.crc32(body), body)
-        self._id = request_id
-        self._shared = shared
 
-    def hear(self, line: bytes) -> Optional[Reply]:
-        """None if the line was meant for somebody else."""
-        header = _HEADER.match(line)
-        if header is None and not self._shared:
+def v2_value(lines: Iterator[bytes], request_id: bytes, shared: bool) -> Optional[bytes]:
+    """None if there is no such key. Lines that were meant for somebody else are passed over."""
+    while not (header := _HEADER.match(line := next(lines))) or header[1] != request_id:
+        if not (header or shared):
             raise MetadataError(f"the reply is not a V2 frame: {excerpt(line)}")
-        if header is None or header[1] != self._id:
-            return None
-        if len(line) > MAX_LINE:
-            raise TooLargeError
-        frame = _FRAME.fullmatch(line.rstrip(b"\r"))
-        if not frame or (int(frame[1]), int(frame[2], 16)) != (len(frame[3]), zlib.crc32(frame[3])):
-            raise MetadataError("the reply's length or checksum is wrong")
-        try:
-            payload = base64.b64decode(frame[6] or b"", validate=True)
-        except binascii.Error:
-            raise MetadataError("the reply's payload is not base64") from None
-        if frame[5] == b"NOTFOUND":
-            return Reply(None)
-        if frame[5] != b"SUCCESS":
-            detail = f": {excerpt(payload)}" if payload else ""
-            raise RefusedError(f"the host answered {frame[5][:20].decode()}{detail}")
-        if len(payload) > MAX_VALUE:
-            raise TooLargeError
-        return Reply(payload)
-
-
-class GetV1:
-    """The same for a host without V2, which has neither request ids nor checksums."""
-
-    def __init__(self, key: str) -> None:
-        self.request = b"GET %s\n" % key.encode()
-        self._value: Optional[bytearray] = None
-
-    def hear(self, line: bytes) -> Optional[Reply]:
-        """None while the value goes on."""
-        if self._value is None:
-            if line == b"NOTFOUND":
-                return Reply(None)
-            if line == FAILURE:
-                raise RefusedError("the host answered FAILURE")
-            if line != b"SUCCESS":
-                raise MetadataError(f"the host answered {excerpt(line)}")
-            self._value = bytearray()
-        elif line == b".":
-            if len(self._value) > MAX_VALUE + 1:
-                raise TooLargeError
-            return Reply(bytes(self._value[:-1]))
-        elif len(self._value) <= MAX_VALUE + 1:
-            self._value += line.removeprefix(b".") + b"\n"
+    if len(line) > MAX_LINE:
+        raise TooLargeError
+    frame = _FRAME.fullmatch(line.rstrip(b"\r"))
+    if not frame or (int(frame[1]), int(frame[2], 16)) != (len(frame[3]), zlib.crc32(frame[3])):
+        raise MetadataError("the reply's length or checksum is wrong")
+    try:
+        payload = base64.b64decode(frame[6] or b"", validate=True)
+    except binascii.Error:
+        raise MetadataError("the reply's payload is not base64") from None
+    if frame[5] == b"NOTFOUND":
         return None
+    if frame[5] != b"SUCCESS":
+        detail = f": {excerpt(payload)}" if payload else ""
+        raise RefusedError(f"the host answered {frame[5][:20].decode()}{detail}")
+    if len(payload) > MAX_VALUE:
+        raise TooLargeError
+    return payload
+
+
+def v1_value(lines: Iterator[bytes]) -> Optional[bytes]:
+    """The same for a host without V2, which has neither request ids nor checksums."""
+    if (status := next(lines)) == b"NOTFOUND":
+        return None
+    if status == FAILURE:
+        raise RefusedError("the host answered FAILURE")
+    if status != b"SUCCESS":
+        raise MetadataError(f"the host answered {excerpt(status)}")
+    value = bytearray()
+    while (line := next(lines)) != b".":
+        if len(value) <= MAX_VALUE + 1:
+            value += line.removeprefix(b".") + b"\n"
+    if len(value) > MAX_VALUE + 1:
+        raise TooLargeError
+    return bytes(value[:-1])
