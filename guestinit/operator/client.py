@@ -1,7 +1,8 @@
 """Requests to an admin service: paced, and retried where that is safe."""
 
-import time
-from typing import Any, Callable, Optional
+from functools import partial
+from time import monotonic, sleep
+from typing import Any, Optional
 from urllib.parse import urlencode
 
 import tenacity
@@ -17,16 +18,14 @@ _TURNED_AWAY = (420, 429, 503)
 class Pace:
     """Spaces requests evenly, with no bursts."""
 
-    def __init__(self, rate: float, sleep: Callable[[float], None] = time.sleep) -> None:
-        self.sleep = sleep
+    def __init__(self, rate: float) -> None:
         self._gap = 1 / rate
         self._next = 0.0
 
     def wait(self) -> None:
-        delay = self._next - time.monotonic()
-        if delay > 0:
-            self.sleep(delay)
-        self._next = time.monotonic() + self._gap
+        if (delay := self._next - monotonic()) > 0:
+            sleep(delay)
+        self._next = monotonic() + self._gap
 
 
 class Client:
@@ -38,8 +37,7 @@ class Client:
         self._pace = pace
 
     def get(self, path: str, **query: object) -> Any:
-        target = f"{path}?{urlencode(query)}" if query else path
-        return self._call("GET", target, None, lambda error: error.transient)
+        return self.call("GET", f"{path}?{urlencode(query)}" if query else path)
 
     def get_objects(self, path: str, **query: object) -> list[dict[str, Any]]:
         listed = self.get(path, **query)
@@ -47,32 +45,19 @@ class Client:
             raise self.malformed(f"the reply to GET {path} is not a list of objects")
         return listed
 
-    def post(self, path: str, body: object) -> Any:
-        # After a lost reply the job may exist, so only an outright refusal is tried again.
-        return self._call("POST", path, body, lambda error: error.status in _TURNED_AWAY)
-
     def malformed(self, cause: str) -> web.WebError:
         return web.WebError(f"{self._name} at {self._url}: {cause}")
 
-    def _call(
-        self, method: str, target: str, body: object, may_retry: Callable[[web.WebError], bool]
-    ) -> Any:
+    def call(self, method: str, target: str, body: object = None) -> Any:
         def attempt() -> Any:
             self._pace.wait()
             return web.request(method, self._url + target, body=body, timeout=TIMEOUT)
 
-        def is_worth_retrying(error: BaseException) -> bool:
-            return (
-                isinstance(error, web.WebError)
-                and may_retry(error)
-                and (error.retry_after or 0) <= _LONGEST_WAIT
-            )
-
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(is_worth_retrying),
+            retry=tenacity.retry_if_exception(partial(_is_worth_retrying, method)),
             stop=tenacity.stop_after_attempt(ATTEMPTS),
             wait=_delay,
-            sleep=self._pace.sleep,
+            sleep=sleep,
             reraise=True,
         )
         try:
@@ -80,6 +65,13 @@ class Client:
         except web.WebError as error:
             error.args = (f"{self._name} at {self._url}: {error}",)
             raise
+
+
+def _is_worth_retrying(method: str, error: BaseException) -> bool:
+    if not isinstance(error, web.WebError) or (error.retry_after or 0) > _LONGEST_WAIT:
+        return False
+    # After a lost reply a write's job may exist, so only an outright refusal is tried again.
+    return error.transient if method == "GET" else error.status in _TURNED_AWAY
 
 
 def _delay(state: tenacity.RetryCallState) -> float:

@@ -5,7 +5,6 @@ import random
 import time
 from typing import Callable, NoReturn
 
-from guestinit.operator.client import Pace
 from guestinit.operator.sync import Options, Report, sync
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.logs import Complaints
@@ -14,13 +13,13 @@ log = logging.getLogger(__name__)
 
 
 def serve(options: Options, interval: float, on_pass: Callable[[Report], None]) -> NoReturn:
-    pace, complaints = Pace(options.rate), Complaints()
+    complaints = Complaints()
     troubles: dict[str, str] = {}
     failures = 0
     while True:
         report = Report()
         try:
-            sync(options, report, pace)
+            sync(options, report)
         finally:
             _log_changes(report)
         # A pass that broke off says nothing of the guests that it did not reach.

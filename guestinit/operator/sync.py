@@ -58,13 +58,8 @@ class Report:
         return {"format": 1, **vars(self), "updates": updates, "problems": problems}
 
 
-def sync(
-    options: Options,
-    report: Report,
-    pace: Optional[Pace] = None,
-    progress: Progress = lambda items, label, length: items,
-) -> None:
-    pace = pace or Pace(options.rate)
+def sync(options: Options, report: Report, progress: Progress = lambda items, *_: items) -> None:
+    pace = Pace(options.rate)
     catalog = Catalog(Client("VOLAPI", options.volapi, pace))
     vmapi = Vmapi(Client("VMAPI", options.vmapi, pace), options.owner_key)
 

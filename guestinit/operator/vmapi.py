@@ -53,7 +53,7 @@ class Vmapi:
     def merge(self, uuid: str, texts: Mapping[str, str]) -> str:
         """Sets keys of one store, and returns the job. PUT would delete all the other keys."""
         [store] = {_STORES[key] for key in texts}
-        return self._uuid(self._client.post(f"/vms/{uuid}/{store}", texts), "job_uuid")
+        return self._uuid(self._client.call("POST", f"/vms/{uuid}/{store}", texts), "job_uuid")
 
     def unfinished_updates(self, uuid: str) -> list[str]:
         # In the order that a job passes through them, so that none slips between the two.

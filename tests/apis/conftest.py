@@ -3,7 +3,6 @@ import uuid
 
 import pytest
 
-from guestinit.operator.client import Pace
 from guestinit.operator.sync import Options, Report, sync
 from tests.standins.vmapi import Vmapi
 from tests.standins.volapi import Volapi
@@ -45,12 +44,13 @@ class DataCentre:
 
     def sync(self, **options):
         report = Report()
-        pace = Pace(1e9, self.slept.append)
-        sync(Options(self.volapi.url, self.vmapi.url, **options), report, pace)
+        sync(Options(self.volapi.url, self.vmapi.url, rate=1e9, **options), report)
         return report
 
 
 @pytest.fixture
-def dc():
+def dc(monkeypatch):
     with Volapi() as volapi, Vmapi() as vmapi:
-        yield DataCentre(volapi, vmapi)
+        centre = DataCentre(volapi, vmapi)
+        monkeypatch.setattr("guestinit.operator.client.sleep", centre.slept.append)
+        yield centre

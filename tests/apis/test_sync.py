@@ -272,8 +272,9 @@ def test_a_malformed_reply_is_an_error(dc, service, body):
 
 def test_the_pace_saves_up_no_burst(monkeypatch):
     now = [1000.0]
-    monkeypatch.setattr("guestinit.operator.client.time.monotonic", lambda: now[0])
-    pace, sent = Pace(4, lambda delay: now.append(now.pop() + delay)), []
+    monkeypatch.setattr("guestinit.operator.client.monotonic", lambda: now[0])
+    monkeypatch.setattr("guestinit.operator.client.sleep", lambda d: now.append(now.pop() + d))
+    pace, sent = Pace(4), []
     for idle in (0, 0, 0, 60, 0):
         now[0] += idle
         pace.wait()
