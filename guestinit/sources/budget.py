@@ -26,6 +26,8 @@ class Limit(NamedTuple):
 
 
 class Bucket(NamedTuple):
+    """It is stored as it is, by these names."""
+
     tokens: float
     boot: str
     at: float  # the monotonic time, in that boot, up to which it has been credited

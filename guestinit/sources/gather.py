@@ -8,7 +8,9 @@ from typing import Callable, NamedTuple, Optional
 
 from guestinit.config import Config
 from guestinit.model import (
+    ADDRESSES_KEY,
     LOCAL,
+    NICS_KEY,
     OWNER_KEY,
     PIN,
     PLATFORM_KEYS,
@@ -28,8 +30,11 @@ from guestinit.sources.dns import cns
 from guestinit.sources.dns.feed import DnsFeed
 from guestinit.sources.feed import Feed
 from guestinit.sources.listing import entries_named, list_wanted
-from guestinit.sources.metadata import MetadataFeed
-from guestinit.sources.record import Answer
+from guestinit.sources.metadata import LIST_KEYS, MetadataFeed
+from guestinit.sources.record import Record
+
+# What a guest with no metadata service has.
+_NO_METADATA = Record(dict.fromkeys((*LIST_KEYS, ADDRESSES_KEY, NICS_KEY), ""))
 
 
 class Caller(Enum):
@@ -72,12 +77,13 @@ class Sources:
         if transport != "none":
             self._metadata = MetadataFeed(config, machine, transport, jobs, check_addresses)
         self._cloudapi = config.cloudapi and CloudApiFeed(config.cloudapi, config, machine, jobs)
-        for feed in filter(None, (self._metadata, self._cloudapi, self._dns)):
+        self._all: list[Feed] = list(filter(None, (self._metadata, self._cloudapi, self._dns)))
+        for feed in self._all:
             feed.ledger.is_commands = caller is Caller.COMMAND
         self._polled = False
         self._trouble: Mapping[str, float] = {}
         self._urgent: Mapping[str, float] = {}
-        self._listed: Optional[tuple[Optional[Answer], Wanted]] = None
+        self._listed: Optional[tuple[object, Wanted]] = None
         self._assigned: object = None
         self._followed: tuple[Volume, ...] = ()
 
@@ -126,11 +132,10 @@ class Sources:
 
     def wanted(self) -> Wanted:
         """The same object while nothing has changed."""
-        answer = self._answer()
-        if self._listed is None or self._listed[0] != answer:
-            wanted = list_wanted(self._config, answer)
-            same = self._listed and self._listed[1] == wanted
-            self._listed = answer, self._listed[1] if self._listed and same else wanted
+        record = self._lists()
+        basis = record.values, record.faults
+        if self._listed is None or self._listed[0] != basis:
+            self._listed = basis, list_wanted(self._config, record)
         return self._listed[1]
 
     def candidates(self, volume: Volume, in_outage: bool = False) -> Candidates:
@@ -191,19 +196,15 @@ class Sources:
 
     def value(self, key: str) -> Optional[str]:
         """The last good value: None if it was never read, and "" if there is no such key."""
-        answer = self._answer()
-        return "" if answer is None else answer.values.get(key)
+        return self._lists().values.get(key)
 
     def report(self) -> MetadataReport:
-        sources = {
-            feed.source: SourceReport(feed.fetches, feed.errors, feed.record.error)
-            for feed in filter(None, (self._metadata, self._cloudapi, self._dns))
-        }
+        sources = {f.source: SourceReport(f.fetches, f.errors, f.record.error) for f in self._all}
         if self._cloudapi and self._cloudapi.trouble is None:
             # Nothing will ask it again, so its error would stand for ever.
             sources["cloudapi"] = sources["cloudapi"]._replace(error=None)
         # A guest without DNS is not unwell for lacking a CNS name that nobody asked for.
-        faults = (self._dns.record.answer.faults.get(each.host) for each in self.wanted().volumes)
+        faults = (self._dns.record.faults.get(each.host) for each in self.wanted().volumes)
         sources["dns"] = sources["dns"]._replace(error=next(filter(None, faults), None))
         if (feed := self._metadata) is None:
             return MetadataReport(sources=sources)
@@ -211,7 +212,7 @@ class Sources:
         return MetadataReport(
             age=None if record.answered is None else max(0.0, now - record.answered),
             budget=feed.ledger.balance(),
-            error=record.error or next(iter(record.answer.faults.values()), None),
+            error=record.error or next(iter(record.faults.values()), None),
             next_fetch=feed.ledger.wait(Purpose.COMMAND)
             if due == math.inf
             else max(0.0, due - now),
@@ -220,7 +221,7 @@ class Sources:
 
     def listings(self, name: str) -> list[Listing]:
         """Every list's entry for this volume, as it was written, weakest first."""
-        return entries_named(name, self._config, self._answer())
+        return entries_named(name, self._config, self._lists())
 
     def _begin(self) -> None:
         self._polled = True
@@ -229,35 +230,33 @@ class Sources:
             return
         if self._caller is not Caller.DAEMON:
             feed.schedule.ask(self._purpose, now)
-        elif feed.record.attempt and not feed.record.error and feed.unfinished(feed.record.answer):
+        elif feed.record.attempt and not feed.record.error and feed.unfinished(feed.record):
             feed.schedule.ask(Purpose.RECOVERY, now)
         else:
             feed.schedule.resume(now)
 
     def _feeds(self) -> list[Feed]:
-        return list(
-            filter(None, (self._metadata, self._cloudapi, self._dns if self._dns.names else None))
-        )
+        return [feed for feed in self._all if feed is not self._dns or self._dns.names]
 
     def _assign(self) -> None:
         """Tells each feed what it is needed for, when the lists or the trouble have changed."""
-        basis = self._answer(), self._trouble, self._urgent, self._followed
+        wanted = self.wanted()
+        basis = self._listed, self._trouble, self._urgent, self._followed
         if self._assigned == basis:
             return
-        self._assigned, wanted = basis, self.wanted()
+        self._assigned = basis
         volumes = (*wanted.volumes, *self._followed)
-        movable = [v for v in volumes if v.origin != PIN or _own_name(v)]
         users: dict[str, list[Volume]] = {}
-        for volume in movable:
-            for name in filter(None, (_own_name(volume), self._cns_name(volume))):
+        for volume in volumes:
+            for name in self._names(volume):
                 users.setdefault(name, []).append(volume)
         # Whether a pin still agrees with the sources is worth knowing, though never in a hurry.
         for volume in (each.unpinned() for each in volumes if each.origin == PIN):
-            for name in filter(None, (_own_name(volume), self._cns_name(volume))):
+            for name in self._names(volume):
                 users.setdefault(name, [])
         names = {name: _latest(self._urgent, some) for name, some in users.items()}
         self._dns.want(names, wanted.complete, self._purpose)
-        movable = [volume for volume in movable if not volume.is_followed]
+        movable = [v for v in volumes if not v.is_followed and (v.origin != PIN or _own_name(v))]
         if self._metadata:
             self._metadata.trouble = _latest(
                 self._trouble, (v for v in movable if v.origin != LOCAL)
@@ -268,21 +267,22 @@ class Sources:
             if feed.trouble and was_idle and self._caller is not Caller.DAEMON and not feed.fetches:
                 feed.schedule.ask(self._purpose, time.monotonic())  # it may take the last tokens
 
-    def _answer(self) -> Optional[Answer]:
-        feed = self._metadata
-        if feed is None:
-            return None
+    def _lists(self) -> Record:
+        if (feed := self._metadata) is None:
+            return _NO_METADATA
         will_fetch = self._polled or self._caller is not Caller.COMMAND
         if will_fetch and feed.record.attempt is None and not feed.put_off:
-            return Answer({})  # an earlier boot's lists are for when this one can get none
-        return feed.record.answer
+            return Record({})  # an earlier boot's lists are for when this one can get none
+        return feed.record
+
+    def _names(self, volume: Volume) -> Iterable[str]:
+        return filter(None, (_own_name(volume), self._cns_name(volume)))
 
     def _cns_name(self, volume: Volume) -> Optional[str]:
         uuid = storage_vm(volume.export)
         if uuid is None or volume.origin == PIN:
             return None
-        answer = self._answer()
-        domain = cns.domain(self._config.dns, answer.values if answer else {})
+        domain = cns.domain(self._config.dns, self._lists().values)
         return f"{uuid}.{domain}." if domain else None
 
 

@@ -2,26 +2,16 @@
 
 import os
 import time
-from typing import Callable, NamedTuple, Optional
+from typing import Callable, Optional
 
 from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.runtime.locks import locked
-from guestinit.runtime.store import Store, recast
+from guestinit.runtime.store import Store
 from guestinit.sources import budget
 from guestinit.sources.budget import Bucket, Limit, Purpose
 
 _LOCK_TIMEOUT, LOCK_RETRY = 2, 0.25
-
-
-class _Stored(NamedTuple):
-    tokens: float
-    boot: str
-    at: float
-    since_command: float
-    since_fetch: float
-    spare: float
-    machine: str
 
 
 class Ledger:
@@ -71,11 +61,11 @@ class Ledger:
                 return wait
             # A refused boot is recorded too, or a loop of short boots would never earn a token.
             after = bucket if wait else budget.spend(bucket, purpose, cost)
-            if self._state.write(self._name, recast(after, _Stored)):
+            if self._state.write(self._name, after):
                 return wait
             if not fallen_back and bucket.tokens >= 1:
                 wait, after = 0, budget.spend(budget.single(self._machine, now), purpose, cost)
-            if not self._run.write(self._spare, recast(after, _Stored)):
+            if not self._run.write(self._spare, after):
                 self._memory = after
             return wait
 
@@ -93,7 +83,7 @@ class Ledger:
         return min(credited, key=lambda bucket: bucket.tokens), bool(spares), this_boot
 
     def _load(self, store: Store, name: str, now: float) -> Optional[Bucket]:
-        stored = store.read(name, _Stored)
+        stored = store.read(name, Bucket)
         if stored and stored.machine != self._machine.identity:
             return budget.full(self._limit, self._machine, now)
-        return recast(stored, Bucket) if stored else None
+        return stored

@@ -1,6 +1,7 @@
 """Which metadata keys a fetch reads, and what it makes of them."""
 
 import os
+import time
 from typing import Callable, Optional
 
 from guestinit.config import Config
@@ -11,9 +12,9 @@ from guestinit.model import ADDRESSES_KEY, NICS_KEY, OWNER_KEY, PLATFORM_KEYS, M
 from guestinit.runtime.jobs import Jobs
 from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.dns import cns
-from guestinit.sources.feed import Feed
-from guestinit.sources.record import Answer
-from guestinit.sources.schedule import metadata_pace
+from guestinit.sources.feed import Feed, PutOffError
+from guestinit.sources.record import Record
+from guestinit.sources.schedule import Attempt, metadata_pace
 
 MOST_REQUESTS = 4
 DOCKER_KEY, SDC_KEY = PLATFORM_KEYS
@@ -26,7 +27,7 @@ def wanted_keys(config: Config) -> list[str]:
     return [*keys, ADDRESSES_KEY, NICS_KEY] if config.addresses_enabled else keys
 
 
-def choose_keys(keys: list[str], earlier: Answer, purpose: Purpose) -> list[str]:
+def choose_keys(keys: list[str], earlier: Record, purpose: Purpose) -> list[str]:
     """The lists, then what this boot has not read yet, then whatever else may have changed."""
     chosen = [SDC_KEY, OWNER_KEY, *(key for key in keys if key not in earlier.read), ADDRESSES_KEY]
     if earlier.values.get(DOCKER_KEY):
@@ -54,25 +55,13 @@ class MetadataFeed(Feed):
         self._check_addresses = check_addresses
         self._path = transport.partition(":")[2]
 
-    def obstacle(self) -> Optional[OSError]:
-        try:
-            os.stat(self._path)
-            if not os.access(self._path, os.R_OK | os.W_OK):
-                raise PermissionError
-        except PermissionError:
-            return PermissionError(self._failed("permission denied; run this as root"))
-        except OSError as error:
-            return OSError(self._failed(error.strerror))
-        return None
+    def unfinished(self, record: Record) -> bool:
+        return not record.read.issuperset(self.keys)
 
-    def unfinished(self, answer: Answer) -> bool:
-        return not answer.read.issuperset(self.keys)
-
-    def keys_due(self, earlier: Answer, purpose: Purpose) -> list[str]:
-        return choose_keys(self.keys, earlier, purpose)
-
-    def read(self, keys: list[str], earlier: Answer) -> Answer:
+    def read(self, earlier: Record, purpose: Purpose) -> Record:
         """All or nothing: an entry on its way between two keys must not vanish from both."""
+        self.pay(purpose)
+        keys = choose_keys(self.keys, earlier, purpose)
         values = dict(earlier.values)
         faults = {key: fault for key, fault in earlier.faults.items() if key not in keys}
         replies = {}
@@ -97,7 +86,22 @@ class MetadataFeed(Feed):
                 values[key] = value
             except text.InputError as error:
                 faults[key] = str(error)
-        return Answer(values, faults, earlier.read.union(keys))
+        return Record(values, faults, earlier.read.union(keys))
+
+    def _attempt(self, known: Record, purpose: Purpose, asked: float) -> Record:
+        """A port that is missing, or is not ours to open, costs nothing."""
+        try:
+            os.stat(self._path)
+            if not os.access(self._path, os.R_OK | os.W_OK):
+                raise PermissionError
+        except OSError as error:
+            is_denied = isinstance(error, PermissionError)
+            if is_denied and known.answered is not None:  # root's answer is the best there is
+                raise PutOffError(self.schedule.pace.longest) from None
+            why = "permission denied; run this as root" if is_denied else error.strerror
+            attempt = Attempt(purpose, asked, time.monotonic(), failures=1)
+            return known._replace(attempt=attempt, error=self._failed(why))
+        return super()._attempt(known, purpose, asked)
 
     def _failed(self, cause: object) -> str:
         return f"cannot read metadata from {self._path}: {cause}"

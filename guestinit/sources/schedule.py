@@ -1,7 +1,6 @@
 """When to look at a source next. It reads no clock, so a simulation can drive it as it is."""
 
 import math
-from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Optional
 
@@ -39,8 +38,7 @@ def cloudapi_pace(settings: CloudApiSettings, interval: float) -> Pace:
     return Pace(math.inf, shortest, max(shortest, interval))
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     """The latest look at a source, by whichever process."""
 
     purpose: Purpose

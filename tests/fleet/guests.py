@@ -8,7 +8,7 @@ from guestinit.sources import budget, schedule
 from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.dns import authority
 from guestinit.sources.metadata import choose_keys, wanted_keys
-from guestinit.sources.record import Answer
+from guestinit.sources.record import Record
 from guestinit.sources.schedule import Attempt, Schedule
 
 CONFIG = Config()
@@ -47,7 +47,7 @@ class Guestinit:
 
     def boot(self, now):
         self.machine = Machine("guest", str(now), now - UPTIME_AT_START)
-        self.answer = Answer({})
+        self.answer = Record({})
         self.schedules = {s: Schedule(PACES[s], self.world.random) for s in self.world.services}
         self.ask(Purpose.BOOT, now)
 
@@ -89,7 +89,7 @@ class Guestinit:
             self.ask_the_names_own_server(now)
         answered = self.world.request(self, service, now, len(keys))
         if answered and keys:
-            self.answer = Answer({}, read=self.answer.read.union(keys))
+            self.answer = Record({}, read=self.answer.read.union(keys))
         failures = 0 if answered else 1 + (timing.last.failures if timing.last else 0)
         timing.attempted(
             Attempt(purpose, now, now, failures, ttl=TTL if service == "dns" else None)

@@ -22,7 +22,7 @@ from guestinit.runtime.store import Store
 from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.gather import Caller
 from guestinit.sources.ledger import Ledger
-from guestinit.sources.record import Answer, Archive, Lifetime, Record
+from guestinit.sources.record import Archive, Lifetime, Record
 from guestinit.sources.schedule import Attempt
 from guestinit.status import published
 from guestinit.status.events import Events
@@ -54,14 +54,15 @@ def test_configuration_pins_pauses_and_addresses(config):
 
 
 @pytest.mark.parametrize("boot", ["boot", "a later one"])
-def test_cached_lists_and_names(config, boot):
+def test_cached_lists_and_names(folder, config, boot):
     guest = GUEST._replace(boot=boot)
     sources = LoneSources(config._replace(pins={}), guest, "unix:/none", Caller.COMMAND)
     wanted = sources.wanted()
     found = {v.name: [c.address for c in sources.candidates(v).found] for v in wanted.volumes}
-    assert (found, wanted.complete) == ({"data": ["192.0.2.10"], "logs": ["192.0.2.12"]}, True)
+    named = ["192.0.2.12"] if (folder / "state/names.json").exists() else []  # since 0.2.0
+    assert (found, wanted.complete) == ({"data": ["192.0.2.10"], "logs": named}, True)
     record = Archive("cloudapi", config, guest).load()
-    assert record.answer.values == {"data": f"192.0.2.11 {PATH}"}
+    assert record.values == {"data": f"192.0.2.11 {PATH}"}
     assert (record.attempt is not None) == (boot == "boot")
 
 
@@ -114,17 +115,17 @@ def test_a_vfstab_line_that_was_turned_off(folder):
 
 @since_0_2
 def test_the_latest_lookup(config):
-    answer = Answer(
+    record = Record(
         values={"nas.example.test": "dns 192.0.2.12"},
         faults={"gone.example.test": "it timed out"},
         read=frozenset({"key"}),
         lifetimes={"nas.example.test": Lifetime(asked=0.5, expires=30.5)},
     )
     attempt = Attempt(Purpose.RECOVERY, started=2, ended=3, failures=4, retry_after=5, ttl=27.5)
-    record = Record(answer=answer, attempt=attempt, answered=1, error="it timed out")
+    record = record._replace(attempt=attempt, answered=1, error="it timed out")
     loaded = Archive("names", config, GUEST).load()
     assert loaded == record
-    assert loaded.answer.lifetimes["nas.example.test"].expires == 30.5
+    assert loaded.lifetimes["nas.example.test"].expires == 30.5
 
 
 @since_0_2

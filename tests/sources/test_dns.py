@@ -75,6 +75,23 @@ def test_a_short_name_takes_the_search_domains_in_order(rig, dns):
     assert addresses(rig.look()) == ["192.0.2.1"]
 
 
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("nas", "search a.test\r\ndomain b.test.\r\n", "192.0.2.2"),
+        ("nas", "\ufeffsearch . a..test\tb.test\n# search a.test\nsearch\n", "192.0.2.2"),
+        ("nas.test", "search a.test\nnameserver nonsense\noptions ndots:x", "192.0.2.3"),
+        ("nas.test", "search a.test\noptions rotate ndots:2\n", "192.0.2.4"),
+    ],
+)
+def test_resolv_conf_is_read_as_libc_reads_it(rig, dns, name, text, expected):
+    (rig.folder / "resolv.conf").write_bytes(text.encode())
+    hosts = ["nas.a.test", "nas.b.test", "nas.test", "nas.test.a.test"]
+    dns.serve(*(f"host-record={host},192.0.2.{n}" for n, host in enumerate(hosts, 1)))
+    rig.host.values["sdc:volumes"] = listing(f"{name}:/data")
+    assert addresses(rig.look()) == [expected]
+
+
 def test_the_hosts_file_needs_no_dns(rig):
     hosts = "\ufeff# 192.0.2.1 nas.test\r\nnonsense nas.test\r\n 192.0.2.5\tother NAS.test. # x\r\n"
     (rig.folder / "hosts").write_bytes(hosts.encode())

@@ -2,6 +2,7 @@
 
 import socket
 import threading
+import time
 from contextlib import contextmanager
 
 import dns.message
@@ -11,14 +12,15 @@ import pytest
 
 from guestinit.sources.dns.query import Reply
 from guestinit.sources.dns.query import ask as ask_server
+from tests.sources.rig import PORTS, is_free
 
 NAME = "nas.test."
 
 
 @contextmanager
-def answering(replies):
+def answering(replies, port=0):
     with socket.socket(type=socket.SOCK_DGRAM) as sock:
-        sock.bind(("127.0.0.1", 0))
+        sock.bind(("127.0.0.1", port))
 
         def serve():
             packet, client = sock.recvfrom(512)
@@ -94,14 +96,24 @@ def test_a_failure_that_leaves_out_the_question_is_still_a_failure(code):
     assert ask(replies).code == code
 
 
-def test_a_truncated_answer_is_asked_for_again_over_tcp(monkeypatch):
-    def over_tcp(query, host, timeout, port):
-        assert (host, port) == server and 0 < timeout <= 60
-        return dns.message.from_wire(answer(query, "192.0.2.10"))
+@pytest.mark.parametrize(("length", "found"), [(None, ("192.0.2.10",)), (1, None), (30, None)])
+def test_a_truncated_answer_is_asked_for_again_over_tcp(length, found):
+    def drip():
+        with listener.accept()[0] as peer:
+            peer.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            wire = answer(dns.message.from_wire(peer.recv(512)[2:]), "192.0.2.10")
+            for byte in (len(wire).to_bytes(2, "big") + wire)[:length]:
+                peer.send(bytes([byte]))
+                time.sleep(0.001)
 
-    monkeypatch.setattr("dns.query.tcp", over_tcp)
-    with answering(lambda query: [truncated(answer(query, "192.0.2.66"))]) as server:
-        assert ask_server(server, NAME, "A", 60).records == ("192.0.2.10",)
+    port = next(filter(is_free, PORTS))
+    with (
+        socket.create_server(("127.0.0.1", port)) as listener,
+        answering(lambda query: [truncated(answer(query, "192.0.2.66"))], port) as server,
+    ):
+        threading.Thread(target=drip, daemon=True).start()
+        reply = ask_server(server, NAME, "A", 60)
+    assert (reply and reply.records) == found
 
 
 def test_a_closed_port_is_no_answer():

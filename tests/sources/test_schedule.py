@@ -1,4 +1,3 @@
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -37,7 +36,7 @@ def test_recovery_slows_to_a_quarter_of_the_silence(silence, gap):
 def test_dns_is_asked_more_often_unless_it_fails(silence, gap):
     attempt = Attempt(Purpose.RECOVERY, silence, silence, ttl=300)
     assert gaps(attempt, trouble=0, pace=DNS_PACE) == (gap, gap * 1.2)
-    assert gaps(replace(attempt, failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
+    assert gaps(attempt._replace(failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
 
 
 @pytest.mark.parametrize(("took", "rest"), [(0, 4), (1, 3), (10, 2)])

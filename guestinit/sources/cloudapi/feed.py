@@ -8,7 +8,7 @@ from guestinit.runtime import child
 from guestinit.runtime.jobs import Jobs
 from guestinit.sources.budget import Limit, Purpose
 from guestinit.sources.feed import Feed
-from guestinit.sources.record import Answer
+from guestinit.sources.record import Record
 from guestinit.sources.schedule import cloudapi_pace
 
 # TLS and cryptography would double the daemon's size.
@@ -26,23 +26,22 @@ class CloudApiFeed(Feed):
         self.names: list[str] = []  # the account's other volumes are not kept
         self._settings = settings
 
-    def keys_due(self, earlier: Answer, purpose: Purpose) -> list[str]:
-        return self.names
-
-    def read(self, names: list[str], earlier: Answer) -> Answer:
+    def read(self, earlier: Record, purpose: Purpose) -> Record:
+        self.pay(purpose)
+        names = self.names
         places = child.call_fresh("asking CloudAPI", _TIMEOUT, _CLIENT, self._settings)
         listed = {name: " ".join(place) for name, place in places.items()}
         # A volume whose server is stopped drops out of the list, so its last address stays.
         known = {**earlier.values, **listed}
-        return Answer(
+        return Record(
             {name: place for name, place in known.items() if name in names},
             {name: "CloudAPI does not list it as ready" for name in names if name not in listed},
         )
 
     def candidates(self, volume: Volume, in_trouble: bool = False) -> Candidates:
         record = self.record
-        address, _, export = record.answer.values.get(volume.name, "").partition(" ")
-        note: Optional[str] = record.error or record.answer.faults.get(volume.name)
+        address, _, export = record.values.get(volume.name, "").partition(" ")
+        note: Optional[str] = record.error or record.faults.get(volume.name)
         if address and export != volume.export:
             address, note = "", f"CloudAPI's volume of this name has another export, {export}"
         return Candidates(

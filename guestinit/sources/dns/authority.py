@@ -23,11 +23,11 @@ class Authority:
         self._servers: TTLCache[str, list[str]] = TTLCache(4096, REMEMBERED_FOR)
         self._next: dict[str, float] = {}
 
-    def addresses(self, name: str, resolvers: Sequence[Server]) -> Optional[tuple[str, ...]]:
+    def addresses(self, name: str, resolver: Server) -> Optional[tuple[str, ...]]:
         """None if it is too soon to ask again, or they cannot be found or reached."""
-        if not resolvers or time.monotonic() < self._next.get(name, 0):
+        if time.monotonic() < self._next.get(name, 0):
             return None
-        found = self.follow(name, resolvers[0], "A", "AAAA")
+        found = self.follow(name, resolver, "A", "AAAA")
         self._next[name] = time.monotonic() + (_AFTER_SILENCE if found is None else AUTHORITY_GAP)
         return found
 
@@ -72,4 +72,4 @@ def _address_of(host: str, resolver: Server) -> tuple[str, ...]:
 
 def _ask_any(servers: Sequence[str], name: str, kind: str) -> Optional[Reply]:
     replies = (ask((address, PORT), name, kind, _TIMEOUT) for address in servers)
-    return next((each for each in replies if each and each.code in ("NOERROR", "NXDOMAIN")), None)
+    return next((each for each in replies if each and each.is_answer), None)

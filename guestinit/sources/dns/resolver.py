@@ -5,11 +5,10 @@ anything else to libc.
 """
 
 import contextlib
-import io
 import re
+import socket
 import time
-from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple, Optional
 
@@ -27,6 +26,7 @@ NSSWITCH = Path("/etc/nsswitch.conf")
 HOSTS_TTL, SYSTEM_TTL = 10, 30
 LONGEST_NEGATIVE_TTL = 60
 _IPV4_ONLY_FOR = 300  # seconds for which a name that has not changed is taken to have no AAAA
+_DOMAIN = re.compile(r"([\w-]{1,63}\.)+")
 
 
 class Resolved(NamedTuple):
@@ -47,112 +47,104 @@ class Sample(NamedTuple):
 
 
 class Resolver:
+    """After `reload`, any thread may ask it."""
+
     def __init__(self, settings: DnsSettings) -> None:
         self._settings = settings
         self._favourite: Optional[Server] = None  # so that a dead first server delays only once
         self._both_due: dict[str, float] = {}  # when an unchanged name's AAAA is next asked for
         self._authority = Authority()
+        # Settings of our own would mean nothing to libc.
+        self._is_systems = settings._replace(cns_zone=None, authoritative=True) == DnsSettings()
 
     def forget(self) -> None:
         self._both_due = {}
 
-    def prepare(self) -> Callable[[str, Sequence[str], bool], Resolved]:
-        """Reads the files afresh, since DHCP and people rewrite them. Any thread may call the
-        result, with a name, its earlier source and addresses, and whether it is in trouble."""
-        hosts, resolv_conf = map(read_text, (self._settings.hosts_file, self._settings.resolv_conf))
-        # Settings of our own would mean nothing to libc.
-        is_systems = self._settings._replace(cns_zone=None, authoritative=True) == DnsSettings()
-        nsswitch = read_text(NSSWITCH) if is_systems else None
-        as_the_system = partial(self._resolve, hosts.lower(), resolv_conf, nsswitch)
+    def reload(self) -> None:
+        """Reads the files afresh, since DHCP and people rewrite them."""
+        self._hosts = read_text(self._settings.hosts_file).lower()
+        self._nsswitch = read_text(NSSWITCH) if self._is_systems else ""
+        servers, self._search, self._dots = _read_resolv_conf(self._settings.resolv_conf)
+        self._servers = self._settings.nameservers or servers
 
-        def resolve(name: str, earlier: Sequence[str], is_urgent: bool) -> Resolved:
-            found = as_the_system(name, earlier)
-            is_news = found.addresses and found.addresses != tuple(earlier[1:])
-            is_hidden = found.name and found.may_be_cached and not is_news
-            if is_urgent and self._settings.authoritative and is_hidden:
-                newer = self._authority.addresses(found.name, self._resolvers(resolv_conf))
-                return found._replace(newer=newer)
-            return found
-
-        return resolve
+    def resolve(
+        self, name: str, source: str, earlier: tuple[str, ...], is_urgent: bool
+    ) -> Resolved:
+        """`source` is what gave the `earlier` addresses."""
+        found = self._as_the_system(name, source, earlier)
+        is_news = found.addresses and found.addresses != earlier
+        is_hidden = found.name and found.may_be_cached and not is_news
+        if is_urgent and is_hidden and self._settings.authoritative and self._servers:
+            return found._replace(newer=self._authority.addresses(found.name, self._in_turn()[0]))
+        return found
 
     def samples(self, found: Resolved, kind: str) -> Iterator[Optional[Sample]]:
         """Makes one query for each item, which is None if a cache may have answered it."""
-        resolvers = self._resolvers(read_text(self._settings.resolv_conf)) if found.name else []
-        for resolver in resolvers[:1]:
-            while reply := ask(resolver, found.name, kind, SECOND_FAMILY_TIMEOUT):
-                if not reply.is_authoritative:
-                    break
-                yield Sample(in_order(reply.records), is_foreign=found.source != "dns")
-            yield None
-            while self._settings.authoritative:
-                if (addresses := self._authority.follow(found.name, resolver, kind)) is None:
-                    return
-                yield Sample(addresses, is_foreign=True)
+        if not (found.name and self._servers):
+            return
+        resolver = self._in_turn()[0]
+        while reply := ask(resolver, found.name, kind, SECOND_FAMILY_TIMEOUT):
+            if not reply.is_authoritative:
+                break
+            yield Sample(in_order(reply.records), is_foreign=found.source != "dns")
+        yield None
+        while self._settings.authoritative:
+            if (addresses := self._authority.follow(found.name, resolver, kind)) is None:
+                return
+            yield Sample(addresses, is_foreign=True)
 
-    def _resolvers(self, resolv_conf: str) -> list[Server]:
-        servers = list(self._settings.nameservers) or _from_resolv_conf(resolv_conf, ".")[0]
-        return self._in_turn(servers)
-
-    def _resolve(
-        self,
-        hosts: str,
-        resolv_conf: str,
-        nsswitch: Optional[str],
-        name: str,
-        earlier: Sequence[str],
-    ) -> Resolved:
+    def _as_the_system(self, name: str, source: str, earlier: tuple[str, ...]) -> Resolved:
         found, failure = Resolved((), HOSTS_TTL), None
-        for service in _services(nsswitch or "", name):
+        for service in _services(self._nsswitch, name):
             if service == "files":
-                if listed := _from_hosts(hosts, name.rstrip(".")):
+                if listed := _from_hosts(self._hosts, name.rstrip(".")):
                     return Resolved(listed, HOSTS_TTL, "hosts")
             elif service != "dns":
                 return _from_libc(name)
             else:
                 try:
-                    if (found := self._from_dns(resolv_conf, name, earlier[1:])).addresses:
+                    if (found := self._from_dns(name, earlier)).addresses:
                         return found
                 except GuestinitError as error:
                     # Where we were answered before this is an outage, and that answer is kept.
-                    if "dns" in earlier[:1]:
+                    if source == "dns":
                         raise
                     failure = error
         if failure is None:
             return found
         with contextlib.suppress(GuestinitError):  # libc may make more of resolv.conf than we do
-            if nsswitch is not None and (found := _from_libc(name)).addresses:
+            if self._is_systems and (found := _from_libc(name)).addresses:
                 return found
         raise failure
 
-    def _from_dns(self, resolv_conf: str, name: str, earlier: Sequence[str]) -> Resolved:
-        servers, spellings = _from_resolv_conf(resolv_conf, name)
-        if not (servers := list(self._settings.nameservers) or servers):
+    def _from_dns(self, name: str, earlier: tuple[str, ...]) -> Resolved:
+        if not self._servers:
             raise GuestinitError(f"{self._settings.resolv_conf} names no usable DNS server")
+        domains = [] if name.endswith(".") else self._search
+        searched = [f"{name}.{domain}" for domain in domains if len(name + domain) < 254]
         denials = []
-        for spelling in spellings:
-            if (found := self._both_families(servers, spelling, earlier)).addresses:
+        for spelling in [name, *searched] if name.count(".") >= self._dots else [*searched, name]:
+            if (found := self._both_families(spelling, earlier)).addresses:
                 return found
             denials.append(found)
         # A server that denies the name, and declines a search domain, is not in an outage.
         if (codes := {each.code for each in denials}) == {"REFUSED"} or "SERVFAIL" in codes:
             how = "failed" if "SERVFAIL" in codes else "refused to answer"
-            raise GuestinitError(f"DNS server {servers[-1][0]} {how}")
-        ttl = min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials))
-        return denials[0]._replace(ttl=ttl, code="NOERROR")
+            raise GuestinitError(f"DNS server {self._servers[-1][0]} {how}")
+        return denials[0]._replace(ttl=min(LONGEST_NEGATIVE_TTL, *(each.ttl for each in denials)))
 
-    def _both_families(self, servers: list[Server], name: str, earlier: Sequence[str]) -> Resolved:
-        four = self._query(servers, name, "A", TIMEOUT)
+    def _both_families(self, name: str, earlier: tuple[str, ...]) -> Resolved:
+        four = self._query(name, "A", TIMEOUT)
         replies, now = [four], time.monotonic()
-        is_as_before = in_order(four.records) == tuple(earlier)
+        is_as_before = in_order(four.records) == earlier
         if not four.records and four.code not in ("NXDOMAIN", "SERVFAIL"):
-            six = self._query(servers, name, "AAAA", TIMEOUT)
+            six = self._query(name, "AAAA", TIMEOUT)
             replies = [six if six.records or four.code == "NOERROR" else four]
         elif four.records and not (is_as_before and now < self._both_due.get(name, 0)):
             six = Reply(tuple(each for each in earlier if ":" in each), four.ttl)
             with contextlib.suppress(GuestinitError):
-                found = self._query(servers, name, "AAAA", SECOND_FAMILY_TIMEOUT)
-                six = six if found.code in ("REFUSED", "SERVFAIL") else found
+                found = self._query(name, "AAAA", SECOND_FAMILY_TIMEOUT)
+                six = found if found.is_answer else six
             replies += [six] if six.records else []
             self._both_due[name] = now + _IPV4_ONLY_FOR
         return Resolved(
@@ -163,19 +155,19 @@ class Resolver:
             may_be_cached=not replies[0].is_authoritative,
         )
 
-    def _in_turn(self, servers: list[Server]) -> list[Server]:
-        return sorted(servers, key=lambda server: server != self._favourite)
+    def _in_turn(self) -> list[Server]:
+        return sorted(self._servers, key=lambda server: server != self._favourite)
 
-    def _query(self, servers: list[Server], name: str, kind: str, timeout: float) -> Reply:
+    def _query(self, name: str, kind: str, timeout: float) -> Reply:
         failure = None
-        for server in self._in_turn(servers):
+        for server in self._in_turn():
             reply = ask(server, name, kind, timeout)
-            if reply and reply.code in ("NOERROR", "NXDOMAIN"):
+            if reply and reply.is_answer:
                 self._favourite = server
                 return reply
             failure = reply or failure
         if failure is None:
-            raise GuestinitError(f"DNS server {servers[0][0]} does not answer")
+            raise GuestinitError(f"DNS server {self._servers[0][0]} does not answer")
         return failure
 
 
@@ -194,25 +186,18 @@ def _from_libc(name: str) -> Resolved:
     return Resolved(found, SYSTEM_TTL, "resolver", name=name if is_dns else "", may_be_cached=True)
 
 
-def _from_resolv_conf(text: str, name: str) -> tuple[list[Server], list[str]]:
-    """The servers, and the spellings to try. A name that ends in a dot takes no search domain."""
-    import dns.exception
-    import dns.resolver
-
-    system = dns.resolver.Resolver(configure=False)
-    # libc skips a line that it cannot use, where dnspython would give the whole file up.
-    usable = []
-    for line in text.splitlines():
-        keyword, value, *_ = [*line.split(), "", ""]
-        if keyword != "nameserver" or is_address(value):
-            usable.append(line)
-    with contextlib.suppress(ValueError, dns.exception.DNSException):
-        system.read_resolv_conf(io.StringIO("\n".join(usable)))
-    domains = [] if name.endswith(".") else system.search or [system.domain]
-    searched = [f"{name}.{d}" for d in domains if len(d) > 1 and len(f"{name}{d}") < 254]
-    is_whole = name.count(".") >= (1 if system.ndots is None else system.ndots)
-    servers = [(str(address), 53) for address in system.nameservers]
-    return servers, [name, *searched] if is_whole else [*searched, name]
+def _read_resolv_conf(path: Path) -> tuple[list[Server], list[str], int]:
+    """The servers, the search domains and `ndots`. Like libc, it skips what it cannot use."""
+    servers, search, dots = [], socket.gethostname().split(".", 1)[1:], 1
+    for keyword, words in re.findall(r"(?m)^[ \t]*(\w+)[ \t]+(\S.*)", read_text(path)):
+        if keyword == "nameserver" and is_address(address := words.split()[0]):
+            servers.append((address, 53))
+        elif keyword in ("search", "domain"):
+            search = words.split()
+        elif keyword == "options" and (option := re.search(r"\bndots:(\d{1,9})", words)):
+            dots = int(option[1])
+    domains = (domain.removesuffix(".") + "." for domain in search)
+    return servers, list(filter(_DOMAIN.fullmatch, domains)), dots
 
 
 def _from_hosts(text: str, name: str) -> tuple[str, ...]:
