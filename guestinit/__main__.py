@@ -9,9 +9,7 @@ def main() -> None:
     if sys.argv[1:] == ["relay"] and os.geteuid() == 0:
         relay.become()
     from guestinit import cli
-    from guestinit.runtime import extras
 
-    extras.hide()
     cli.main()
 
 

@@ -19,29 +19,24 @@ def test_status_loads_nothing_that_only_an_agent_needs():
     assert not {f"guestinit.{name}" for name in ("front", "plan", "sources", "addresses")} & loaded
 
 
-RECOMMENDED = ("requests", "httpx", "httpcore", "h2", "aioquic")
-AFTER_A_LOOKUP = """
-import contextlib, sys, guestinit.__main__
-sys.argv[1:] = ["--version"]
-with contextlib.suppress(SystemExit):
-    guestinit.__main__.main()
-import dns.query, dns.resolver
-print(*sys.modules)
-"""
-WHAT_CLOUDAPI_NEEDS = """
-import hashlib, importlib.metadata, ssl
-ssl.create_default_context()
-print(hashlib.md5(b"", usedforsecurity=False).hexdigest(), importlib.metadata.version("httpx"))
+A_LOOKUP = """
+import socket, sys
+from guestinit.config import DnsSettings
+from guestinit.errors import GuestinitError
+from guestinit.sources.dns import resolver
+with socket.socket(type=socket.SOCK_DGRAM) as silent:
+    silent.bind(("127.0.0.1", 0))
+    resolver.TIMEOUT = 0.01
+    asker = resolver.Resolver(DnsSettings(nameservers=(silent.getsockname(),)))
+    asker.reload()
+    try:
+        asker.resolve("nas.test.", "", (), False)
+    except GuestinitError:
+        print(*sys.modules)
 """
 
 
-def test_dnspython_loads_no_encrypted_transport_and_others_still_can(tmp_path):
-    for name in RECOMMENDED:
-        (tmp_path / f"{name}.py").touch()
-        (tmp_path / f"{name}-99.0.0.dist-info").mkdir()
-        (tmp_path / f"{name}-99.0.0.dist-info/METADATA").write_text("Version: 99.0.0\n")
-    program = f"import sys; sys.path.append({str(tmp_path)!r}){AFTER_A_LOOKUP}{WHAT_CLOUDAPI_NEEDS}"
-    output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    _, loaded, afterwards = output.splitlines()
-    assert not {"ssl", "_hashlib", *RECOMMENDED} & set(loaded.split())
-    assert afterwards == "d41d8cd98f00b204e9800998ecf8427e 99.0.0"
+def test_a_lookup_loads_none_of_dnspythons_transports():
+    loaded = set(subprocess.check_output([sys.executable, "-c", A_LOOKUP], text=True).split())
+    assert "dns.message" in loaded
+    assert not {"ssl", "dns.query", "dns.resolver", "dns.quic"} & loaded
