@@ -1,7 +1,6 @@
 """When to look at a source next. It reads no clock, so a simulation can drive it as it is."""
 
 import math
-from dataclasses import dataclass
 from random import Random
 from typing import NamedTuple, Optional
 
@@ -39,8 +38,7 @@ def cloudapi_pace(settings: CloudApiSettings, interval: float) -> Pace:
     return Pace(math.inf, shortest, max(shortest, interval))
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     """The latest look at a source, by whichever process."""
 
     purpose: Purpose
@@ -153,5 +151,6 @@ class Schedule:
         gap = in_proportion(last.ended - since, pace.shortest, pace.longest, pace.share)
         gap *= self._jitter
         if last.failures:
-            gap = max(gap, self._backoff(last.failures))
-        return last.ended + gap
+            return last.ended + max(gap, self._backoff(last.failures))
+        # From its start, or a move would wait for the looks as well. A slow service still rests.
+        return max(last.started + gap, last.ended + gap / 2)

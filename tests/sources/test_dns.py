@@ -1,4 +1,5 @@
 import socket
+import threading
 import time
 
 import pytest
@@ -7,6 +8,7 @@ from guestinit.config import Entry
 from guestinit.model import Candidate
 from guestinit.sources.dns import cns, resolver
 from guestinit.sources.gather import Caller
+from guestinit.sources.record import Archive
 from tests.sources.rig import addresses, candidates, listing, names, settle, until
 
 VM = "0f1e2d3c-4b5a-4978-8695-a4b3c2d1e0f9"
@@ -54,11 +56,40 @@ def test_the_ttl_binds_other_processes_but_not_trouble(rig, dns):
     until(lambda: addresses(daemon) == ["192.0.2.11"], daemon, {"data": time.monotonic()})
 
 
+def test_a_new_address_does_not_wait_for_the_disk(rig, dns, monkeypatch):
+    dns.serve("host-record=nas.test,192.0.2.10")
+    daemon, disk, save = rig.look(Caller.DAEMON), threading.Event(), Archive.save
+    monkeypatch.setattr(Archive, "save", lambda *what: disk.wait() and save(*what))
+    dns.serve("host-record=nas.test,192.0.2.11")
+    until(lambda: "192.0.2.11" in addresses(daemon), daemon, {"data": time.monotonic()})
+    assert daemon.busy() and addresses(rig.open()) == ["192.0.2.10"]
+    disk.set()
+    settle(daemon)
+    assert addresses(rig.open())[0] == "192.0.2.11"
+
+
 def test_a_short_name_takes_the_search_domains_in_order(rig, dns):
     (rig.folder / "resolv.conf").write_text("search refused.example none.test a.test b.test\n")
     dns.serve("host-record=nas.a.test,192.0.2.1", "host-record=nas.b.test,192.0.2.2")
     rig.host.values["sdc:volumes"] = listing("nas:/data")
     assert addresses(rig.look()) == ["192.0.2.1"]
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("nas", "search a.test\r\ndomain b.test.\r\n", "192.0.2.2"),
+        ("nas", "\ufeffsearch . a..test\tb.test\n# search a.test\nsearch\n", "192.0.2.2"),
+        ("nas.test", "search a.test\nnameserver nonsense\noptions ndots:x", "192.0.2.3"),
+        ("nas.test", "search a.test\noptions rotate ndots:2\n", "192.0.2.4"),
+    ],
+)
+def test_resolv_conf_is_read_as_libc_reads_it(rig, dns, name, text, expected):
+    (rig.folder / "resolv.conf").write_bytes(text.encode())
+    hosts = ["nas.a.test", "nas.b.test", "nas.test", "nas.test.a.test"]
+    dns.serve(*(f"host-record={host},192.0.2.{n}" for n, host in enumerate(hosts, 1)))
+    rig.host.values["sdc:volumes"] = listing(f"{name}:/data")
+    assert addresses(rig.look()) == [expected]
 
 
 def test_the_hosts_file_needs_no_dns(rig):

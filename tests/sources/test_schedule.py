@@ -1,4 +1,3 @@
-from dataclasses import replace
 from random import Random
 
 import pytest
@@ -37,7 +36,14 @@ def test_recovery_slows_to_a_quarter_of_the_silence(silence, gap):
 def test_dns_is_asked_more_often_unless_it_fails(silence, gap):
     attempt = Attempt(Purpose.RECOVERY, silence, silence, ttl=300)
     assert gaps(attempt, trouble=0, pace=DNS_PACE) == (gap, gap * 1.2)
-    assert gaps(replace(attempt, failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
+    assert gaps(attempt._replace(failures=9), trouble=0, pace=DNS_PACE) == (gap, 15)
+
+
+@pytest.mark.parametrize(("took", "rest"), [(0, 4), (1, 3), (10, 2)])
+def test_the_gap_runs_from_a_looks_start_and_leaves_a_slow_service_a_rest(took, rest):
+    schedule = Schedule(DNS_PACE, Random(1))
+    schedule.attempted(Attempt(Purpose.RECOVERY, 100, 100 + took, ttl=300))
+    assert rest <= schedule.next(trouble=0) - schedule.last.ended <= rest + 0.8
 
 
 @pytest.mark.parametrize(("failures", "cap"), [(1, 2), (4, 16), (5000, 120)])
