@@ -110,9 +110,6 @@ class Dialect(ABC):
         """Whether it asks the holder of a write delegation for a file's ctime."""
         return False
 
-    def lease(self) -> Optional[int]:
-        return None
-
     @abstractmethod
     def owner(self, handle: bytes) -> User: ...
 

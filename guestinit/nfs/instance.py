@@ -79,8 +79,6 @@ class Signs:
         made = time.monotonic()
         with self._version4() as server, suppress(RefusedError, UnavailableError, NotReadyError):
             if client := server.register():
-                with suppress(RefusedError):  # it may export nothing to this guest on version 4
-                    client = client._replace(lease=server.lease() or client.lease)
                 return client._replace(made=made)
         return None
 

@@ -24,11 +24,11 @@ from guestinit.nfs.dialect import (
 from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32, u64
 
-_COMPOUND = 1
+_COMPOUND, _LOCKT, _WRITE_LOCK = 1, 13, 2
 _ACCESS, _COMMIT, _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 3, 5, 9, 10, 15, 22, 24
 _READDIR, _READLINK, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 30, 35, 36
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
-_MINOR_VERS_MISMATCH, _CONFIRMED = 10021, 1 << 31
+_DENIED, _GRACE, _MINOR_VERS_MISMATCH, _CONFIRMED = 10010, 10013, 10021, 1 << 31
 _MOST_LINKS, _PAGE_SIZE = 40, 1 << 15
 _CHANNEL = u32(0, 8192, 2 * _PAGE_SIZE, 1024, 8, 1, 0)
 _NO_CALLBACKS = u32(0) + opaque(b"tcp") + opaque(b"0.0.0.0.0.0") + u32(0)
@@ -151,9 +151,13 @@ class Version4(Dialect):
 
     def register(self) -> Optional[ClientId]:
         try:
-            return self._set_client_id(_new_owner())
+            client = self._set_client_id(_new_owner())
         except UnavailableError:
-            return self._exchange_id(_new_owner())[0]
+            client = self._exchange_id(_new_owner())[0]
+        with suppress(RefusedError):  # it may export nothing to this guest on version 4
+            values = _values(self._compound(u32(_PUTROOTFH), u32(_GETATTR) + _bitmap(_LEASE)))
+            client = client._replace(lease=Reader(values[_LEASE]).u32() or client.lease)
+        return client
 
     def knows(self, client: ClientId) -> bool:
         """A twin may have given the same number to another, so it must tie ours to our owner."""
@@ -161,8 +165,8 @@ class Version4(Dialect):
             if client.minor_version:
                 with suppress(RefusedError):  # if it has been confirmed before
                     self._send(self._minor, u32(_DESTROY_SESSION) + self._create_session(client))
-                again, is_confirmed = self._exchange_id(client.owner)
-                return is_confirmed and again.number == client.number
+                again, reply = self._exchange_id(client.owner)
+                return bool(reply.u32() & _CONFIRMED) and again.number == client.number
             with suppress(RefusedError):
                 self._send(0, u32(_SETCLIENTID_CONFIRM) + client.number + client.confirmation)
             self._send(0, u32(_RENEW) + client.number)
@@ -182,9 +186,26 @@ class Version4(Dialect):
         finally:
             newest.finish()
 
-    def lease(self) -> Optional[int]:
-        values = _values(self._compound(u32(_PUTROOTFH), u32(_GETATTR) + _bitmap(_LEASE)))
-        return Reader(values[_LEASE]).u32()
+    def introduce(self) -> tuple[bytes, bytes]:
+        """A new client id that is never confirmed, and from version 4.1 the server's scope."""
+        with suppress(RefusedError, UnavailableError):
+            client, reply = self._exchange_id(_new_owner())
+            reply.take(16), reply.opaque()  # its flags, no protection, and the server's owner
+            return client.number, reply.opaque()
+        return self._set_client_id(_new_owner()).number, b""
+
+    def has_lock(self, file: bytes, user: User, byte: int, owner: bytes) -> bool:
+        """Whether the holder of that byte has a name that begins so. A server that is in its grace
+        period will not say, and then the holder cannot yet have given the lock up."""
+        client = self._set_client_id(_new_owner())
+        self._send(0, u32(_SETCLIENTID_CONFIRM) + client.number + client.confirmation)
+        test = u32(_LOCKT, _WRITE_LOCK) + u64(byte) + u64(1) + client.number + opaque(b"guestinit")
+        request = _request(0, u32(_PUTFH) + opaque(file), test)
+        reply = self.connection.call(NFS_PROGRAM, 4, _COMPOUND, request, user)
+        if (status := reply.u32()) != _DENIED:
+            return status == _GRACE
+        reply.opaque(), reply.take(48)  # the tag, the results' heads, the lock and its client's id
+        return reply.opaque().startswith(owner)
 
     def owner(self, handle: bytes) -> User:
         values = self._getattr(handle, ROOT_USER, _OWNER, _GROUP)
@@ -262,10 +283,10 @@ class Version4(Dialect):
         reply = self._send(0, u32(_SETCLIENTID) + owner + _NO_CALLBACKS)
         return ClientId(0, owner, reply.take(8), reply.take(8))
 
-    def _exchange_id(self, owner: bytes) -> tuple[ClientId, bool]:
-        """And whether the server has it as confirmed."""
+    def _exchange_id(self, owner: bytes) -> tuple[ClientId, Reader]:
+        """And the rest of the reply, which begins with its flags."""
         reply = self._send(self._minor, u32(_EXCHANGE_ID) + owner + u32(0, 0, 0))
-        return ClientId(1, owner, reply.take(8), reply.take(4)), bool(reply.u32() & _CONFIRMED)
+        return ClientId(1, owner, reply.take(8), reply.take(4)), reply
 
     def _create_session(self, client: ClientId) -> bytes:
         request = client.number + client.confirmation + u32(0) + _CHANNEL * 2 + u32(0, 1, 0)
