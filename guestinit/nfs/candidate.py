@@ -9,7 +9,7 @@ from guestinit.nfs import receipts
 from guestinit.nfs.dialect import Dialect
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
-from guestinit.nfs.proof import Cached, judge
+from guestinit.nfs.proof import Cached, Proof
 
 Evidence = Callable[[], Optional[Identity]]
 
@@ -43,13 +43,13 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
 def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
     notes, path = known.notes, mount.export
     if notes is None:
-        return judge(dialect, path, known.evidence(), None, cached=known.cached)
+        return Proof(dialect, path, known.evidence()).judge(cached=known.cached)
     export = Export(dialect, path, notes.root)
     is_same = signs.show(export, notes)
     # The running server has our open files, so the kernel need not be searched for them.
-    finding = judge(dialect, path, None, notes, is_same_server=True) if is_same else None
+    finding = Proof(dialect, path, notes=notes).judge(is_same) if is_same else None
     if not (finding and finding.verdict is Verdict.SAME):
-        finding = judge(dialect, path, known.evidence(), notes, True, known.cached, is_same)
+        finding = Proof(dialect, path, known.evidence(), notes).judge(is_same, known.cached)
     if is_same and finding.verdict is Verdict.UNPROVEN and not notes.has_files:
         finding = Finding(Verdict.SAME, is_same_server=True)
     if finding.verdict is not Verdict.SAME:

@@ -12,7 +12,7 @@ from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.dialect import NotReadyError
 from guestinit.nfs.export import Export
 from guestinit.nfs.handles import has_random_id
-from guestinit.nfs.proof import judge
+from guestinit.nfs.proof import Proof
 from guestinit.nfs.receipts import Effort
 from guestinit.nfs.rpc import Connection
 from guestinit.nfs.server import Server
@@ -26,8 +26,8 @@ BY_UUID = bytes.fromhex("01000600a27c64e10d934c5fb8a63e9f1720d4cb")
 ON_ZFS = bytes.fromhex("9d3e6b1f088c2e47" + "0a002200000000004b1c0000" * 2)
 
 
-def verdict(disk, kernel=None, notes=None, **options):
-    return judge(disk, PATH, kernel, notes, **options).verdict.value
+def verdict(disk, kernel=None, notes=None, moving=True, **options):
+    return Proof(disk, PATH, kernel, notes, moving).judge(**options).verdict.value
 
 
 def test_an_open_file_proves_it_whatever_the_fsid():
@@ -135,7 +135,7 @@ def test_a_cached_file_proves_an_idle_volume_and_gets_it_noted():
     ours.make("closed"), twin.make("closed")
     cached = {"closed": ours.witness("closed", handles=False)}.get
     assert verdict(twin, notes=notes, cached=cached) == "unproven"
-    finding = judge(ours, PATH, None, notes, cached=cached)
+    finding = Proof(ours, PATH, None, notes).judge(cached=cached)
     assert (finding.verdict.value, finding.identity) == ("same", ours.notes())
 
 

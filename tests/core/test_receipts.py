@@ -10,7 +10,7 @@ from guestinit.model import ClientId, Instance, Writes
 from guestinit.nfs import receipts
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
-from guestinit.nfs.proof import judge
+from guestinit.nfs.proof import Proof
 from guestinit.nfs.receipts import Effort
 from tests.standins.disk import PATH, Disk
 
@@ -28,8 +28,8 @@ def is_running(disk, notes):
     return Signs(lambda: nullcontext(disk)).show(Export(disk, PATH), notes)
 
 
-def verdict(disk, notes, kernel=None, **options):
-    return judge(disk, PATH, kernel, notes, **options).verdict.value
+def verdict(disk, notes, kernel=None, moving=True, **options):
+    return Proof(disk, PATH, kernel, notes, moving).judge(**options).verdict.value
 
 
 @pytest.fixture
@@ -59,7 +59,7 @@ def test_a_snapshot_from_before_a_change_is_behind(ours, change, moving):
 def test_it_says_how_far(ours):
     before = ours.snapshot()
     ours.files["a/b/file"].changed += 15 * 10**9
-    assert "15 s older" in judge(before, PATH, None, noted(ours)).detail
+    assert "15 s older" in Proof(before, PATH, None, noted(ours)).judge().detail
 
 
 def test_a_kernel_that_was_never_told_a_files_new_time_excuses_nothing(ours):
@@ -179,7 +179,7 @@ def test_every_earlier_state_is_behind_and_the_latest_never_is(steps):
         notes = noted(disk, notes)
     disk.cut_power()
     assert verdict(disk, notes) == "same"
-    assert not any(judge(copy, PATH, None, notes).verdict.is_acceptable for copy in earlier)
+    assert not {"same", "unproven"} & {verdict(copy, notes) for copy in earlier}
 
 
 @pytest.mark.parametrize(

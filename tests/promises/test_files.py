@@ -15,7 +15,7 @@ from guestinit.linux.locking import Locking
 from guestinit.linux.repoint.repointer import Repointer
 from guestinit.linux.repoint.sunrpc import SWITCHES
 from guestinit.model import Identity, Machine, Mount, Question, Verdict, Witness, former
-from guestinit.nfs.proof import judge
+from guestinit.nfs.proof import Proof
 from guestinit.plan.data import Alias, Claim
 from guestinit.relay.client import Client
 from guestinit.runtime.store import Store
@@ -79,7 +79,7 @@ def test_an_identity_whose_fsid_no_longer_counts(config):
     disk = Disk()
     disk.fsid, disk.files["noted"] = (8, 0), File(b"noted", 12, 0, 0)
     disk.files[""].changed = 1000
-    assert judge(disk, PATH, None, notes).verdict is Verdict.SAME
+    assert Proof(disk, PATH, None, notes).judge().verdict is Verdict.SAME
 
 
 def test_a_moved_mount_is_still_ours_and_keeps_its_transports(folder, config):
