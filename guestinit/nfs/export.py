@@ -33,6 +33,7 @@ class Export:
         self.root = handle = cache(lambda: root.handle if root else dialect.open_export(path)[0])
         self.top = cache(lambda: dialect.attributes(handle(), times=True))
         self._owner = cache(lambda: _owner_of(dialect, handle))
+        self._walked: dict[tuple[bytes, bytes], bytes] = {}  # it serves one question, and no longer
 
     def survey(self) -> Identity:
         """Notes the root and a few of the files in it."""
@@ -91,7 +92,9 @@ class Export:
         """The handles on the way to a path beneath the root, beginning with the root's."""
         yield (handle := self.root())
         for part in filter(None, os.fsencode(path).split(b"/")):
-            yield (handle := self.lookup(handle, part, owner))
+            if (handle, part) not in self._walked:
+                self._walked[handle, part] = self.lookup(handle, part, owner)
+            yield (handle := self._walked[handle, part])
 
     def within(self, path: str) -> Optional[str]:
         """A path of the server's as one beneath the root, if it lies there."""

@@ -55,22 +55,24 @@ def renew(
         if handle in found and found[handle].kind in (FILE, FOLDER)
     }
 
-    def is_unchanged(path: str) -> bool:
-        return path in known and known[path].changed == shown[path].changed
-
-    # Not by their times alone, since the server's clock may have been set back.
-    changed = sorted((p for p in shown if not is_unchanged(p)), key=lambda p: -shown[p].changed)
-    order = [*changed, *filter(is_unchanged, (path for path in known if path in shown))]
-    latest = [*order[:_LATEST], max(known, key=lambda path: known[path].stable, default="")]
-    kept = {"", *latest, *(folder for path in latest for folder in ancestors(path))}
     receipts: list[Receipt] = []
-    for path in (path for path in order if path in kept):
+    for path in _worth_keeping(known, shown):
         with suppress(RefusedError):
             handle, others = places[path][0], [*before, *receipts]
             receipts.append(_receipt(export, path, handle, shown[path], others))
     # A server that is stopping refuses every handle, which must not pass for files that have gone.
     export.attributes(export.root(), ROOT_USER)
     return tuple(receipts)
+
+
+def _worth_keeping(known: Mapping[str, Receipt], shown: Mapping[str, Attributes]) -> list[str]:
+    """The latest changes first. Not by their times alone, since a clock may have been set back."""
+    unchanged = [p for p in known if p in shown and known[p].changed == shown[p].changed]
+    changed = sorted((p for p in shown if p not in unchanged), key=lambda p: -shown[p].changed)
+    order = [*changed, *unchanged]
+    latest = [*order[:_LATEST], max(known, key=lambda path: known[path].stable, default="")]
+    kept = {"", *latest, *(folder for path in latest for folder in ancestors(path))}
+    return [path for path in order if path in kept]
 
 
 def commit(export: Export, receipts: Sequence[Receipt]) -> tuple[tuple[Receipt, ...], bytes]:
@@ -111,7 +113,7 @@ def _search(export: Export, known: Sequence[Receipt], most_pages: int) -> Leads:
     last. It ends at a change that is new to us and was made just now."""
     waiting = [(-1, n, each.path, FIRST_PAGE) for n, each in enumerate(known) if each.is_folder]
     waiting = waiting or [(-1, 0, "", FIRST_PAGE)]
-    handles, found = {"": export.root()}, dict[str, int]()
+    found: dict[str, int] = {}
     queued, deadline = {folder for *_, folder, _ in waiting}, time.monotonic() + _LONGEST_WALK
     since = max([time.time_ns() - _JUST_NOW, *(each.changed for each in known)])
     for _ in range(most_pages):
@@ -119,7 +121,8 @@ def _search(export: Export, known: Sequence[Receipt], most_pages: int) -> Leads:
             break
         pages, rank, folder, page = heapq.heappop(waiting)
         with suppress(RefusedError, NotReadyError):
-            listing = export.listing(_handle_of(export, folder, handles), page)
+            *_, handle = export.walk(folder, ROOT_USER)
+            listing = export.listing(handle, page)
             if listing.more:  # a large folder must not use up the search
                 heapq.heappush(waiting, (max(pages, 0) + 1, rank, folder, listing.more))
             for name, entry in listing.entries.items():
@@ -162,14 +165,6 @@ def differing(export: Export, receipts: Sequence[Receipt]) -> set[tuple[bytes, i
     """The `times` that this server does not have."""
     found = export.present({each.handle: each.owner for each in receipts})
     return times(receipts) - {(handle, each.changed) for handle, each in found.items()}
-
-
-def _handle_of(export: Export, folder: str, handles: dict[str, bytes]) -> bytes:
-    if folder not in handles:
-        above, name = os.path.split(folder)
-        parent = _handle_of(export, above, handles)
-        handles[folder] = export.lookup(parent, os.fsencode(name), ROOT_USER)
-    return handles[folder]
 
 
 def _resolve(export: Export, leads: Leads) -> Iterator[tuple[str, tuple[bytes, User]]]:
