@@ -1,5 +1,8 @@
 """Takes receipts from each mount's server while this guest changes its files.
 
+Each file system has a book, which says when to look and how hard. Each server has a desk, where one
+job at a time works on copies of the books that are due.
+
 It has connections of its own, since a commit can be slow and must not pass for a silent server.
 """
 
@@ -8,12 +11,13 @@ import logging
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
 from functools import cache, partial
-from typing import Callable, NamedTuple, Optional
+from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
@@ -39,6 +43,19 @@ _NEARBY, _OPEN, _FAR = Effort(pages=4), Effort(in_open_files=True), Effort(pages
 _COMPARISON = Effort(_NEARBY.pages, in_open_files=True, is_afresh=True)
 
 _Place = tuple[str, int]  # an address and a port
+_Evidence = Callable[[Question], Optional[Identity]]
+
+
+class _Activity(Enum):
+    """What the kernel's count of a file system's changes said at the last look."""
+
+    IDLE = auto()
+    BEGINNING = auto()  # it had moved, so one more look is due
+    WRITING = auto()  # as it had at the look before
+    UNCOUNTED = auto()
+
+
+_BUSY = (_Activity.BEGINNING, _Activity.WRITING)
 
 
 class _Uncommitted(NamedTuple):
@@ -53,14 +70,55 @@ class _Uncommitted(NamedTuple):
 class _Book:
     """The mounts of one file system. A receipt from any of them serves for all."""
 
-    questions: list[Question]  # the one that last had news first
+    questions: Sequence[Question] = ()  # the one that last had news first
+    activity: _Activity = _Activity.IDLE
     explained: int = 0  # the kernel's count of changes, as far as receipts show them
     looked: float = -math.inf
     had_news: float = -math.inf
     afresh_at: float = 0
     searches_at: float = 0  # where there is no count to tell of a change
-    had_written: bool = False  # by the last look, so that one more is due
     uncommitted: Optional[_Uncommitted] = None
+    notes: dict[Question, Identity] = field(default_factory=dict)  # from the last look
+
+    def due(self, changes: Optional[int]) -> float:
+        if self.uncommitted or self.activity in _BUSY or changes not in (None, self.explained):
+            return self.looked + _OFTEN
+        if changes is None:
+            quiet = self.looked - self.had_news
+            return min(self.afresh_at, self.looked + in_proportion(quiet, _OFTEN, _SELDOM))
+        return self.afresh_at
+
+    def begin(self, changes: Optional[int], now: float, savings: float) -> list[Effort]:
+        """Enters a look. Returns the efforts to make in turn, until one brings news."""
+        glance, self.looked = Effort(is_afresh=now >= self.afresh_at), now
+        if glance.is_afresh:
+            self.afresh_at = now + _AFRESH
+        if changes is None:
+            self.activity = _Activity.UNCOUNTED
+            return [glance, *[_NEARBY] * (now >= self.searches_at), *[_FAR] * glance.is_afresh]
+        if changes == self.explained:
+            self.activity = _Activity.IDLE
+            return [glance]
+        self.activity = _Activity.WRITING if self.activity in _BUSY else _Activity.BEGINNING
+        # The count lags, so just after news it may tell of changes that the receipts have.
+        is_in_doubt = now < self.had_news + 2 * _OFTEN
+        is_searched = savings > _MOST_SAVED / 2 * is_in_doubt
+        if is_searched or is_in_doubt:  # it is dealt with, even if nothing is found
+            self.explained = changes
+        return [glance, _NEARBY, _OPEN, _FAR] if is_searched else [glance]
+
+    def settle(self, writes: Writes, now: float) -> None:
+        """Marks the times that the kernel has committed since an earlier look, and awaits more."""
+        if awaited := self.uncommitted:
+            if not writes.has_committed(awaited.writes) and now < awaited.seen + _WRITTEN_BACK:
+                return
+            for question, notes in self.notes.items():
+                stable = settled(notes.receipts, awaited.times)
+                self.notes[question] = notes._replace(receipts=stable)
+        files = (each for notes in self.notes.values() for each in notes.receipts)
+        rest = {each.handle: each.changed for each in files if each.stable != each.changed}
+        may_be_ours = awaited or self.activity is not _Activity.IDLE
+        self.uncommitted = _Uncommitted(rest, writes, now) if rest and may_be_ours else None
 
 
 @dataclass
@@ -68,30 +126,12 @@ class _Desk:
     """One server's."""
 
     server: Server
-    books: list[_Book]
+    devices: list[str] = field(default_factory=list)  # of its books
     rests_until: float = 0
     spent_until: float = -math.inf  # when its searches will have been paid for
 
     def savings(self, now: float) -> float:
         return min((now - self.spent_until) * _SEARCH_SHARE, _MOST_SAVED)
-
-
-class _Errand(NamedTuple):
-    book: _Book
-    questions: Sequence[Question]
-    efforts: Sequence[Optional[Effort]]  # in turn, until one brings news
-    explains: int  # the count of changes that is dealt with, even if none does
-    changes: int
-    has_written: bool  # since the last look, for all we know
-    is_amid_writes: bool  # and before that one too
-
-
-@dataclass
-class _Outcome:
-    notes: dict[Question, Identity]
-    news: Optional[Question] = None
-    searched: float = 0  # seconds
-    writes: Optional[Writes] = None  # just afterwards, where we may not commit
 
 
 def _mount_of(question: Question) -> Mount:
@@ -137,22 +177,6 @@ def _with_companions(proven: Sequence[Question], mounts: Sequence[Mount]) -> Ite
             yield Question(mount.address, mount.port, "", mount.export, (mount.version,), mount)
 
 
-def _settle(
-    book: _Book, taken: dict[Question, Identity], writes: Writes, now: float, has_written: bool
-) -> None:
-    """Marks the times that the kernel has committed since an earlier look, and awaits the rest."""
-    if awaited := book.uncommitted:
-        if not writes.has_committed(awaited.writes) and now < awaited.seen + _WRITTEN_BACK:
-            return
-        for question, notes in taken.items():
-            taken[question] = notes._replace(receipts=settled(notes.receipts, awaited.times))
-    files = (each for notes in taken.values() for each in notes.receipts)
-    rest = {each.handle: each.changed for each in files if each.stable != each.changed}
-    book.uncommitted = (
-        _Uncommitted(rest, writes, now) if rest and (awaited or has_written) else None
-    )
-
-
 class Scribe:
     def __init__(self, brand: Brand, identities: Identities, jobs: Jobs) -> None:
         self._brand = brand
@@ -177,30 +201,29 @@ class Scribe:
             wanted[_mount_of(question).device].append(question)
         self._books = {m.device: self._books[m.device] for m in mounts if m.device in self._books}
         for desk in self._desks.values():
-            desk.books = []
+            desk.devices = []
         for device, questions in wanted.items():
-            book = self._books.setdefault(device, _Book([]))
+            book = self._books.get(device) or _Book()
             if {*book.questions} != {*questions}:
-                book.questions, book.afresh_at = questions, 0
+                self._books[device] = replace(book, questions=questions, afresh_at=0)
             place = questions[0].address, questions[0].port
-            self._desks.setdefault(place, _Desk(Server(*place), [])).books.append(book)
+            self._desks.setdefault(place, _Desk(Server(*place))).devices.append(device)
 
     def forget(self, device: str) -> None:
         """Even receipts that are on their way are out of date."""
-        gone = self._books.pop(device, None)
-        for desk in self._desks.values():
-            desk.books = [book for book in desk.books if book is not gone]
+        self._books.pop(device, None)
 
     def start(self) -> None:
         now = time.monotonic()
         for place, desk in [*self._free_desks()]:
-            if not desk.books:
+            if not (books := self._books_at(desk)):
                 self._desks.pop(place).server.close()
             elif self._due(desk) <= now:
-                errands = [*filter(None, (self._errand(desk, book, now) for book in desk.books))]
-                desk.server.keep_only({q for book in desk.books for q in book.questions})
-                work = partial(self._run, desk.server, errands)
-                self._jobs.start("receipts", place, work, partial(self._finish, desk, errands, now))
+                desk.server.keep_only({q for book in books for q in book.questions})
+                if now < desk.server.signs.renews_at:
+                    books = [book for book in books if book.due(self._changes(book)) <= now]
+                visit = partial(self._visit, desk, [replace(book, notes={}) for book in books])
+                self._jobs.start("receipts", place, visit, partial(self._file, desk, books))
         if now >= self._save_at:
             self._save_at = math.inf
             self._identities.save()
@@ -217,111 +240,80 @@ class Scribe:
         running = self._jobs.running("receipts")
         return ((place, desk) for place, desk in self._desks.items() if place not in running)
 
+    def _books_at(self, desk: _Desk) -> list[_Book]:
+        return [self._books[device] for device in desk.devices if device in self._books]
+
     def _changes(self, book: _Book) -> Optional[int]:
         """None where the kernel keeps no count that we can see."""
         mounts = [*map(_mount_of, book.questions)]
         return self._brand.insight.changes(mounts[0]) if any(m.mode == "rw" for m in mounts) else 0
 
     def _due(self, desk: _Desk) -> float:
-        return max(
-            desk.rests_until, min([desk.server.signs.renews_at, *map(self._due_for, desk.books)])
-        )
+        looks = (book.due(self._changes(book)) for book in self._books_at(desk))
+        return max(desk.rests_until, min([desk.server.signs.renews_at, *looks]))
 
-    def _due_for(self, book: _Book) -> float:
-        if book.uncommitted or book.had_written:
-            return book.looked + _OFTEN
-        if (changes := self._changes(book)) is None:
-            quiet = book.looked - book.had_news
-            return min(book.afresh_at, book.looked + in_proportion(quiet, _OFTEN, _SELDOM))
-        return book.afresh_at if changes == book.explained else book.looked + _OFTEN
-
-    def _errand(self, desk: _Desk, book: _Book, now: float) -> Optional[_Errand]:
-        changes, glance = self._changes(book), Effort(is_afresh=now >= book.afresh_at)
-        has_written = changes != book.explained
-        written = has_written, has_written and book.had_written
-        errand = _Errand(book, book.questions, [glance], book.explained, changes or 0, *written)
-        if now < self._due_for(book):
-            is_lapsing = now >= desk.server.signs.renews_at
-            return errand._replace(efforts=[None]) if is_lapsing else None
-        if changes is None:
-            searches = [_NEARBY] if now >= book.searches_at else []
-            return errand._replace(efforts=[glance, *searches, *[_FAR] * glance.is_afresh])
-        # The count lags, so just after news it may tell of changes that the receipts have.
-        is_in_doubt = now < book.had_news + 2 * _OFTEN
-        if changes != book.explained and desk.savings(now) > _MOST_SAVED / 2 * is_in_doubt:
-            return errand._replace(efforts=[glance, _NEARBY, _OPEN, _FAR], explains=changes)
-        return errand._replace(explains=changes) if is_in_doubt else errand
-
-    def _run(self, server: Server, errands: Sequence[_Errand]) -> list[_Outcome]:
-        mounts = [_mount_of(question) for errand in errands for question in errand.questions]
-        kernel, outcomes = cache(partial(self._brand.insight.evidence, mounts)), []
-        for errand in errands:
-            try:
-                outcomes.append(self._attend(server, errand, lambda q: kernel().get(_mount_of(q))))
-            except SilentError:  # the prober will tell of that
-                break
+    def _visit(self, desk: _Desk, books: Sequence[_Book]) -> list[_Book]:
+        """In a worker. Returns the first of the books, as far as the server answered."""
+        insight, began, searched, done = self._brand.insight, time.monotonic(), 0.0, []
+        mounts = [_mount_of(question) for book in books for question in book.questions]
+        kernel = cache(partial(insight.evidence, mounts))
+        with suppress(SilentError):  # the prober will tell of that
+            for book in books:
+                searched += self._look(desk, book, began, lambda q: kernel().get(_mount_of(q)))
+                done.append(book)
         delegated = [mount for mount in mounts if _may_be_delegated(self._brand, mount)]
-        writes = self._brand.insight.writes(delegated) if delegated else {}
-        for errand, outcome in zip(errands, outcomes):
-            outcome.writes = writes.get(_mount_of(errand.questions[0]))
-        if not any(errand.is_amid_writes for errand in errands):
-            self._brand.insight.has_unanswered_change(mounts)  # which learns from each calm moment
-        return outcomes
+        writes = insight.writes(delegated) if delegated else {}
+        for book in done:
+            if book.notes and (counts := writes.get(_mount_of(book.questions[0]))):
+                book.settle(counts, began)
+        if not any(book.activity is _Activity.WRITING for book in books):
+            insight.has_unanswered_change(mounts)  # which learns from each calm moment
+        now = time.monotonic()
+        desk.spent_until = now - (desk.savings(now) - searched) / _SEARCH_SHARE
+        desk.rests_until = now + (now - began - searched)  # a slow server is asked less often
+        return done
 
-    def _attend(
-        self, server: Server, errand: _Errand, evidence: Callable[[Question], Optional[Identity]]
-    ) -> _Outcome:
-        outcome = _Outcome({})
-        for effort, question in itertools.product(errand.efforts, errand.questions):
-            if outcome.news and not (effort and effort.is_afresh):  # which is for each of them
+    def _look(self, desk: _Desk, book: _Book, now: float, evidence: _Evidence) -> float:
+        """Returns the seconds that it spent on searching."""
+        changes, searched, news = self._changes(book), 0.0, None
+        efforts: Sequence[Optional[Effort]] = [None]  # which only renews the client id
+        if now >= book.due(changes):
+            efforts = book.begin(changes, now, desk.savings(now))
+        for effort, question in itertools.product(efforts, book.questions):
+            if news and not (effort and effort.is_afresh):  # which is for each of them
                 break
-            notes = outcome.notes.get(question) or self._identities.identity(question)
+            notes = book.notes.get(question) or self._identities.identity(question)
             known, began = Knowledge(notes, partial(evidence, question)), time.monotonic()
             try:
-                fresh = _take(self._brand, server, question, known, effort)
+                fresh = _take(self._brand, desk.server, question, known, effort)
             except SilentError:
                 raise
             except GuestinitError:
                 continue
-            if effort is not errand.efforts[0]:
-                outcome.searched += time.monotonic() - began
+            if effort is not efforts[0]:
+                searched += time.monotonic() - began
             if fresh:
-                outcome.notes[question] = fresh
+                book.notes[question] = fresh
             if fresh and notes and has_news(notes.receipts, fresh.receipts):
-                outcome.news = question
-        return outcome
+                news = question
+        if news:
+            book.explained, book.had_news = changes or 0, now
+            book.questions = sorted(book.questions, key=lambda question: question != news)
+        elif _NEARBY in efforts:
+            book.searches_at = now + in_proportion(now - book.had_news, _OFTEN, _BLINDLY)
+        return searched
 
-    def _finish(
-        self, desk: _Desk, errands: Sequence[_Errand], began: float, done: "Future[list[_Outcome]]"
-    ) -> bool:
-        if error := done.exception():
+    def _file(self, desk: _Desk, before: Sequence[_Book], visit: "Future[list[_Book]]") -> bool:
+        if error := visit.exception():
             log.warning("%s gives no receipts: %s", desk.server.address, cause(error))
-        now, outcomes = time.monotonic(), [] if error else done.result()
-        searched = sum(outcome.searched for outcome in outcomes)
-        desk.spent_until = now - (desk.savings(now) - searched) / _SEARCH_SHARE
-        # A slow server is asked less often, and one that gives nothing seldom.
-        is_fruitless = not any(outcome.notes for outcome in outcomes)
-        desk.rests_until = now + (_SELDOM if is_fruitless else now - began - searched)
-        for errand, outcome in zip(errands, outcomes):
-            self._file(errand, outcome, began)
+        now, books = time.monotonic(), [] if error else visit.result()
+        if not any(book.notes for book in books):
+            desk.rests_until = now + _SELDOM
+        for original, book in zip(before, books):
+            device = _mount_of(book.questions[0]).device
+            if self._books.get(device) is original:  # or it has been forgotten, or has moved
+                self._books[device] = book
+                for question, notes in book.notes.items():
+                    self._identities.file(question, notes)
         self._save_at = min(self._save_at, now + _SAVE_AFTER)
         return False
-
-    def _file(self, errand: _Errand, outcome: _Outcome, began: float) -> None:
-        book = errand.book
-        if self._books.get(_mount_of(errand.questions[0]).device) is not book:
-            return
-        if outcome.writes and outcome.notes and errand.efforts[0]:
-            _settle(book, outcome.notes, outcome.writes, began, errand.has_written)
-        for question, notes in outcome.notes.items():
-            self._identities.file(question, notes)
-        if (glance := errand.efforts[0]) and book.questions is errand.questions:
-            book.looked = began
-            book.had_written = errand.has_written and errand.changes > 0
-            if _NEARBY in errand.efforts and not outcome.news:
-                book.searches_at = began + in_proportion(began - book.had_news, _OFTEN, _BLINDLY)
-            book.afresh_at = began + _AFRESH if glance.is_afresh else book.afresh_at
-            book.explained = errand.changes if outcome.news else errand.explains
-            if outcome.news:
-                book.had_news = began
-                book.questions = sorted(book.questions, key=lambda q: q != outcome.news)
