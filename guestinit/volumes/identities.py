@@ -58,7 +58,7 @@ class _Stored(NamedTuple):
 
 
 class _Running(NamedTuple):
-    instances: dict[str, Instance]  # by a mount's device and an address that has proved itself
+    instances: dict[str, Instance]  # by `_place`
 
 
 def _anywhere(mount: Mount) -> Mount:
@@ -66,8 +66,9 @@ def _anywhere(mount: Mount) -> Mount:
     return Mount(mount.mountpoint, mount.export, "", mount.device)
 
 
-def _place(mount: Mount, address: str) -> str:
-    return f"{mount.device} {address}"
+def _place(holder: str, address: str) -> str:
+    """An address that has proved itself for a device or, until it has one, a volume's name."""
+    return f"{holder} {address}"
 
 
 class Identities:
@@ -80,20 +81,15 @@ class Identities:
         self._known, self._platform, self.directories = stored
         self._run_store = Store(config.run_dir, machine.boot)
         (self._instances,) = self._run_store.read(_INSTANCES, _Running) or _Running({})
-        self._mounted_from: dict[tuple[str, str], Instance] = {}  # by name, until it has a device
         self._others: dict[Mount, Identity] = {}  # of mounts that are none of our volumes
 
     def identity(self, question: Question) -> Optional[Identity]:
         """Any thread may ask."""
-        mount = question.mount
-        notes = (
-            self._others.get(_anywhere(mount))
-            if mount and not question.name
-            else self._noted(question)
-        )
-        running = self._instances.get(_place(mount, mount.address)) if mount else None
-        if mount and not running:
-            running = self._mounted_from.get((question.name, mount.address))
+        if (mount := question.mount) is None:
+            return self._noted(question)
+        notes = self._noted(question) if question.name else self._others.get(_anywhere(mount))
+        running = self._instances.get(_place(mount.device, mount.address))
+        running = running or self._instances.get(_place(question.name, mount.address))
         return notes._replace(instance=running) if notes and running else notes
 
     def _noted(self, question: Question) -> Optional[Identity]:
@@ -123,16 +119,16 @@ class Identities:
 
     def learn_new_mount(self, volume: Volume, address: str, identity: Identity) -> None:
         self.learn(volume.name, volume.export, identity, None)
-        self._mounted_from[volume.name, address] = identity.instance
+        self._instances[_place(volume.name, address)] = identity.instance
 
     def learn_instance(self, mount: Mount, address: str, instance: Instance) -> None:
-        self._instances[_place(mount, address)] = instance
+        self._instances[_place(mount.device, address)] = instance
 
     def file(self, question: Question, notes: Identity) -> None:
         """Keeps the receipts that a mount's own server has just given."""
         assert question.mount
         self.learn_instance(question.mount, question.address, notes.instance)
-        self._mounted_from.pop((question.name, question.address), None)
+        self._instances.pop(_place(question.name, question.address), None)
         if not question.name:
             self._others[_anywhere(question.mount)] = notes._replace(instance=Instance())
         elif (noted := self._noted(question)) and noted.root == notes.root:
@@ -140,7 +136,7 @@ class Identities:
             self._known[question.name] = known._replace(device=device, receipts=notes.receipts)
 
     def has_signs(self, mount: Mount, address: str) -> bool:
-        return has_signs(self._instances.get(_place(mount, address), Instance()))
+        return has_signs(self._instances.get(_place(mount.device, address), Instance()))
 
     def unsettle(self, mount: Mount) -> None:
         """Keeps its receipts' files, and lets their times count for nothing."""
@@ -159,9 +155,10 @@ class Identities:
             self._known[name] = known._replace(receipts=())
 
     def keep_mounted(self, mounts: Sequence[Mount]) -> None:
-        devices, there = {mount.device for mount in mounts}, {*map(_anywhere, mounts)}
+        there, holders = {*map(_anywhere, mounts)}, {*self._known, *(m.device for m in mounts)}
         self._others = {mount: notes for mount, notes in self._others.items() if mount in there}
-        self._instances = {at: i for at, i in self._instances.items() if at.split()[0] in devices}
+        places = (place for place in self._instances if place.rpartition(" ")[0] in holders)
+        self._instances = {place: self._instances[place] for place in places}
 
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
