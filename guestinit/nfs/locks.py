@@ -46,6 +46,13 @@ def statd(address: str) -> Service:
     return _find("statd", address, _STATD, 1)
 
 
+def hears_statd(address: str) -> bool:
+    """Linux's statd tells its lock manager of a restart over UDP alone, and answers us alike if it
+    cannot. Ganesha may have UDP turned off."""
+    with closing(Connection(address, PORTMAPPER_PORT, _TIMEOUT)) as portmapper:
+        return bool(find_port(portmapper, LOCK_MANAGER, 4, udp=True))
+
+
 def is_in_grace(manager: Service, root: bytes) -> bool:
     """Cancels a request that was never made: harmless, and refused during the grace period.
 

@@ -1,11 +1,12 @@
 """What servers are asked about locks, and what is made of their replies."""
 
 import itertools
+import socket
 
 import pytest
 
 from guestinit.model import Mount
-from guestinit.nfs import lockstate
+from guestinit.nfs import locks, lockstate
 from guestinit.nfs.lockstate import Run
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
@@ -34,6 +35,27 @@ class Version4Server:
 
     def close(self):
         pass
+
+
+class Portmapper:
+    address = "192.0.2.1"
+
+    def __init__(self, protocols):
+        self.registered = {u32(100021, 4, protocol, 0) for protocol in protocols}
+
+    def call(self, _program, _version, _procedure, arguments):
+        return Reader(u32(4045 if arguments in self.registered else 0))
+
+    def close(self):
+        pass
+
+
+@pytest.mark.parametrize("has_udp", [True, False])
+def test_statd_cannot_reach_a_lock_manager_that_takes_only_tcp(monkeypatch, has_udp):
+    protocols = [socket.IPPROTO_TCP, *[socket.IPPROTO_UDP] * has_udp]
+    monkeypatch.setattr(locks, "Connection", lambda *_: Portmapper(protocols))
+    assert locks.lock_manager(Portmapper.address).port == 4045
+    assert locks.hears_statd(Portmapper.address) is has_udp
 
 
 @pytest.mark.parametrize(("minors", "scope"), [((0, 1), b"scope"), ((1,), b"scope"), ((0,), b"")])
