@@ -88,7 +88,10 @@ class Locking:
             is_cleared = False
             if planned:
                 try:
-                    is_cleared = not any(map(translation.doubt, _by_address(planned).values()))
+                    is_cleared = all(
+                        locks.hears_statd(address) and not translation.doubt(mount)
+                        for address, mount in _by_address(planned).items()
+                    )
                     stack.enter_context(self._unlocked(planned, mounts, is_cleared))
                 except LockedError:
                     raise
@@ -120,6 +123,8 @@ class Locking:
             if doubt := translation.doubt(mount):
                 raise GuestinitError(f"{doubt}, so other guests' locks might be freed too")
             with self._unlocked([mount], mounts, clear=True):
+                if not locks.hears_statd(mount.address):  # another statd than Linux's may manage
+                    raise GuestinitError("the server's lock manager takes no UDP, as statd needs")
                 self._note(mount, {*lost, _ends(mount.address)})
         for ends in lost:  # another guest may have that address now, and locks of its own
             raise GuestinitError(f"they were taken from {ends.guest}, which this guest has lost")

@@ -101,6 +101,7 @@ class Kernel:
     def __init__(self, root, patch):
         self.root, self.now, self.address = root, 1000.0, "192.0.2.2"
         self.has_sysfs, self.programs, self.nat = True, {"nft"}, None
+        self.has_udp = True  # the servers' lock managers
         self.servers, self.mounts = [], []
         self.tables, self.tracked, self.dead_ends = {}, {}, {}
         self.is_busy = False  # with a call that the server has not answered
@@ -292,6 +293,7 @@ class Kernel:
             (locks.Service, "call", lambda *given: self._call(*given)),
             (lockstate, "meet", lambda at, _: lockstate.Run(b"a", b"%d" % self._at(at).boots)),
             (locking, "_write_verifier", lambda mount, _: b"%d" % self._at(mount.address).boots),
+            (locks, "hears_statd", lambda _: self.has_udp),
             (translation, "doubt", lambda _: self.nat),
         ]:
             patch.setattr(owner, name, replacement)
@@ -422,10 +424,10 @@ class Kernel:
         if (service.port, procedure) == (STATD, _NOTIFY):
             self._step("notify")
             host = Reader(arguments).opaque().decode()
-            if server:
-                server.filed = {lock for lock in server.filed if lock[2] != host}
-            else:
+            if not server:
                 self._reclaim(host)
+            elif self.has_udp:
+                server.filed = {lock for lock in server.filed if lock[2] != host}
         return Reader(b"")
 
     def _reclaim(self, first):

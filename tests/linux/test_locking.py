@@ -145,6 +145,16 @@ def test_behind_a_nat_no_lock_is_freed(kernel, agent, server, locked):
     assert (len(server.filed), agent.is_stranded(locked)) == (2, True)
 
 
+def test_nor_is_one_said_to_be_where_statd_cannot_pass_the_news_on(kernel, agent, server, locked):
+    kernel.has_udp = False
+    agent.move(locked, B)
+    kernel.unlock(locked)
+    with pytest.raises(GuestinitError, match="takes no UDP"):
+        agent.brand.locks.free(agent.sees(locked))
+    agent.move(locked, C, **PLANNED)
+    assert (len(server.filed), agent.is_stranded(locked)) == (2, True)
+
+
 def test_nor_is_one_under_an_address_that_the_guest_has_lost(kernel, agent, server, locked):
     agent.tidy()
     kernel.address = "192.0.2.4"
