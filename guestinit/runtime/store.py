@@ -46,7 +46,7 @@ class Store:
 
     A document is a record, whose annotations say what is written and what may be read back. The
     records inside it are written by position, so each needs a type that serves the file alone, and
-    that gains fields only at its end, with defaults. `recast` copies to and from those types.
+    that gains fields only at its end, with defaults.
     """
 
     def __init__(self, folder: Path, owner: str, durable: bool = False) -> None:
@@ -95,26 +95,6 @@ def decode(kind: Any, value: Any) -> Any:
     if not (0 <= value < 1e15 if kind is float else isinstance(value, kind)):
         raise ValueError(value)
     return value
-
-
-def recast(record: object, kind: type[T], **others: object) -> T:
-    """A record of another type, whose fields are taken by name from `others` or this one."""
-    fields = {
-        name: _recast(others[name] if name in others else getattr(record, name), inner)
-        for name, inner in _fields(kind).items()
-    }
-    return kind(**fields)
-
-
-def _recast(value: Any, kind: Any) -> Any:
-    origin, parts = get_origin(kind), get_args(kind)
-    if origin is Union:  # Optional
-        return None if value is None else _recast(value, parts[0])
-    if origin in (dict, Mapping):
-        return {key: _recast(item, parts[1]) for key, item in value.items()}
-    if origin:
-        return origin(_recast(item, parts[0]) for item in value)
-    return value if issubclass(kind, Enum) or not _fields(kind) else recast(value, kind)
 
 
 _fields: Callable[[Any], dict[str, Any]] = cache(get_type_hints)

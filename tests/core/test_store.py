@@ -1,35 +1,30 @@
-"""A stored file keeps its shape, whatever becomes of the types in memory."""
+"""A stored file opens whole after its types have gained fields at their ends."""
 
 import json
 from typing import NamedTuple, Optional
 
-from guestinit.runtime.store import Store, recast
+from guestinit.runtime.store import Store
 
 
 class Place(NamedTuple):
-    port: int
-    is_busy: bool = False
-    host: str = ""
-
-
-class Places(NamedTuple):
-    by_name: dict[str, tuple[Optional[Place], ...]]
-
-
-class StoredPlace(NamedTuple):
     host: str
     port: int
 
 
-class Stored(NamedTuple):
-    by_name: dict[str, tuple[Optional[StoredPlace], ...]]
+class LaterPlace(NamedTuple):
+    host: str
+    port: int
+    is_busy: bool = False
 
 
-def test_a_record_is_copied_by_name_and_written_in_its_files_order(tmp_path):
+class Places(NamedTuple):
+    by_name: dict[str, tuple[Optional[LaterPlace], ...]]
+
+
+def test_a_record_is_written_by_position_and_may_gain_fields(tmp_path):
     store = Store(tmp_path, "boot")
-    store.write("places", recast(Places({"data": (Place(2049, True, "nas"), None)}), Stored))
+    store.write("places", {"by_name": {"data": (Place("nas", 2049), None)}})
     assert json.loads((tmp_path / "places").read_text())["by_name"] == {
         "data": [["nas", 2049], None]
     }
-    stored, _ = store.read("places", Stored).by_name["data"]
-    assert recast(stored, Place, is_busy=False) == Place(port=2049, host="nas")
+    assert store.read("places", Places) == Places({"data": (LaterPlace("nas", 2049), None)})
