@@ -42,6 +42,7 @@ for event in [
         ("socket.connect", IPV4, ("data.example.test", 2049)),
         ("socket.sendto", IPV6, ("2001:db8::1", 53, 0, 0)),
         ("socket.getaddrinfo", "data.example.test", 443, 0, 0, 0),
+        ("socket.__new__", None, socket.AF_NETLINK, socket.SOCK_RAW, 12),
         ("subprocess.Popen", "mount", ["mount", "-t", "nfs"], None, None),
         ("subprocess.Popen", "guestinit", ["guestinit", "run"], None, {}),
         ("subprocess.Popen", "python", ["python", "-m", "guestinit", "run"], None, {}),

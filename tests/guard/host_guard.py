@@ -20,6 +20,7 @@ NEEDS_NAMESPACE = {
     **dict.fromkeys(["nft", "conntrack"], "net"),
 }
 AF_UNIX, INTERNET_FAMILIES = 1, (2, 10)
+AF_NETLINK, NETLINK_NETFILTER = 16, 12
 
 
 def namespace(kind):
@@ -100,6 +101,11 @@ def check_namespace(name):
     return f"{name} needs a {kind} namespace of its own" if kind and on_host(kind) else None
 
 
+def check_socket(_, family, kind, protocol):
+    is_netfilter = (family, protocol) == (AF_NETLINK, NETLINK_NETFILTER)
+    return check_namespace("conntrack") if is_netfilter else None
+
+
 def check_program(program, arguments, environment):
     import shutil
 
@@ -124,6 +130,7 @@ CHECKS = {
     **dict.fromkeys(["socket.getaddrinfo", "socket.gethostbyname"], check_lookup),
     **dict.fromkeys(["os.exec", "os.posix_spawn"], check_program),
     "os.rename": lambda old, new, *_: check_path(old) or check_path(new),
+    "socket.__new__": check_socket,
     "socket.gethostbyaddr": check_reverse_lookup,
     "subprocess.Popen": lambda program, words, _, env: check_program(program, words, env),
     "ctypes.dlsym": lambda _, name: check_namespace(name),
