@@ -11,6 +11,10 @@ DEFAULT_RUN_DIR = Path("/var/run/guestinit" if os.uname().sysname == "SunOS" els
 EVERY_VOLUME = "*"
 
 
+def is_paused(name: str, paused: frozenset[str]) -> bool:
+    return not paused.isdisjoint((name, EVERY_VOLUME))
+
+
 class Entry(NamedTuple):
     """One `[[volume]]` or `[[address]]` table as it was written, and where."""
 

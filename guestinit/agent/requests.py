@@ -5,7 +5,7 @@ from collections.abc import Generator, Mapping
 from typing import Any, Callable, NamedTuple
 
 from guestinit.agent.loop import Agent
-from guestinit.config import EVERY_VOLUME
+from guestinit.config import is_paused
 from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
 from guestinit.plan.actions import MOUNTING
@@ -66,16 +66,16 @@ def _remount(
     agent: Agent, name: str, asked: Remount, since: float, deadline: float
 ) -> Generator[bool, None, None]:
     """Yields False until it is done. It first asks the sources where the volume is now."""
-    was_paused = _is_paused(agent, name)
+    was_paused = is_paused(name, agent.config.paused)
 
     def check_wanted() -> None:
         """A pause from before the command does not stop it, and a later one does."""
         nonlocal was_paused
-        if _is_paused(agent, name) and not was_paused:
+        if is_paused(name, agent.config.paused) and not was_paused:
             raise GuestinitError(f"cannot remount {name}: it has been paused meanwhile")
         if time.monotonic() >= deadline:
             raise GuestinitError(f"cannot remount {name}: it did not end in time")
-        was_paused = _is_paused(agent, name)
+        was_paused = is_paused(name, agent.config.paused)
 
     while agent.sources.busy() or not agent.is_current() or _is_taken(agent, name):
         check_wanted()
@@ -105,10 +105,6 @@ def _remount(
         raise GuestinitError(f"cannot remount {name}: {failure}")
     while True:
         yield agent.is_settled(since)
-
-
-def _is_paused(agent: Agent, name: str) -> bool:
-    return not agent.config.paused.isdisjoint({name, EVERY_VOLUME})
 
 
 def _is_taken(agent: Agent, name: str) -> bool:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Optional
 
-from guestinit.config import EVERY_VOLUME
+from guestinit.config import is_paused
 from guestinit.model import (
     PIN,
     PLATFORM_KEYS,
@@ -132,7 +132,7 @@ class Facts:
         return volume.on_stale == "remount" and any(c.address == address for c in named)
 
     def is_paused(self, name: str) -> bool:
-        return not self.observed.paused.isdisjoint((name, EVERY_VOLUME))
+        return is_paused(name, self.observed.paused)
 
     def anchors(self, volume: Volume, mount: Mount) -> list[Volume]:
         """The volumes on the same transports that want them here, and would pull them back."""

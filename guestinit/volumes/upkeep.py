@@ -22,7 +22,6 @@ log = logging.getLogger(__name__)
 _FIRST_RETRY, _LONGEST_RETRY = 5, 300  # seconds
 _TIDYING = "housekeeping"
 _MOST_AT_ONCE = 8
-_FIRST_RETRY, _LONGEST_RETRY = 5, 300  # seconds
 
 
 class _Reclaim(NamedTuple):
