@@ -6,7 +6,9 @@ from pathlib import Path
 
 import pytest
 
+from guestinit.plan import Decision
 from guestinit.status import metrics
+from guestinit.status.documents import volume_status
 
 TOP = Path(__file__).parents[2]
 RULES = TOP / "packaging" / "alerts.yml"
@@ -14,13 +16,14 @@ REPORT = {
     "brand": "kvm",
     "health": "degraded",
     "volumes": [
-        {"name": "data", "state": "mounted", "moves": 2, "stall_seconds": 1234567.25},
-        {"name": "logs", "state": "unreachable", "moves": 0, "stall_seconds": 0},
+        volume_status(Decision("data", "/data", "mounted"), moves=2, stall_seconds=1234567.25),
+        volume_status(Decision("logs", "/logs", "unreachable")),
     ],
     "addresses": [{"address": 'x"} 1\nevil{a="\\', "state": "invalid"}] * 2,
     "metadata": {"age": 12.5, "budget": 17, "error": None},
     "sources": {"dns": {"fetches": 9, "errors": 3, "error": "timed out"}},
     "problems": [],
+    "servers": {},
 }
 needs_promtool = pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
 
