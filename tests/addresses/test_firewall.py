@@ -118,6 +118,20 @@ def test_a_mount_may_be_redirected_to_anothers_dead_end(switch, guest, peer, sta
     assert guest.reaches(NEW) and peer.has_caller()
 
 
+def test_a_dead_end_that_could_not_be_removed_goes_at_the_next_renewal(guest, peer, start):
+    def fail(*_):
+        raise GuestinitError("ip did not finish")
+
+    firewall = start()
+    firewall.fence([Fence(OLD, 7, True, has_stranger=True)], ())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(owner.deadends, "keep", fail)
+        firewall.fence([Fence(OLD, 7, False)], [OLD])
+    assert guest.misses(OLD, KERNEL_PORTS[0])
+    firewall.fence([Fence(OLD, 7, False)], ())
+    assert guest.reaches(OLD, source_port=KERNEL_PORTS[1])
+
+
 def test_a_stranger_stays_fenced_through_a_flush_until_the_daemon_ends(guest, peer, start):
     firewall, before = start(), guest.snapshot()
     firewall.fence([Fence(OLD, 7, True, has_stranger=True)], ())

@@ -91,6 +91,7 @@ class Firewall:
         self._fences_due = math.inf
         self._closed_at: dict[str, float] = {}
         self._routed: Optional[set[str]] = None  # the families that have dead ends, once known
+        self._is_misrouted = False  # a dead end that was to go may still cut a mount off
         self._warning = ""
         if stored:  # nftables was used in this boot, even if it is no module
             self._listen()
@@ -146,13 +147,14 @@ class Firewall:
                 self._routed = deadends.families_in_use(self._root)
             self._routed |= {*map(nft.family, ends)}
             try:
+                self._is_misrouted = False
                 for family in sorted(self._routed):
                     ours = {at: ports for at, ports in ends.items() if nft.family(at) == family}
                     lacking |= deadends.keep(self._root, family, ours)
                 self._routed = {*map(nft.family, ends)}
                 warning = f"no Ethernet leads to {listed(sorted(lacking))}" if lacking else ""
             except GuestinitError as error:
-                warning = str(error)
+                self._is_misrouted, warning = True, str(error)
             if warning and warning != self._warning:
                 log.warning("a firewall reload could send a mount to a stranger: %s", warning)
             self._warning = warning
@@ -163,7 +165,7 @@ class Firewall:
         self._closed_at = {address: self._closed_at.get(address, now) for address in closed}
         long = frozenset(at for at, then in self._closed_at.items() if now > then + _LONG_CLOSED)
         self.apply(lambda rest: rest._replace(fences=frozenset(wanted), long_closed=long), proven)
-        if self._wanted.dead_ends() != ends:
+        if self._is_misrouted or self._wanted.dead_ends() != ends:
             self.route()
         self.redirects()  # read back now, and not in the middle of a move
 
