@@ -140,7 +140,10 @@ class Kvm(Brand):
             mounting.force_off(mount.mountpoint)
         else:
             mounting.unmount(mount.mountpoint, libc.UMOUNT_NOFOLLOW)
-        with suppress(GuestinitError, OSError):  # `tidy` tries again
+        with suppress(GuestinitError, OSError):  # `survey` and `tidy` try again
+            # The next mount may take its place before any survey has seen it go.
+            self.insight.gathered.keep_only(self._tables().mounts)
+            self._mover.locking.forget_unmounted(self.observe)
             self._free_addresses()
 
     def holders(self, mount: Mount) -> Sequence[Holder]:

@@ -113,6 +113,10 @@ class Locking:
             if any(calls[m.mountpoint].locks for m in mounts if m.mountpoint in calls):
                 raise LockedError("locks have been used, and nftables cannot hold back new ones")
 
+    def forget_unmounted(self, read: Callable[[], MountTable]) -> None:
+        noted = self._filed
+        self._refile(read().nfs, noted)
+
     def free(self, mount: Mount, read: Callable[[], MountTable]) -> None:
         """Its stranded locks, if it has any."""
         noted, mounts = self._filed, read().nfs

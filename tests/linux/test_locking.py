@@ -5,6 +5,7 @@ from itertools import count
 import pytest
 
 from guestinit.errors import GuestinitError, LockedError
+from guestinit.linux import libc
 from tests.linux.kernel import KilledError
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -88,6 +89,16 @@ def test_a_version_4_lock_goes_along_only_to_the_same_server(kernel, agent, serv
         with pytest.raises(LockedError, match="version 4 lock is held"):
             agent.move(mount, B, planned=True)
     assert mount.locks and kernel.reached(mount) == {B if is_same_server else A}
+
+
+def test_the_next_mount_inherits_no_stranded_locks(kernel, agent, server, locked, monkeypatch):
+    """Even if no survey comes between the two."""
+    agent.move(locked, B)
+    assert agent.is_stranded(locked)
+    monkeypatch.setattr(libc, "unmount", lambda *_: kernel.unmount(locked))
+    agent.brand.unmount(agent.sees(locked))
+    assert kernel.lock(heir := kernel.mount(A), inode=13)
+    assert not agent.is_stranded(heir)
 
 
 def test_a_lock_that_an_outage_strands_is_freed_once_none_is_in_use(kernel, agent, server, locked):
