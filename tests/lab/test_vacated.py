@@ -29,8 +29,11 @@ def write_through(lab, source, version, by_call=False):
 
 
 def is_refused(lab, outcome, version):
-    """On version 3 the moved server may be the first to say no, to a handle that is not its own."""
+    """On version 3 the moved server may be the first to say no, to a handle that is not its own.
+    Under a redirect its portmapper answers too, with a mountd port that only it may have."""
     said = [REFUSED, "Stale file handle"] if version == "3" else [REFUSED]
+    if version == "3" and lab.daemon.published()["volumes"][0]["redirected_from"]:
+        said.append("Connection timed out")
     return any(words in outcome.stderr for words in said) and "/mnt/new" not in lab.mounts()
 
 
