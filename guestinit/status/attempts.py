@@ -37,7 +37,7 @@ def _not_remounted(decision: Decision, remount: actions.Remount, failure: Failur
         "remount failed",
         fault="in-use" if failure.was_in_use else "action-failed",
         address=remount.address,
-        need=[*decision.why],
+        need=[*decision.why] or remount.why,
         failure=failure,
         way=why(ways.get(type(failure.error), "mend")),
     )

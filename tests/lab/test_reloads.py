@@ -125,6 +125,8 @@ def test_debians_nftables_service_is_reloaded_restarted_and_stopped(lab, scenari
     ids=["ufw", "firewalld"],
 )
 def test_another_firewall_is_started_reloaded_and_stopped(lab, scenario, commands):
+    if not lab.exists("/usr/sbin/ufw"):
+        pytest.skip("only Debian 12's image has these")
     lab.spoiled = True
     kinds = [("vers=4.2", "main"), ("vers=3", "main")]
     strangers = moved_away_from_strangers(lab, scenario, kinds, REAL_LEASE)
