@@ -38,6 +38,14 @@ lx() {
     for name in get put list delete; do
         ln -s "/native/usr/sbin/mdata-$name" "$root/usr/sbin/"
     done
+    # LX has no mount or network namespaces, so a service that asks for a sandbox does not start.
+    for service in hostnamed initctl journald localed logind sysusers timedated; do
+        install -D -m 644 "$here/lx-sandbox.conf" \
+            "$root/etc/systemd/system/systemd-$service.service.d/lx.conf"
+    done
+    # These need a disk, or rpc_pipefs, which nfs-common would bring.
+    inside systemctl --quiet mask systemd-remount-fs.service run-rpc_pipefs.mount \
+        fstrim.timer e2scrub_all.timer e2scrub_reap.service
     inside systemctl --quiet enable triton-provision.service
     tar --numeric-owner --exclude='./dev/*' -C "$root" -c . | gzip >"$work/image"
 }

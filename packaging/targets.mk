@@ -75,7 +75,7 @@ $(KVM).raw: $(DEB) images/build.sh images/root.sh images/manifest.py $(shell fin
 	$(as_root) images/build.sh kvm $< $@
 	python3 images/manifest.py kvm $(VERSION) $@ >$(KVM).json
 
-$(LX).tar.gz: $(DEB) images/build.sh images/root.sh images/manifest.py $(shell find images/lx)
+$(LX).tar.gz: $(DEB) images/build.sh images/root.sh images/manifest.py $(shell find images/lx*)
 	$(call needs,mmdebstrap debian-archive-keyring)
 	$(as_root) images/build.sh lx $< $@
 	python3 images/manifest.py lx $(VERSION) $@ >$(LX).json

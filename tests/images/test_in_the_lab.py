@@ -124,6 +124,7 @@ def test_the_lx_tree_boots_in_a_container_and_follows_a_move(guest):
     assert mounted()
     assert inside("hostname; cat /root/.ssh/authorized_keys") == "zone1\na key\n"
     assert guest.exists("/built/zone/var/svc/provision_success")
+    assert inside("systemctl show -P ProtectSystem systemd-logind") == "no\n"
 
     export.server.move()
     publish()
