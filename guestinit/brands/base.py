@@ -103,10 +103,11 @@ class Insight:
 
 
 class Firewall(Protocol):
-    def fence(self, fences: Collection[Fence], proven: Collection[str]) -> None:
+    def fence(self, fences: Collection[Fence], proven: Mapping[str, float]) -> None:
         """Keeps these fences, which lapse unless it is called again every few seconds.
 
-        `proven` addresses have just shown themselves to be the right servers.
+        `proven` addresses have just shown themselves to be the right servers, to probes that began
+        at these times.
         """
 
 
@@ -127,6 +128,7 @@ class Relay(NamedTuple):
     prepare: Callable[[], None]  # one may soon be needed
     # Lets a probe reach an address that this guest may have taken, if it may interrupt a relay.
     bypassing: Callable[[str, bool], AbstractContextManager[None]]
+    firewall: Firewall  # only for the addresses that are relayed to
 
 
 class Brand(Mounter):

@@ -13,9 +13,9 @@ _CONFIRM_TIMEOUT = 4
 _ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
 
 
-def await_io(moves: Sequence[Move]) -> None:
+def await_io(moves: Sequence[Move], timeout: float = _CONFIRM_TIMEOUT) -> None:
     paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
-    child.call(f"I/O on {paths[0]}", _CONFIRM_TIMEOUT, _touch, paths)
+    child.call(f"I/O on {paths[0]}", timeout, _touch, paths)
 
 
 def _touch(paths: Sequence[str]) -> None:

@@ -55,6 +55,9 @@ class Watch:
             standing = _Standing.RECOGNISED
         finding = _by_notes(export, notes, standing) if notes else None
         finding = finding or self._by_all_evidence(export, known, standing)
+        is_unknown = finding.verdict is Verdict.UNPROVEN and standing not in _KNOWN
+        if is_unknown and question.mount and question.mount.is_relayed:
+            finding = finding._replace(verdict=Verdict.REFUSED)  # the relay passes it nothing
         if finding.verdict is Verdict.SAME:
             self._trusted_from[question] = now
         elif not finding.verdict.is_acceptable:

@@ -31,7 +31,7 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
         claim = facts.claim_on(mount)
         if claim and path not in facts.volume_at and (leaving := _leave(facts, claim, mount)):
             decisions.append(leaving)
-    fenced = fences(facts, decisions) if observed.means.can_fence else frozenset()
+    fenced = fences(facts, decisions)
     closed = {fence.address for fence in fenced if fence.is_closed}
     explained = (vacated.explain(facts, mind_announcements(facts, d)) for d in decisions)
     held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in explained)

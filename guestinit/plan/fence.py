@@ -14,7 +14,10 @@ from guestinit.plan.health import Event, Health, State, heard
 def fences(facts: Facts, decisions: Sequence[Decision]) -> frozenset[Fence]:
     # A server that we never could check, as one that refuses our probes, would stay shut out.
     groups: dict[str, dict[str, list[Mount]]] = defaultdict(lambda: defaultdict(list))
+    relayed_to = {mount.address for mount in facts.mount_at.values() if mount.is_relayed}
     for mount in facts.mount_at.values():
+        if not (facts.observed.means.can_fence or mount.address in relayed_to):
+            continue
         volume, here = facts.volume_of(mount), facts.finding_on(mount, mount.address)
         is_stranger = here and here.verdict in (Verdict.DIFFERENT, Verdict.BEHIND)
         if volume and (is_stranger or volume.name in facts.observed.notes.known):

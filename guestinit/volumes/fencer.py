@@ -19,19 +19,19 @@ class Fencer:
     def __init__(self, brand: Brand, jobs: Jobs) -> None:
         self.closed: set[str] = set()  # as far as the kernel has taken them
         self._brand = brand
-        self._firewall: Optional[Firewall] = None
+        self._firewall: Optional[Firewall] = brand.relay.firewall if brand.relay else None
         self._jobs = jobs
         self._fences: frozenset[Fence] = frozenset()
         self._is_due = False
-        self._proven: set[str] = set()
+        self._proven: dict[str, float] = {}
         self._back: dict[str, Mount] = {}
         self._failure = ""
 
     def renew(self) -> None:
         self._is_due = bool(self._fences or self._failure)
 
-    def vouch_for(self, address: str) -> None:
-        self._proven.add(address)
+    def vouch_for(self, address: str, asked: float) -> None:
+        self._proven[address] = asked
 
     def reconnect(self, mount: Mount) -> None:
         self._back[mount.address] = mount
@@ -49,12 +49,12 @@ class Fencer:
         has_changed = any(fence.address not in leaving for fence in fences ^ self._fences)
         is_due = self._is_due or self._back or has_changed or (fences and self._proven)
         if is_due and not self._jobs.running("fence"):
-            opened = _closed(self._fences) - _closed(fences)
-            work = partial(self._apply, fences, self._proven | opened, [*self._back.values()])
+            opened = dict.fromkeys(_closed(self._fences) - _closed(fences), 0.0)
+            work = partial(self._apply, fences, opened | self._proven, [*self._back.values()])
             self._jobs.start("fence", None, work, partial(self._note, _closed(fences)))
-            self._fences, self._is_due, self._proven, self._back = fences, False, set(), {}
+            self._fences, self._is_due, self._proven, self._back = fences, False, {}, {}
 
-    def _apply(self, fences: frozenset[Fence], proven: set[str], back: list[Mount]) -> None:
+    def _apply(self, fences: frozenset[Fence], proven: dict[str, float], back: list[Mount]) -> None:
         try:
             if self._firewall:
                 self._firewall.fence(fences, proven)

@@ -52,7 +52,7 @@ class Prober:
         identities: Identities,
         jobs: Jobs,
         reconnected: Callable[[Question, Identity], None],
-        vouch_for: Callable[[str], None],
+        vouch_for: Callable[[str, float], None],
     ) -> None:
         """`reconnected` hears of a mount's server on each new connection: it may have restarted.
         `vouch_for` hears of its address then, and when it has been proven after a doubt."""
@@ -307,6 +307,12 @@ class Prober:
             self._gather_ahead(probe.questions, probe.started)
         elif probe.target.watching and not silence:
             self._tell(server.address, heard(found.values()), probe.started)
+            # A relay has connections of its own, and needs a proof that is later than those. A
+            # volume that is back with new handles counts too, once the plan opens its fence.
+            verdicts = {finding.verdict for finding in answers.values()}
+            is_clear = Verdict.SAME in verdicts or verdicts == {Verdict.DIFFERENT}
+            if self._brand.relay and is_clear and not any(self._inquiries[q].is_owed for q in out):
+                self._vouch_for(server.address, probe.started)
         return any(news)
 
     def _learn(self, probe: _Probe, question: Question, finding: Finding, asked: int) -> bool:
@@ -330,11 +336,11 @@ class Prober:
         if inquiry.connection == connection:
             health = self.health(question.address)
             if health.state is State.SUSPECT and probe.started >= health.since:
-                self._vouch_for(question.address)
+                self._vouch_for(question.address, probe.started)
             return
         # A mount that rested may yet find an older copy there.
         if is_whole and self._may_await_reset(question.mount):
-            self._vouch_for(question.address)
+            self._vouch_for(question.address, probe.started)
         self._inquiries[question] = inquiry._replace(connection=connection)
         if notes := proof.identity or self._identities.identity(question):
             self._reconnected(question, notes)

@@ -25,10 +25,10 @@ class Watch:
         monkeypatch.setattr(prober_module, "time", SimpleNamespace(monotonic=lambda: self.now))
         monkeypatch.setattr(Prober, "_probe", self._probe)
         memory = SimpleNamespace(identity=lambda _: None)
-        brand = SimpleNamespace(reaching=lambda *_: nullcontext())
+        brand = SimpleNamespace(reaching=lambda *_: nullcontext(), relay=None)
         brand.insight = SimpleNamespace(stalls=True, evidence=lambda *_: {})
         self.jobs = Jobs(self._answered.release)
-        self.prober = Prober(brand, memory, self.jobs, None, list)
+        self.prober = Prober(brand, memory, self.jobs, None, lambda *_: None)
         mounts = [Mount(f"/mnt/{each}", "/data", each, "0:50") for each in (FIRST, SECOND)]
         self.prober.pursue([Question(m.address, 2049, "", "/data", (3,), m) for m in mounts])
 
