@@ -8,7 +8,7 @@ from pathlib import Path
 from guestinit.brands import wiring
 from guestinit.brands.zone import Zone
 from guestinit.errors import GuestinitError
-from guestinit.illumos import mnttab
+from guestinit.illumos import connections, mnttab
 from guestinit.linux import holders, libc, mountinfo, mounting
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume, nfs_source
@@ -23,6 +23,7 @@ class Lx(Zone):
     native = "native"
     # What the platform itself mounts with. It needs no Linux NFS package.
     mount_command = ("usr/lib/fs/nfs/mount",)
+    end_connections = staticmethod(connections.provoke)
 
     def machine(self) -> Machine:
         uptime = float(self._read("proc/uptime").split()[0])  # the zone's, not its host's

@@ -15,8 +15,8 @@ from typing import Callable
 
 from guestinit.brands.zone import Zone, complaint
 from guestinit.config import Config
-from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.illumos import ipadm, mnttab, run_folder, vfstab
+from guestinit.errors import BusyError, GuestinitError
+from guestinit.illumos import connections, ipadm, mnttab, vfstab
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
 from guestinit.runtime import child, jobs
@@ -25,6 +25,7 @@ from guestinit.runtime.terminal import printable
 
 log = logging.getLogger(__name__)
 
+_PS = ("usr/bin/ps", "-o", "pid=", "-o", "comm=", "-p")
 _SERVICES = {
     "boot service": "svc:/site/guestinit-boot:default",
     "daemon service": "svc:/site/guestinit:default",
@@ -38,12 +39,13 @@ class SmartOS(Zone):
     versions = (4, 3)  # the platform names none, and so gets the highest
     native = ""
     mount_command = ("usr/sbin/mount", "-F", "nfs")
+    end_connections = staticmethod(connections.abort)
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
-        run_folder.migrate(root, config.run_dir)
         # Only this shows which version a mount negotiated. It is asked once for each table.
-        self._nfsstat = lru_cache(1)(lambda _: self._ask("usr/bin/nfsstat", "-m"))
+        nfsstat = [str(self._native("usr/bin/nfsstat")), "-m"]
+        self._nfsstat = lru_cache(1)(lambda _: child.run(nfsstat, self.lookup_timeout).output)
         # Asking for a mount's users holds it, so that must not overlap with an unmount.
         self._turns: dict[str, threading.RLock] = {}
 
@@ -61,16 +63,14 @@ class SmartOS(Zone):
             super().unmount(mount, force)
 
     def holders(self, mount: Mount) -> Sequence[Holder]:
-        try:
-            with self._turn(mount):
-                asker, users = self._fuser(mount.mountpoint)
-        except GuestinitError:
-            return []
+        with self._turn(mount):
+            asker, users = self._fuser(mount.mountpoint)
         # "/data:     812o     907cm [nfssrv]": each process id, then letters for its kind of use.
         listed = users.partition(f"{mount.mountpoint}: ")[2].split("\n")[0]
-        pids = sorted(map(int, {*re.findall(r"(?<!\S)([0-9]+)[a-z]*(?!\S)", listed)} - {asker}))
-        names = self._commands(pids) if pids else {}
-        return [Holder(pid, names.get(pid, "unknown")) for pid in pids]
+        pids = sorted({*re.findall(r"(?<!\S)([0-9]+)[a-z]*(?!\S)", listed)} - {asker}, key=int)
+        rows = self._ask(*_PS, ",".join(pids)) if pids else ""
+        names = dict(re.findall(r"(?m)^ *([0-9]+) +(?:.*/)?(.*\S)", rows))
+        return [Holder(int(pid), printable(names.get(pid, "unknown"))) for pid in pids]
 
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         super().tidy(volumes, table)
@@ -127,11 +127,10 @@ class SmartOS(Zone):
         """
         script = 'echo $$; cd "$1" 2>/dev/null; exec "$0" -c "$1"'
         argv = ["/bin/sh", "-c", script, str(self._native("usr/sbin/fuser")), path]
-        try:
+        with suppress(GuestinitError):
             asker, _, users = child.run(argv, self.lookup_timeout).output.partition("\n")
-        except HungError:
-            return "", self._ask("usr/sbin/fuser", "-c", path)
-        return asker, users
+            return asker, users
+        return "", self._ask("usr/sbin/fuser", "-c", path)
 
     def _detach(self, mount: Mount, force: bool) -> None:
         argv = [str(self._native("usr/sbin/umount")), *(["-f"] if force else []), mount.mountpoint]
@@ -149,28 +148,14 @@ class SmartOS(Zone):
             raise GuestinitError(f"cannot unmount {mount.mountpoint}: {complaint(result)}")
 
     def _leads_to(self, path: str) -> str:
-        try:
+        with suppress(GuestinitError):
             return str(child.call(f"following {path}", self.lookup_timeout, os.path.realpath, path))
-        except GuestinitError:
-            return path
-
-    def _commands(self, pids: Sequence[int]) -> dict[int, str]:
-        try:
-            rows = self._ask(
-                "usr/bin/ps", "-o", "pid=", "-o", "comm=", "-p", ",".join(map(str, pids))
-            )
-        except GuestinitError:
-            return {}
-        return {
-            int(pid): printable(os.path.basename(command))
-            for pid, command in re.findall(r"(?m)^ *([0-9]+) +(.*\S)", rows)
-        }
+        return path
 
     def _service(self, name: str, fmri: str) -> Check:
-        try:
-            state = self._ask("usr/bin/svcs", "-H", "-o", "state", fmri)
-        except GuestinitError as error:
-            return Check(name, False, str(error), "run this in a SmartOS zone")
+        state = self._ask("usr/bin/svcs", "-H", "-o", "state", fmri)
+        if not state:
+            return Check(name, False, "svcs gives no answer", "run this in a SmartOS zone")
         if state == "online":
             return Check(name, True, f"{fmri} is online")
         if state == "disabled":
@@ -180,7 +165,10 @@ class SmartOS(Zone):
         return Check(name, False, f"{fmri} is {state}", f"svcs -xv {fmri}")
 
     def _ask(self, program: str, *arguments: str) -> str:
-        return child.run([str(self._native(program)), *arguments], self.lookup_timeout).output
+        """What a native program prints, which is nothing if it is missing or hangs."""
+        with suppress(GuestinitError):
+            return child.run([str(self._native(program)), *arguments], self.lookup_timeout).output
+        return ""
 
     def _edit_vfstab(self, edit: Callable[[str], str]) -> bool:
         path = (self.root / "etc/vfstab").resolve()

@@ -4,7 +4,8 @@ import contextlib
 import ipaddress
 import os
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from functools import partial
 from pathlib import Path
 from typing import ClassVar, Optional
 
@@ -31,10 +32,16 @@ from guestinit.relay import riders
 from guestinit.relay.relays import Relays
 from guestinit.runtime import child
 
+_DIVERTED = (
+    "a symlink was swapped into {} as it was being mounted: "
+    "give the folders on the way to root, then restart guestinit"
+)
+
 
 class Zone(Brand):
     native: ClassVar[str]  # where the host's programs appear, relative to the root
     mount_command: ClassVar[tuple[str, ...]]  # a native program, and its first arguments
+    end_connections: Callable[[Path, str], None]  # to an address that the zone has just taken
 
     mount_timeout = 30.0
     unmount_timeout = 15.0
@@ -42,9 +49,10 @@ class Zone(Brand):
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
-        self._relays = Relays(root, self._native("usr/sbin/ipadm"), self._run_relay)
-        self.relay = Relay(lambda: self._relays.start(self._table().nfs), self._relays.bypassing)
+        self._relays = relays = Relays(root, self._native("usr/sbin/ipadm"), self._run_relay)
+        self.relay = Relay(lambda: relays.start(self._table().nfs), relays.bypassing, relays)
         self.locks = LockRecovery(self._reclaim_locks)
+        self._is_diverted: dict[str, bool] = {}  # for each mountpoint that we have mounted on
 
     @abstractmethod
     def _run_relay(self, is_wanted: bool) -> None:
@@ -76,7 +84,7 @@ class Zone(Brand):
             mounts, first = self._table().nfs, move.mounts[0]
             if move.address not in (first.address, first.first_address):
                 riders.require_proven(move, mounts, self.describe)
-            self._relays.move(move, mounts)
+            self._relays.move(move, mounts, partial(self.end_connections, self.root))
 
     def _reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         """A zone cannot see which locks it holds, so its statd is told in any case."""
@@ -102,25 +110,36 @@ class Zone(Brand):
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         if "," in volume.export:
             raise GuestinitError(f"illumos reads the comma in {volume.export} as a list of servers")
+        path, source = volume.mountpoint, (_canonical(address), volume.export)
+        if self._is_diverted.setdefault(path, False):
+            raise GuestinitError(_DIVERTED.format(path))
         program, *flags = self.mount_command
-        argv = [str(self._native(program)), *flags, "-o", options.translate(volume, offer)]
-        argv += [nfs_source(address, volume.export), volume.mountpoint]
-        wanted = (volume.mountpoint, _canonical(address), volume.export)
+        argv = [str(self._native(program)), *flags, "-o", options.translate(volume, address, offer)]
+        argv += [nfs_source(address, volume.export), path]
 
-        def mounted() -> bool:
-            return wanted in ((m.mountpoint, m.address, m.export) for m in self._table().nfs)
+        def mounted() -> dict[str, Mount]:
+            return {m.mountpoint: m for m in self._table().nfs if (m.address, m.export) == source}
 
+        before = mounted()
         try:
-            result = child.run(argv, self.mount_timeout, f"mounting {volume.mountpoint}")
+            result = child.run(argv, self.mount_timeout, f"mounting {path}")
         except HungError:
-            if mounted():
+            if path in mounted():
                 return
             raise
-        if not mounted():
-            cause = complaint(result)
-            if offer.mountd_port:
-                cause += "; a zone finds mountd through rpcbind, which this server does not run"
-            raise GuestinitError(f"cannot mount {volume.mountpoint} from {address}: {cause}")
+        if path in (after := mounted()):
+            return
+        # illumos mounts only by path, and follows whatever symlink is there by then.
+        if not result.status and (
+            strays := after.keys() - before.keys() - self._is_diverted.keys()
+        ):
+            self._is_diverted[path] = True
+            self.unmount(after[min(strays)], force=True)
+            raise GuestinitError(_DIVERTED.format(path))
+        cause = complaint(result)
+        if offer.mountd_port:
+            cause += "; a zone finds mountd through rpcbind, which this server does not run"
+        raise GuestinitError(f"cannot mount {path} from {address}: {cause}")
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
         if not self._is_mounted(mount):

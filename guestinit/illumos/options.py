@@ -14,7 +14,6 @@ _RENAMED = {
     "local_lock=all": "llock",
     "nodev": "nodevices",
     "softerr": "soft",
-    "proto=tcp6": "proto=tcp",  # the address decides the family
 }
 # Leaving one of these out would quietly weaken what an application relies on. Every other option
 # that illumos lacks is its default anyway or only tunes Linux's client, so one list of volumes can
@@ -26,7 +25,7 @@ _UNMATCHED = {
 }
 
 
-def translate(volume: Volume, offer: Offer) -> str:
+def translate(volume: Volume, address: str, offer: Offer) -> str:
     """The argument of `-o`."""
     # illumos takes no minor version. Without retry=0 it tries a silent server 10,000 times.
     options = [f"vers={offer.version}", "retry=0", volume.mode]
@@ -38,7 +37,9 @@ def translate(volume: Volume, offer: Offer) -> str:
             )
         if option in _RENAMED:
             options.append(_RENAMED[option])
-        elif option.partition("=")[0] in (*_SAME, "proto") or not is_known(option):
+        elif option.startswith("proto="):  # a name from netconfig, which includes the family
+            options.append(option.rstrip("6") + ("6" if ":" in address else ""))
+        elif option.partition("=")[0] in _SAME or not is_known(option):
             options.append(option)
     if volume.option("sec") is None:
         options.append("sec=sys")

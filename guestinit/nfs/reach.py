@@ -54,8 +54,5 @@ def _connect(address: str, port: int) -> int:
 def _drops_datagrams(address: str) -> bool:
     """Linux tells the sender of a datagram that its own firewall has dropped it."""
     with suppress(OSError), socket.socket(routes.family(address), socket.SOCK_DGRAM) as sock:
-        try:
-            sock.sendto(b"", (address, _DISCARD_PORT))
-        except OSError as error:
-            return error.errno == errno.EPERM
+        return rpc.is_dropped(sock, b"", address, _DISCARD_PORT)
     return False

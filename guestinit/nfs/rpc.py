@@ -1,6 +1,5 @@
 """ONC RPC (RFC 5531) over one TCP connection, with a deadline on every call."""
 
-import contextlib
 import errno
 import fcntl
 import random
@@ -10,8 +9,8 @@ import struct
 import sys
 import termios
 import time
-from collections.abc import Sequence
-from functools import lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Optional
 
 from guestinit.errors import GuestinitError
@@ -26,7 +25,10 @@ _AUTH_TOOWEAK = 5
 _NO_AUTH = u32(0, 0)
 # One port makes no connection, so that what a firewall notes of its packets can spoil none.
 _TRIAL_PORT, *_SOURCE_PORTS = PROBE_PORTS
-_SYN = 2
+_SYN, _RAW_TCP = 2, (socket.SOCK_RAW, socket.IPPROTO_TCP)
+
+# A zone sets this. Its relay cannot tell us from the kernel, and must not be taken for a server.
+is_relayed: Callable[[str], bool] = lambda _: False  # noqa: E731
 
 
 class SilentError(GuestinitError):
@@ -53,17 +55,11 @@ class KerberosError(RefusedError):
     """The export wants stronger credentials than AUTH_SYS."""
 
 
-@lru_cache(maxsize=8)
-def _auth_sys(user: User) -> bytes:
-    return u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
-
-
-def encode_call(
-    xid: int, program: int, version: int, procedure: int, arguments: bytes, user: User
-) -> bytes:
-    credentials = _auth_sys(user) if procedure else _NO_AUTH
-    call = u32(xid, 0, 2, program, version, procedure) + credentials + _NO_AUTH + arguments
-    return u32(_LAST_FRAGMENT | len(call)) + call
+def _encode_call(xid: int, procedure: tuple[int, int, int], arguments: bytes, user: User) -> bytes:
+    """`procedure` has the program and its version first."""
+    auth_sys = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
+    call = u32(xid, 0, 2, *procedure) + (auth_sys if procedure[2] else _NO_AUTH) + _NO_AUTH
+    return u32(_LAST_FRAGMENT | len(call + arguments)) + call + arguments
 
 
 def decode_reply(xid: int, record: bytes) -> Reader:
@@ -91,7 +87,6 @@ class Connection:
         self.timeout = timeout
         self._port = port
         self._xid = random.getrandbits(31)
-        self._received = bytearray()
         began = time.monotonic()
         try:
             self._socket = connect(address, port, timeout)
@@ -124,14 +119,13 @@ class Connection:
         """Sends them together, as the kernel would. The server may reply in any order."""
         calls = {(self._xid + n) & 0xFFFFFFFF: each for n, each in enumerate(arguments, 1)}
         self._xid += len(calls)
-        sent = (encode_call(xid, program, version, procedure, calls[xid], user) for xid in calls)
+        sent = (_encode_call(xid, (program, version, procedure), calls[xid], user) for xid in calls)
         began = time.monotonic()
         deadline, records = began + REPLY_TIMEOUT, {}
         try:
             self._socket.settimeout(REPLY_TIMEOUT)
             self._socket.sendall(b"".join(sent))
-            if not self._is_answering():
-                self._require_host()
+            self._require_host()
             for _ in calls:
                 record = self._receive_record(deadline)
                 records[int.from_bytes(record[:4], "big")] = record
@@ -148,60 +142,51 @@ class Connection:
     def close(self) -> None:
         self._socket.close()
 
-    def _is_answering(self) -> bool:
-        poller = select.poll()
-        poller.register(self._socket, select.POLLIN)
-        return bool(poller.poll(self.timeout * 1000))
-
     def _require_host(self) -> None:
         """One that is only slow has acknowledged the request. A zone's TCP does not tell of that,
         so there it must take a new connection."""
-        if not _has_user_timeout(self._socket):
+        poller = select.poll()
+        poller.register(self._socket, select.POLLIN)
+        if poller.poll(self.timeout * 1000):
+            return
+        try:
+            unacknowledged = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
+        except OSError:
             connect(self.address, self._port, self.timeout).close()
-        elif any(fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))):
-            raise socket.timeout
+        else:
+            if any(unacknowledged):
+                raise socket.timeout
 
     def _receive_record(self, deadline: float) -> bytes:
-        record, marker = bytearray(), 0
+        record, marker = b"", 0
         while not marker & _LAST_FRAGMENT:
             marker = int.from_bytes(self._receive(4, deadline), "big")
             size = marker & ~_LAST_FRAGMENT
             if len(record) + size > _MOST_BYTES:
                 raise MalformedError("its reply is too large to be NFS")
             record += self._receive(size, deadline)
-        return bytes(record)
+        return record
 
-    def _receive(self, size: int, deadline: float) -> bytearray:
-        while len(self._received) < size:
-            left = deadline - time.monotonic()
-            if left <= 0:
+    def _receive(self, size: int, deadline: float) -> bytes:
+        received = b""
+        while len(received) < size:
+            if (left := deadline - time.monotonic()) <= 0:
                 raise socket.timeout
             self._socket.settimeout(left)
-            chunk = self._socket.recv(1 << 14)
-            if not chunk:
+            if not (chunk := self._socket.recv(size - len(received))):
                 raise ResetError("it closed the connection")
-            self._received += chunk
-        taken = self._received[:size]
-        del self._received[:size]
-        return taken
+            received += chunk
+        return received
 
 
 def connect(address: str, port: int, timeout: float) -> socket.socket:
-    # Port 0 comes last, for a caller that is not root.
-    for source_port in [*random.sample(_SOURCE_PORTS, 8), 0]:
-        sock = socket.socket(routes.family(address), socket.SOCK_STREAM)
+    for source_port in random.sample(_SOURCE_PORTS, 8):
         try:
-            _tune(sock, timeout)
-            sock.bind(("", source_port))
-            sock.connect((address, port))
+            return _connect(source_port, address, port, timeout)
         except OSError as error:
-            sock.close()
-            taken = error.errno in (errno.EACCES, errno.EADDRINUSE, errno.EADDRNOTAVAIL)
-            if not (taken and source_port):
+            if error.errno not in (errno.EACCES, errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                 raise
-        else:
-            break
-    return sock
+    return _connect(0, address, port, timeout)  # for a caller that is not root
 
 
 def is_blocked_here(address: str, port: int) -> Optional[bool]:
@@ -209,32 +194,32 @@ def is_blocked_here(address: str, port: int) -> Optional[bool]:
     from `connect`. The packet has no checksum, so nothing answers it. None without root."""
     if sys.platform != "linux":
         return False
+    with suppress(OSError), socket.socket(routes.family(address), *_RAW_TCP) as sock:
+        return is_dropped(sock, struct.pack(">HH8xBB6x", _TRIAL_PORT, port, 5 << 4, _SYN), address)
+    return None
+
+
+def is_dropped(sock: socket.socket, packet: bytes, address: str, port: int = 0) -> bool:
     try:
-        sock = socket.socket(routes.family(address), socket.SOCK_RAW, socket.IPPROTO_TCP)
-    except OSError:
-        return None
-    with sock:
-        sock.setblocking(False)
-        try:
-            sock.sendto(struct.pack(">HH8xBB6x", _TRIAL_PORT, port, 5 << 4, _SYN), (address, 0))
-        except OSError as error:
-            return error.errno == errno.EPERM
+        sock.sendto(packet, socket.MSG_DONTWAIT, (address, port))
+    except OSError as error:
+        return error.errno == errno.EPERM
     return False
 
 
-def _tune(sock: socket.socket, timeout: float) -> None:
-    sock.settimeout(timeout)
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-    # Closing with a reset leaves no TIME_WAIT to use up our few ports.
-    sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    with contextlib.suppress(AttributeError, OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(REPLY_TIMEOUT * 1000))
-
-
-def _has_user_timeout(sock: socket.socket) -> bool:
-    with contextlib.suppress(AttributeError, OSError):
-        return sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT) > 0
-    return False
+def _connect(source_port: int, address: str, port: int, timeout: float) -> socket.socket:
+    with socket.socket(routes.family(address), socket.SOCK_STREAM) as sock:
+        sock.settimeout(timeout)
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        # Closing with a reset leaves no TIME_WAIT to use up our few ports.
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        with suppress(AttributeError, OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, int(REPLY_TIMEOUT * 1000))
+        sock.bind(("", source_port))
+        sock.connect((address, port))
+        if is_relayed(address):
+            raise OSError(errno.ECONNREFUSED, "a relay has that address")
+        return sock.dup()
 
 
 def _silence(error: OSError) -> SilentError:

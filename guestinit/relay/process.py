@@ -4,7 +4,6 @@ It runs alone, so that it is small and outlives an upgrade, and so imports nothi
 In FOLDER it keeps its table, from which it starts again, and a socket on which it takes changes.
 """
 
-import contextlib
 import errno
 import json
 import os
@@ -13,15 +12,55 @@ import socket
 import struct
 import sys
 import threading
+import time
+from contextlib import ExitStack, closing, suppress
 
 TABLE, CONTROL = "relays.json", "control/socket"
-FORMAT = 1
-_PORTMAPPER, _FIRST_UNRESERVED = 111, 1024
-_PROBE_PORTS = range(640, 664)  # guestinit's, which must never take us for a server
+_NFS, _PORTMAPPER, _FIRST_UNRESERVED = 2049, 111, 1024
 _SOURCE_PORTS = range(512, 640)
 _MOST_LINKS, _MOST_UNRESERVED = 32, 4
 _BUFFER = 128 * 1024
-_TIMEOUT = 10  # seconds, to connect, and for the portmapper to answer
+_TIMEOUT = 10  # seconds, to connect, and for a ping or the portmapper to answer
+_PATIENCE = 30  # seconds for which a link waits, and a sentry stays idle
+_PING = struct.pack(">11I", 1 << 31 | 40, 1, 0, 2, 100003, 3, 0, 0, 0, 0, 0)  # NFS's NULL call
+
+
+class Sentry:
+    """An idle connection to a server. If it was made before a proof began and still answers, it
+    leads to the server that was proven: any other would have reset it."""
+
+    def __init__(self, target: str, port: int) -> None:
+        self.at, self.is_wanted = (target, port), True
+        self.proven = 0.0  # when the latest proof began, by time.monotonic()
+        self.nudge = threading.Event()
+        self._seen, self._news = 0.0, threading.Condition()
+        threading.Thread(target=self._run).start()
+
+    def require_proven(self) -> None:
+        asked = time.monotonic()
+        self.nudge.set()
+        with self._news:
+            if not self._news.wait_for(lambda: self._seen >= asked, _PATIENCE):
+                raise OSError("the server has not been proven")
+
+    def _run(self) -> None:
+        while self.is_wanted:
+            with suppress(OSError, struct.error), socket.create_connection(self.at, 3) as sock:
+                self._keep(sock, time.monotonic())
+            time.sleep(0.5)
+
+    def _keep(self, sock: socket.socket, made: float) -> None:
+        sock.settimeout(_TIMEOUT)
+        with sock.makefile("rb") as replies:
+            while self.is_wanted:
+                self.nudge.clear()
+                asked, is_proven = time.monotonic(), made < self.proven
+                sock.sendall(_PING)
+                replies.read(struct.unpack(">2xH", replies.read(4))[0])
+                with self._news:
+                    self._seen = asked if is_proven else 0
+                    self._news.notify_all()
+                self.nudge.wait(_PATIENCE)
 
 
 class Link:
@@ -32,10 +71,13 @@ class Link:
         self.is_reserved, self.is_open = is_reserved, True
         self._client, self._server = client, _socket(self.address)
 
-    def run(self, target: str) -> None:
+    def run(self, sentry: Sentry) -> None:
+        """The kernel is kept waiting, since illumos sleeps for 10 s after a failed connection."""
         # A thread that cannot be started is a RuntimeError.
-        with contextlib.closing(self), contextlib.suppress(OSError, RuntimeError):
-            self._connect(target)
+        with closing(self), suppress(OSError, RuntimeError):
+            sentry.require_proven()
+            self._connect(sentry.at[0])
+            sentry.require_proven()  # so it was that server which took the connection
             for end in (self._client, self._server):
                 end.settimeout(_TIMEOUT if self.port == _PORTMAPPER else None)
                 end.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
@@ -53,7 +95,7 @@ class Link:
         """The kernel connects again, and repeats the calls that had no answer."""
         self.is_open = False
         for end in (self._client, self._server):
-            with contextlib.suppress(OSError):
+            with suppress(OSError):
                 end.shutdown(socket.SHUT_RDWR)
 
     def _connect(self, target: str) -> None:
@@ -64,7 +106,7 @@ class Link:
                 self._server.bind(("", source))
                 return self._server.connect((target, self.port))
             except OSError as error:
-                if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL) or not self.is_open:
+                if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
                     raise
                 self._server.close()
                 self._server = _socket(self.address)
@@ -72,8 +114,8 @@ class Link:
 
     def _copy(self, source: socket.socket, sink: socket.socket) -> None:
         buffer = memoryview(bytearray(_BUFFER))
-        with contextlib.suppress(OSError):
-            while size := source.recv_into(buffer):
+        with suppress(OSError):
+            while self.is_open and (size := source.recv_into(buffer)):
                 sink.sendall(buffer[:size])
         self.end()
 
@@ -81,28 +123,27 @@ class Link:
 class Relay:
     def __init__(self, folder: str) -> None:
         self._table, self._path = os.path.join(folder, TABLE), os.path.join(folder, CONTROL)
-        self._targets: dict[str, str] = {}
+        self._sentries: dict[str, Sentry] = {}  # by the address that is relayed
         self._listeners: dict[tuple[str, int], socket.socket] = {}
         self._links: list[Link] = []
         self._control = socket.socket(socket.AF_UNIX)
 
     def serve(self) -> None:
-        with contextlib.suppress(OSError, ValueError, LookupError), open(self._table) as file:
+        with suppress(OSError, ValueError, LookupError), open(self._table) as file:
             for address, relay in json.load(file)["relays"].items():
-                with contextlib.suppress(OSError):  # the address has gone, as after a reboot
-                    self._point(address, relay["target"], relay["ports"])
+                with suppress(OSError):  # the address has gone, as after a reboot
+                    self._point(address, relay["target"], relay["ports"], relay.get("nfs", _NFS))
         self._open_files()
         while True:
-            waiting = [self._control, *self._listeners.values()]
-            for ready in select.select(waiting, [], [], 1)[0]:
-                with contextlib.suppress(OSError, ValueError, LookupError, RuntimeError):
+            for ready in select.select([self._control, *self._listeners.values()], [], [], 1)[0]:
+                with suppress(OSError, ValueError, LookupError, RuntimeError):
                     connection, peer = ready.accept()
                     if ready is self._control:
                         self._obey(connection)
                     else:
                         self._admit(connection, *peer[:2])
             if not (os.path.exists(self._table) and os.path.exists(self._path)):
-                with contextlib.suppress(OSError):
+                with suppress(OSError):
                     self._open_files()
 
     def _admit(self, client: socket.socket, peer: str, port: int) -> None:
@@ -111,9 +152,8 @@ class Relay:
         self._links = [each for each in self._links if each.is_open]
         alike = sum(each.is_reserved == link.is_reserved for each in self._links)
         has_room = alike < (_MOST_LINKS if link.is_reserved else _MOST_UNRESERVED)
-        is_kernels = (link.is_reserved or link.port == _PORTMAPPER) and port not in _PROBE_PORTS
-        if has_room and is_kernels and _is_local(peer):
-            threading.Thread(target=link.run, args=[self._targets[link.address]]).start()
+        if has_room and (link.is_reserved or link.port == _PORTMAPPER) and _is_local(peer):
+            threading.Thread(target=link.run, args=[self._sentries[link.address]]).start()
             self._links.append(link)
         else:
             link.close()
@@ -123,33 +163,37 @@ class Relay:
             connection.settimeout(2)
             request, failure = json.loads(connection.makefile("rb").readline(4096)), None
             try:
-                self._point(request["address"], request["target"], request["ports"])
+                self._point(*(request[key] for key in ("address", "target", "ports", "nfs")))
                 self._save()
             except OSError as error:
                 failure = str(error)
+            if not failure and (sentry := self._sentries.get(request["address"])):
+                sentry.proven = 0 if request["is_closed"] else max(sentry.proven, request["proven"])
+                sentry.nudge.set()
             connection.sendall(json.dumps({"error": failure}).encode())
 
-    def _point(self, address: str, target: str, ports: list[int]) -> None:
+    def _point(self, address: str, target: str, ports: list[int], nfs: int) -> None:
         """With no ports, it stops relaying that address."""
         wanted = {(address, port) for port in ports}
-        with contextlib.ExitStack() as undo:
+        with ExitStack() as undo:
             new = {at: undo.enter_context(_listen(at)) for at in wanted - self._listeners.keys()}
             undo.pop_all()
         for at in [at for at in self._listeners if at[0] == address and at not in wanted]:
             self._listeners.pop(at).close()
         self._listeners.update(new)
-        is_elsewhere = self._targets.pop(address, None) != target
-        if ports:
-            self._targets[address] = target
+        if address in self._sentries and self._sentries[address].at != (target, nfs):
+            self._sentries.pop(address).is_wanted = False
         for link in self._links:
-            if link.address == address and (is_elsewhere or link.port not in ports):
+            if link.address == address and not (address in self._sentries and link.port in ports):
                 link.end()
+        if ports and address not in self._sentries:
+            self._sentries[address] = Sentry(target, nfs)
 
     def _open_files(self) -> None:
         # illumos does not check a socket's own mode.
         os.makedirs(os.path.dirname(self._table), 0o755, exist_ok=True)
         os.makedirs(os.path.dirname(self._path), 0o700, exist_ok=True)
-        with contextlib.suppress(FileNotFoundError):
+        with suppress(FileNotFoundError):
             os.unlink(self._path)
         self._control.close()
         self._control = socket.socket(socket.AF_UNIX)
@@ -158,14 +202,13 @@ class Relay:
         self._save()
 
     def _save(self) -> None:
-        relays = {
-            address: {"target": target, "ports": [p for a, p in self._listeners if a == address]}
-            for address, target in self._targets.items()
-        }
+        relays = {}
+        for address, sentry in self._sentries.items():
+            ports = [port for at, port in self._listeners if at == address]
+            relays[address] = {"target": sentry.at[0], "ports": ports, "nfs": sentry.at[1]}
+        about = {"format": 1, "owner": "relay", "pid": os.getpid(), "is_fence": True}
         with open(f"{self._table}.new", "w") as file:
-            json.dump(
-                {"format": FORMAT, "owner": "relay", "pid": os.getpid(), "relays": relays}, file
-            )
+            json.dump({**about, "relays": relays}, file)
         os.replace(f"{self._table}.new", self._table)
 
 
@@ -190,7 +233,7 @@ def _listen(at: tuple[str, int]) -> socket.socket:
 
 
 def _is_local(address: str) -> bool:
-    with contextlib.suppress(OSError), _socket(address) as sock:
+    with suppress(OSError), _socket(address) as sock:
         sock.bind((address, 0))
         return True
     return False

@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import subprocess
 import sys
@@ -13,13 +14,14 @@ import pytest
 from guestinit import brands
 from guestinit.config import Config
 from guestinit.errors import BusyError, ConfigError, GuestinitError, HungError
+from guestinit.illumos import connections
 from guestinit.illumos.options import translate
 from guestinit.inputs import options as accepted
 from guestinit.linux import libc
 from guestinit.model import Holder, Mount, Offer, Volume
 from guestinit.plan.actions import Unmount
 from guestinit.volumes.apply import Performer
-from tests.standins import zone
+from tests.standins import illumos, zone
 
 DATA = Volume("data", "nas.example.test", "/exports/data", "/mnt/team files")
 V3 = Offer(3)
@@ -53,7 +55,15 @@ def test_detection():
     ],
 )
 def test_linux_options_are_translated(options, offer, expected):
-    assert translate(DATA._replace(options=accepted.parse(options, True)), offer) == expected
+    volume = DATA._replace(options=accepted.parse(options, True))
+    assert translate(volume, "192.0.2.10", offer) == expected
+
+
+@pytest.mark.parametrize("proto", ["tcp", "tcp6", "udp"])
+@pytest.mark.parametrize("address", ["192.0.2.10", "2001:db8::7"])
+def test_the_transport_is_named_for_the_family_of_the_address(smartos, proto, address):
+    smartos.brand.mount(DATA._replace(options=(f"proto={proto}",)), address, V3)
+    assert smartos.brand.observe().nfs[0].options.is_tcp == (proto != "udp")
 
 
 def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
@@ -62,7 +72,7 @@ def test_every_accepted_option_is_translated_left_out_or_refused_by_name():
     refused = set()
     for option in every:
         try:
-            listed = translate(DATA._replace(options=(option,)), V3)
+            listed = translate(DATA._replace(options=(option,)), "192.0.2.10", V3)
         except GuestinitError as error:
             assert option in str(error)
             refused.add(option)
@@ -279,15 +289,17 @@ print(settings.load("/dev/null").run_dir)
     assert (shown.stdout, shown.stderr) == ("/var/run/guestinit\n", "")
 
 
-def test_the_first_releases_run_folder_is_taken_over(smartos):
-    config = Config(brand="smartos", run_dir=smartos.root / "var/run/guestinit")
-    smartos.write("run/guestinit/mounts.json", "claims")
-    smartos.write("run/guestinit/lock", "")
-    ours = smartos.write("var/run/guestinit/lock", "").stat()
-    for _ in range(2):
-        brands.load(config, smartos.root)
-        assert smartos.read("var/run/guestinit/mounts.json") == "claims"
-        assert os.path.samestat((smartos.root / "run/guestinit/lock").stat(), ours)
+@pytest.mark.parametrize("address", ["192.0.2.10", "2001:db8::7"])
+def test_a_native_zone_ends_connections_by_ioctl(smartos, monkeypatch, address):
+    def abort(address):
+        aborted.append(address)
+        raise OSError(errno.ENOENT, "none matched")
+
+    aborted = []
+    smartos.write("dev/tcp", "")
+    monkeypatch.setattr(fcntl, "ioctl", illumos.ioctl_of("smartos", abort))
+    connections.abort(smartos.root, address)
+    assert aborted == [address]
 
 
 @pytest.fixture
@@ -301,6 +313,20 @@ def lx_unmounts(lx, monkeypatch):
             return 0
 
     monkeypatch.setattr(libc, "_libc", Libc())
+
+
+@pytest.mark.parametrize("brand", zone.PROGRAMS)
+def test_a_mount_that_a_symlink_has_diverted_is_undone_and_not_tried_again(request, brand):
+    any_zone = request.getfixturevalue(brand)
+    if brand == "lx":
+        request.getfixturevalue("lx_unmounts")
+    kept, home = mounted(any_zone), any_zone.root.resolve() / "home"
+    home.symlink_to("elsewhere")  # after the agent has looked
+    for _ in range(2):
+        with pytest.raises(GuestinitError, match="symlink"):
+            any_zone.brand.mount(DATA._replace(mountpoint=f"{home}/data"), "192.0.2.10", V3)
+        assert any_zone.brand.observe().nfs == (kept,)
+    assert sum(call.startswith("mount") for call in any_zone.calls()) == 2
 
 
 def lock_manager(lx):

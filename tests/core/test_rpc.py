@@ -1,5 +1,6 @@
 """Whatever comes back from an address, asking it ends in a finding."""
 
+import fcntl
 import socket
 import threading
 from contextlib import closing, contextmanager, suppress
@@ -17,6 +18,7 @@ from guestinit.nfs.server import Server
 from guestinit.nfs.v3 import Version3
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import Reader, opaque, u32
+from tests.standins import illumos
 
 # Mostly zeros and small numbers, which get a reply past its status and length fields.
 words = st.sampled_from([0, 0, 0, 0, 1, 2, 8, 53, 70, 10021, 0xFFFFFFFF]) | st.integers(
@@ -128,9 +130,21 @@ def test_a_peer_that_is_no_nfs_server(monkeypatch, respond, verdict, detail):
     assert detail in finding.detail
 
 
-def test_with_no_user_timeout_a_host_that_takes_no_new_connection_is_silent(monkeypatch):
-    """As in a zone. One that does take it is only slow, and gets its time to reply."""
-    monkeypatch.delattr(socket, "TCP_USER_TIMEOUT")
+@pytest.mark.parametrize("brand", ["lx", "smartos"])
+def test_in_a_zone_a_slow_server_gets_its_time_to_reply(monkeypatch, brand):
+    def reply_once_asked_again(server):
+        with server.accept()[0] as client, server.accept()[0]:
+            client.sendall(u32(1 << 31 | 28) + client.recv(99)[4:8] + u32(1, 0, 0, 0, 0, 7))
+
+    monkeypatch.setattr(fcntl, "ioctl", illumos.ioctl_of(brand))
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        threading.Thread(target=reply_once_asked_again, args=[server], daemon=True).start()
+        with closing(rpc.Connection(*server.getsockname(), 0.2)) as connection:
+            assert connection.call(1, 1, 0).u32() == 7
+
+
+def test_in_a_zone_a_host_that_takes_no_new_connection_is_silent(monkeypatch):
+    monkeypatch.setattr(fcntl, "ioctl", illumos.ioctl_of("lx"))
     with socket.create_server(("127.0.0.1", 0)) as server:
         connection = rpc.Connection(*server.getsockname(), 0.05)
         monkeypatch.setattr(rpc, "REPLY_TIMEOUT", 0.3)

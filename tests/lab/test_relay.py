@@ -1,11 +1,16 @@
 """A zone's busy volume follows its server through the relay."""
 
 import re
+import time
 from ast import literal_eval
 
 import pytest
 
-from tests.lab.servers import GRACE
+from guestinit.model import PROBE_PORTS
+from tests.lab.servers import GRACE, LEASE
+from tests.lab.test_copies import assert_says_older
+from tests.lab.test_upgrade import released  # noqa: F401
+from tests.lab.versions import REAL_LEASE
 from tests.lab.zone import ADDRESSES
 from tests.standins import zone as standin
 
@@ -13,8 +18,9 @@ from tests.standins import zone as standin
 class Moving:
     """Volumes of one server, listed by name."""
 
-    def __init__(self, lab, zone, **options):
+    def __init__(self, lab, zone, lease=LEASE, **options):
         self.lab, self.server = lab, lab.server()
+        self.server.set_up(lease)
         self.exports = {name: self.server.export(f"/exports/{name}") for name in options}
         self.first = self.server.address
         lab.dns.set_ttl(2)
@@ -50,20 +56,22 @@ def nothing_is_left(lab, zone):
 
 @pytest.mark.parametrize("brand", standin.PROGRAMS)
 def test_a_writer_follows_two_moves_whatever_is_killed_between_them(lab, zone, brand):
-    moving = Moving(lab, zone, data="vers=4")
+    zone.connect_from(PROBE_PORTS)
+    moving = Moving(lab, zone, REAL_LEASE, data="vers=4")
     writer, export, first = moving.writers["data"], moving.exports["data"], moving.first
 
     moving.server.move()
     moving.arrived(relayed_from=first)
-    lab.wait_until(lambda: f"python3 ({writer.pid})" in lab.wait_for("data")["reason"])
+    lab.wait_until(lambda: f"python3 ({writer.pid})" in str(lab.wait_for("data")["reason"]))
     assert lab.daemon.published()["health"] == "ok"
     assert "relayed" in [event["kind"] for event in lab.events()]
+    assert "may wait" not in lab.daemon.log()
 
     lab.daemon.kill()
     lab.run("rm -r /run/guestinit /run/guestinit-relay")
     lab.wait_until(lambda: lab.exists("/run/guestinit-relay/relays.json"))
-    lab.run(f"kill -KILL {zone.relay_pid()}")
     writer.wait_for_progress()
+    lab.run(f"kill -KILL {zone.relay_pid()}")
     assert f"The relay from {first} to" in lab.guestinit("relay", "--list").stdout
     lab.daemon.start()
     moving.arrived(relayed_from=first)
@@ -76,6 +84,61 @@ def test_a_writer_follows_two_moves_whatever_is_killed_between_them(lab, zone, b
 
     lab.wait_for("data", address=moving.server.address, relayed_from=None, ready=True)
     assert lab.mounts()["/mnt/data"]["addr"] == moving.server.address
+    nothing_is_left(lab, zone)
+
+
+@pytest.mark.parametrize(
+    ("brand", "version"), [("lx", 3), pytest.param("smartos", 4, marks=pytest.mark.slow)]
+)
+def test_neither_a_copy_nor_a_stranger_at_the_target_is_relayed_to(lab, zone, brand, version):
+    moving = Moving(lab, zone, REAL_LEASE, data=f"vers={version}")
+    server, writer, export = moving.server, moving.writers["data"], moving.exports["data"]
+    copy = lab.server().serve(export.snapshot())
+    stranger = lab.server().export(fsid=export.fsid)
+    before = copy.fingerprint(), stranger.fingerprint()
+    target = server.move()
+    moving.arrived(relayed_from=moving.first)
+    time.sleep(2)  # for receipts
+
+    lab.daemon.stop()
+    writer.wait_for_progress()
+    server.remove_address()
+    copy.server.move(target)
+    time.sleep(5)  # in which the kernel is reset, and connects again
+    lab.daemon.start()
+    assert_says_older(lab.wait_for("data", "stale"))
+
+    copy.server.move()
+    stranger.server.move(target)
+    lab.wait_until(lambda: "none of the" in str(lab.daemon.published()["volumes"][0]["reason"]))
+    time.sleep(3)
+    assert lab.daemon.published()["health"] != "ok"
+    assert "fenced" in [event["kind"] for event in lab.events()]
+
+    stranger.server.move()
+    server.move(target)
+    moving.arrived(relayed_from=moving.first)
+    writer.verify(export)
+    assert (copy.fingerprint(), stranger.fingerprint()) == before
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("brand", ["lx"])
+def test_a_mount_that_the_release_relayed_stays_whole(lab, zone, brand, released):  # noqa: F811
+    zone.connect_from(range(665, 1024))  # its relay refuses some of the others
+    moving = Moving(lab, zone, REAL_LEASE, data="vers=4")
+    moving.server.move()
+    moving.arrived(relayed_from=moving.first)
+    table = "/run/guestinit-relay/relays.json"
+    assert "is_fence" not in lab.read(table), "this is not the release"
+
+    lab.daemon.stop()
+    released()
+    lab.daemon.start()
+    lab.wait_until(lambda: "is_fence" in lab.read(table), "the new relay")
+    moving.arrived(relayed_from=moving.first)
+    assert not moving.exports["data"].rival_can_lock("records")
+    moving.writers["data"].verify(moving.exports["data"])
     nothing_is_left(lab, zone)
 
 

@@ -106,3 +106,15 @@ def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     assert check.output().count("ok      ") == 8, check.output()
     assert (lab.mounts(), export.listdir()) == ({}, [])
     assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]
+
+
+@pytest.mark.parametrize("brand", standin.PROGRAMS)
+@pytest.mark.slow
+def test_the_self_check_needs_only_one_address(lab, zone, brand):
+    export = lab.server().export()
+    lab.write("/tmp/selfcheck.py", SELFCHECK.read_text())
+    command = ["python3", "/tmp/selfcheck.py", "--brand", brand, export.source]
+    report = lab.run(command, check=False, timeout=240)
+    assert (report.returncode, report.stdout.count("\nok      ")) == (0, 8), report.stdout
+    assert (lab.mounts(), export.listdir(), zone.addresses(), zone.relay_pid()) == ({}, [], [], 0)
+    assert not [name for name in lab.listdir("/var/tmp") if name.startswith("guestinit")]

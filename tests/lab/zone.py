@@ -6,7 +6,8 @@ import time
 from ast import literal_eval
 from pathlib import Path
 
-from tests.standins import ipadm
+from guestinit.model import KERNEL_PORTS
+from tests.standins import illumos, ipadm
 from tests.standins import zone as standin
 
 STANDIN = "/opt/lab/tests/standins/zone.py"
@@ -28,6 +29,9 @@ class Zone:
         lab.run(["mkdir", "-p", self.socket.parent])
         for path, script in standin.scripts(brand, "/", "python3", STANDIN).items():
             lab.write(f"/{path}", script, 0o755)
+        habits = f"import tests.standins.illumos as habits; habits.install({brand!r})\n"
+        lab.write("/usr/lib/python3/dist-packages/zone.pth", habits)
+        self.take_up_habits()
         lab.write(ADDRESSES, repr(ipadm.AT_BOOT))
         program = f'#!/bin/sh\nexec python3 -SI {IPADM} {ADDRESSES} on_linux "$@"\n'
         lab.write(f"{'/native' * (brand == 'lx')}/usr/sbin/ipadm", program, 0o755)
@@ -37,6 +41,15 @@ class Zone:
             # The lab itself must go on finding Linux's.
             for name in ("mount", "umount"):
                 lab.write(f"/usr/local/sbin/{name}", f'#!/bin/sh\nexec /bin/{name} "$@"\n', 0o755)
+
+    def take_up_habits(self):
+        self.lab.run(f"touch /dev/tcp; nft -f - <<END\n{illumos.RULES}\nEND")
+        self.connect_from(illumos.PORTS)
+
+    def connect_from(self, ports):
+        """The ports from which the kernel makes its next connections."""
+        for name, port in [("max", 1023), ("min", min(ports)), ("max", max(ports))]:
+            self.lab.write(f"/proc/sys/sunrpc/{name}_resvport", str(port))
 
     def provision(self, *volumes):
         """Serves sdc:volumes, and does with it what the platform does before init."""
@@ -70,6 +83,7 @@ class Zone:
         for unit in ("guestinit", "guestinit-boot"):
             lab.write(f"/etc/systemd/system/{unit}.service.d/platform.conf", AFTER_THE_PLATFORM)
         lab.reboot()
+        self.take_up_habits()
         while_down()
         for key, value in self.values.items():
             self.set(key, value)
@@ -87,9 +101,9 @@ class Zone:
         lab.daemon.start(boot=True)
 
     def close(self):
-        self.lab.run(
-            f"rm -rf /native /.zonecontrol /{standin.PURGED}; systemctl stop lx_lockd || true"
-        )
+        self.connect_from(KERNEL_PORTS)
+        self.lab.run(f"rm -rf /native /.zonecontrol /dev/tcp /{standin.PURGED}")
+        self.lab.run("systemctl stop lx_lockd", check=False)
         assert not [call for call in self.calls() if call.startswith(("MISUSE", "umount -f"))]
 
     def addresses(self):

@@ -37,7 +37,7 @@ SYSTEM_MOUNTS = (
 )
 OPTION = re.compile(
     r"r[ow]|hard|soft|llock|noac|nocto|(no)?(intr|suid|setuid|devices|exec|xattr|forcedirectio)"
-    r"|vers=[234]|proto=(tcp|udp)|sec=(sys|none|dh|krb5[ip]?)"
+    r"|vers=[234]|proto=(tcp|udp)6?|sec=(sys|none|dh|krb5[ip]?)"
     r"|(port|[rw]size|timeo|retrans|retry|actimeo|ac(reg|dir)(min|max))=[0-9]+"
 )
 SOURCE = re.compile(r"(?:\[([0-9a-f:]+)\]|([0-9a-z.-]+)):(/[^,]*)")
@@ -151,10 +151,11 @@ class Linux(Kernel):
         return [int(pid) for pid in os.listdir("/proc") if pid.isdigit() and uses(pid)]
 
     def mount(self, source, path, options):
-        spelling = {"llock": "nolock", "nodevices": "nodev", "vers=4": "vers=4.0"}
+        four = "vers=4.0,clientaddr=0.0.0.0"  # a zone offers no callbacks
+        spelling = {"llock": "nolock", "nodevices": "nodev", "vers=4": four}
         # Without noatime, Linux's stat would ask the server after every read. illumos's does not.
         listed = ",".join(spelling.get(option, option) for option in [*options, "noatime"])
-        for highest in [""] if "vers=" in listed else [",vers=4.0", ",vers=3"]:
+        for highest in [""] if "vers=" in listed else [f",{four}", ",vers=3"]:
             arguments = source, path, "-no", listed + highest
             if not os.spawnl(os.P_WAIT, "/sbin/mount.nfs", "mount.nfs", *arguments):
                 return None
@@ -203,6 +204,9 @@ def mount_nfs(kernel, *arguments):
         raise Misuse("an option is given twice")
     if not SOURCE.fullmatch(source) or not path.startswith("/"):
         raise Misuse("expected one HOST:/PATH and an absolute mountpoint")
+    path = os.path.realpath(path)  # as mount(2) does, whoever made the links
+    if "proto=" in listed and ("6" in re.search("proto=[^,]*", listed)[0]) != ("[" in source):
+        return fail(33, "nfs mount: no applicable transport")
     if any(row[1] == path for row in kernel.rows()):
         return fail(33, f"nfs mount: mount: {path}: Device busy")
     if error := kernel.mount(source, path, options):
