@@ -4,7 +4,6 @@ It runs alone, so that it is small and outlives an upgrade, and so imports nothi
 In FOLDER it keeps its table, from which it starts again, and a socket on which it takes changes.
 """
 
-import errno
 import json
 import os
 import select
@@ -13,7 +12,7 @@ import struct
 import sys
 import threading
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 
 TABLE, CONTROL = "relays.json", "control/socket"
 _NFS, _PORTMAPPER, _FIRST_UNRESERVED = 2049, 111, 1024
@@ -74,7 +73,7 @@ class Link:
     def run(self, sentry: Sentry) -> None:
         """The kernel is kept waiting, since illumos sleeps for 10 s after a failed connection."""
         # A thread that cannot be started is a RuntimeError.
-        with closing(self), suppress(OSError, RuntimeError):
+        with self._client, self._server, suppress(OSError, RuntimeError):
             sentry.require_proven()
             self._connect(sentry.at[0])
             sentry.require_proven()  # so it was that server which took the connection
@@ -85,10 +84,6 @@ class Link:
             replies.start()
             self._copy(self._client, self._server)
             replies.join()
-
-    def close(self) -> None:
-        self._client.close()
-        self._server.close()
         self.is_open = False
 
     def end(self) -> None:
@@ -100,17 +95,11 @@ class Link:
 
     def _connect(self, target: str) -> None:
         """A reserved port is a credential, so only a caller that has one is lent one."""
-        for source in _SOURCE_PORTS if self.is_reserved else [0]:
-            try:
-                self._server.settimeout(_TIMEOUT)
-                self._server.bind(("", source))
-                return self._server.connect((target, self.port))
-            except OSError as error:
-                if error.errno not in (errno.EADDRINUSE, errno.EADDRNOTAVAIL):
-                    raise
-                self._server.close()
-                self._server = _socket(self.address)
-        raise OSError("no reserved port is free")
+        sources = _SOURCE_PORTS if self.is_reserved else [0]
+        if not any(_binds(self._server, "", source) for source in sources):
+            raise OSError("no reserved port is free")
+        self._server.settimeout(_TIMEOUT)
+        self._server.connect((target, self.port))
 
     def _copy(self, source: socket.socket, sink: socket.socket) -> None:
         buffer = memoryview(bytearray(_BUFFER))
@@ -152,11 +141,13 @@ class Relay:
         self._links = [each for each in self._links if each.is_open]
         alike = sum(each.is_reserved == link.is_reserved for each in self._links)
         has_room = alike < (_MOST_LINKS if link.is_reserved else _MOST_UNRESERVED)
-        if has_room and (link.is_reserved or link.port == _PORTMAPPER) and _is_local(peer):
+        with _socket(peer) as trial:
+            is_local = _binds(trial, peer, 0)
+        if has_room and is_local and (link.is_reserved or link.port == _PORTMAPPER):
             threading.Thread(target=link.run, args=[self._sentries[link.address]]).start()
             self._links.append(link)
         else:
-            link.close()
+            client.close()
 
     def _obey(self, connection: socket.socket) -> None:
         with connection:
@@ -232,9 +223,9 @@ def _listen(at: tuple[str, int]) -> socket.socket:
     return sock
 
 
-def _is_local(address: str) -> bool:
-    with suppress(OSError), _socket(address) as sock:
-        sock.bind((address, 0))
+def _binds(sock: socket.socket, address: str, port: int) -> bool:
+    with suppress(OSError):
+        sock.bind((address, port))
         return True
     return False
 
