@@ -210,8 +210,8 @@ class Trial:
             with suppress(subprocess.TimeoutExpired):
                 self.user.wait(10)
         # In children, since the server may be dead. Nothing but our own file is on this mount.
-        place = self.mountpoint
-        for command in [("rm", "-f", self.file), ("umount", place), ("umount", "-f", place)]:
+        place, umount = self.mountpoint, shutil.which("/usr/sbin/umount") or "umount"
+        for command in [("rm", "-f", self.file), (umount, place), (umount, "-f", place)]:
             if self.mounted_from() and (said := run(*command, timeout=30)):
                 print(*command, f"said: {said}")
         if self.made_up:
