@@ -11,7 +11,7 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from guestinit.errors import GuestinitError
@@ -116,17 +116,15 @@ class Relays:
     @contextmanager
     def bypassing(self, address: str, may_interrupt: bool) -> Iterator[None]:
         """Lets this zone reach whoever really has the address. Relayed calls wait meanwhile."""
-        if address not in (*self._unconfirmed, *self._taken()):
+        with ExitStack() as stack:
+            if address in (*self._unconfirmed, *self._taken()):
+                if not may_interrupt:
+                    raise GuestinitError(f"this zone has taken {address} for a relay")
+                stack.enter_context(self._lock)
+                if _is_up(address):  # unless it was released meanwhile
+                    ipadm.run(self._ipadm, "down-addr", "-t", _name(address))
+                    stack.callback(ipadm.run, self._ipadm, "up-addr", "-t", _name(address))
             yield
-            return
-        if not may_interrupt:
-            raise GuestinitError(f"this zone has taken {address} for a relay")
-        with self._lock:
-            ipadm.run(self._ipadm, "down-addr", "-t", _name(address))
-            try:
-                yield
-            finally:
-                ipadm.run(self._ipadm, "up-addr", "-t", _name(address))
 
     def tidy(self, mounts: Sequence[Mount]) -> None:
         """Releases what no mount uses. `mounts` are as the kernel has them."""
