@@ -14,7 +14,7 @@ from guestinit.model import (
     Wanted,
 )
 from guestinit.plan import Observed, plan
-from guestinit.plan.data import Means
+from guestinit.plan.data import Means, Notes
 from guestinit.volumes.users import Users
 from tests.agent.world import Kernel
 
@@ -68,6 +68,16 @@ def test_a_relay_ends_with_a_remount_once_its_server_answers():
     action, _ = decide((RELAYED,), relaying="in need")
     assert (action.kind, action.address, action.spares_hooks) == ("remount", B, False)
     assert decide((RELAYED,), silent=[B], relaying="in need")[0] is None
+
+
+def test_a_zone_fences_only_the_address_that_it_relays_to():
+    def fences(mount):
+        seen = Observed(MountTable((mount,)), notes=Notes(known=frozenset(["data"])))
+        silences = dict.fromkeys(plan(Wanted((DATA,)), seen).questions, Finding(Verdict.SILENT))
+        made = plan(Wanted((DATA,)), seen._replace(findings=silences))
+        return [(fence.address, fence.is_closed) for fence in made.fences]
+
+    assert (fences(OURS), fences(RELAYED)) == ([], [(B, True)])
 
 
 def test_only_a_live_source_has_the_taken_address_asked():

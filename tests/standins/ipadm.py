@@ -154,6 +154,9 @@ def on_linux(state, *arguments):
     for verb, changed in (("add", up() - before), ("delete", before - up())):
         for address in changed:
             os.spawnlp(os.P_WAIT, "ip", "ip", "address", verb, address, "dev", "lo")
+            if verb == "delete":  # a client that sleeps has no connection under way from there
+                command = f"ss -Kt state syn-sent src {address} >/dev/null"
+                os.spawnlp(os.P_WAIT, "sh", "sh", "-c", command)
 
 
 if __name__ == "__main__":
