@@ -8,7 +8,7 @@ from pathlib import Path
 from guestinit.brands import wiring
 from guestinit.brands.zone import Zone
 from guestinit.errors import GuestinitError
-from guestinit.illumos import connections, mnttab
+from guestinit.illumos import connections
 from guestinit.linux import holders, libc, mountinfo, mounting
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume, nfs_source
@@ -77,7 +77,7 @@ class Lx(Zone):
         # leaves out a stale mount. The native table does neither, but counts only if it is the
         # kernel's own, which lists itself.
         with contextlib.suppress(GuestinitError):
-            lines = mnttab.parse(self._read("etc/mnttab"))
+            lines = super()._lines()
             if any((line.mountpoint, line.fstype) == ("/etc/mnttab", "mntfs") for line in lines):
                 return lines
         return mountinfo.parse(self._read("proc/self/mountinfo"))

@@ -16,7 +16,7 @@ from typing import Callable
 from guestinit.brands.zone import Zone, complaint
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError
-from guestinit.illumos import connections, ipadm, mnttab, vfstab
+from guestinit.illumos import connections, ipadm, vfstab
 from guestinit.linux.mountinfo import Line
 from guestinit.model import Check, Holder, Machine, Mount, MountTable, Volume
 from guestinit.runtime import child, jobs
@@ -99,9 +99,6 @@ class SmartOS(Zone):
 
     def checks(self) -> Sequence[Check]:
         return [*super().checks(), *(self._service(*item) for item in _SERVICES.items())]
-
-    def _lines(self) -> Sequence[Line]:
-        return mnttab.parse(self._read("etc/mnttab"))
 
     def _run_relay(self, is_wanted: bool) -> None:
         verb = ("enable", "-t") if is_wanted else ("disable", "-st")

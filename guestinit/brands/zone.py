@@ -12,7 +12,7 @@ from typing import ClassVar, Optional
 from guestinit.brands.base import Brand, LockRecovery, Relay
 from guestinit.config import Config
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.illumos import options
+from guestinit.illumos import ipadm, mnttab, options
 from guestinit.linux import mountinfo
 from guestinit.linux.mountinfo import Line
 from guestinit.model import (
@@ -57,10 +57,6 @@ class Zone(Brand):
     @abstractmethod
     def _run_relay(self, is_wanted: bool) -> None:
         """Has init start or stop the relay's service, for this boot."""
-
-    @abstractmethod
-    def _lines(self) -> Sequence[Line]:
-        """The mount table, oldest first."""
 
     @abstractmethod
     def _detach(self, mount: Mount, force: bool) -> None:
@@ -130,9 +126,8 @@ class Zone(Brand):
         if path in (after := mounted()):
             return
         # illumos mounts only by path, and follows whatever symlink is there by then.
-        if not result.status and (
-            strays := after.keys() - before.keys() - self._is_diverted.keys()
-        ):
+        strays = after.keys() - before.keys() - self._is_diverted.keys()
+        if strays and not result.status:
             self._is_diverted[path] = True
             self.unmount(after[min(strays)], force=True)
             raise GuestinitError(_DIVERTED.format(path))
@@ -167,6 +162,9 @@ class Zone(Brand):
     def checks(self) -> Sequence[Check]:
         return [*self.requirements(), self._present("zone control directory", ".zonecontrol")]
 
+    def _lines(self) -> Sequence[Line]:
+        return mnttab.parse(self._read("etc/mnttab"))
+
     def _table(self) -> MountTable:
         """At the addresses that the kernel believes in."""
         return mountinfo.table(self._lines(), self._complete)
@@ -200,9 +198,8 @@ class Zone(Brand):
     def _zone_name(self) -> str:
         """The instance's UUID, which any user may ask for."""
         with contextlib.suppress(GuestinitError):
-            result = child.run([str(self._native("usr/bin/zonename"))], self.lookup_timeout)
-            if result.status == 0 and result.output:
-                return result.output
+            if name := ipadm.run(str(self._native("usr/bin/zonename"))):
+                return name
         return os.uname().nodename
 
     def _is_mounted(self, mount: Mount) -> bool:
