@@ -297,7 +297,7 @@ class Scribe:
             if fresh and notes and has_news(notes.receipts, fresh.receipts):
                 news = question
         if news:
-            book.explained, book.had_news = changes or 0, now
+            book.explained, book.had_news, book.searches_at = changes or 0, now, 0
             book.questions = sorted(book.questions, key=lambda question: question != news)
         elif _NEARBY in efforts:
             book.searches_at = now + in_proportion(now - book.had_news, _OFTEN, _BLINDLY)

@@ -1,17 +1,20 @@
 """Telling a copy that lacks a stable change from the volume itself, whatever has befallen it."""
 
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from guestinit.model import ClientId, Instance, Writes
+from guestinit.brands.base import Insight
+from guestinit.model import ClientId, Instance, Mount, Question, Writes
 from guestinit.nfs import receipts
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
 from guestinit.nfs.proof import Proof
 from guestinit.nfs.receipts import Effort
+from guestinit.volumes import scribe
 from tests.standins.disk import PATH, Disk
 
 ALICE = (1000, 1000)
@@ -67,6 +70,23 @@ def test_a_kernel_that_was_never_told_a_files_new_time_excuses_nothing(ours):
     kernel, before = ours.kernel("a/b/file")._replace(version=3), ours.snapshot()
     ours.touch("a/b/file")
     assert verdict(before, noted(ours)._replace(version=3), kernel) == "behind"
+
+
+def test_a_zone_searches_for_a_new_file_as_soon_as_it_has_seen_its_folder_change(ours):
+    def take_receipts(_question, known, effort, _timeout):
+        return noted(ours, known.notes, effort)
+
+    first, mount = noted(ours), Mount("/mnt/data", PATH, "192.0.2.1", "1")
+    question = Question(mount.address, mount.port, "data", PATH, (3,), mount)
+    brand = SimpleNamespace(insight=Insight())
+    writer = scribe.Scribe(brand, SimpleNamespace(identity=lambda _: first), None)
+    desk = scribe._Desk(SimpleNamespace(take_receipts=take_receipts))
+    book = scribe._Book([question])
+    writer._look(desk, book, 100, lambda _: None)
+    ours.make("new")
+    for now in (102, 104):
+        writer._look(desk, book, now, lambda _: None)
+    assert "new" in [receipt.path for receipt in book.notes[question].receipts]
 
 
 def test_an_open_file_is_found_without_a_search(ours):

@@ -98,7 +98,7 @@ def test_neither_a_copy_nor_a_stranger_at_the_target_is_relayed_to(lab, zone, br
     before = copy.fingerprint(), stranger.fingerprint()
     target = server.move()
     moving.arrived(relayed_from=moving.first)
-    time.sleep(2)  # for receipts
+    lab.wait_until(lambda: '"records"' in lab.read("/var/lib/guestinit/volumes.json"), "a receipt")
 
     lab.daemon.stop()
     writer.wait_for_progress()
