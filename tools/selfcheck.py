@@ -123,7 +123,8 @@ class Trial:
         self.brand, self.export, self.first, self.second = brand, export, first, second
         self.folder = Path(tempfile.mkdtemp(prefix="guestinit-", dir="/var/tmp"))
         # Apart from the folder, which is removed with all that is in it.
-        self.mountpoint = Path(tempfile.mkdtemp(prefix="guestinit-mount-", dir="/var/tmp"))
+        self.mountpoint = Path(tempfile.mkdtemp(prefix="guestinit-", dir="/var/tmp"), "volume")
+        self.mountpoint.mkdir()
         self.file = self.mountpoint / f".{self.folder.name}"
         self.user, self.said = None, ""
         self.made_up = MadeUpAddress(second) if first == MADE_UP else None
@@ -222,6 +223,7 @@ class Trial:
         shutil.rmtree(self.folder)
         with suppress(FileNotFoundError):
             self.mountpoint.rmdir()
+        self.mountpoint.parent.rmdir()
 
     def source(self, address):
         return f"{bracketed(address)}:{self.export}"

@@ -68,6 +68,9 @@ class Mounter(ABC):
         """The options that the system's own settings would add to a mount of this volume. Quick."""
         return ()
 
+    def require_mountable(self, path: str) -> None:  # noqa: B027
+        """Raises if `mount` would refuse this mountpoint."""
+
     def seal(self, directory: str, sealed: bool) -> None:  # noqa: B027
         """Makes a bare mountpoint refuse writes. A zone may not clear ZFS's immutable flag."""
 

@@ -77,15 +77,17 @@ class SmartOS(Zone):
         ours = {volume.mountpoint for volume in volumes}
         real = ours | {mount.mountpoint for mount in table.nfs}
 
-        def disable(text: str) -> str:
+        def take_over(text: str) -> str:
+            """But for those that we would refuse to mount, which the platform has to."""
+            listed = vfstab.platform_mountpoints(text) | vfstab.disabled_mountpoints(text)
             # A volume's mountpoint has had its symlinks followed, and the platform's has not.
-            unknown = vfstab.platform_mountpoints(text) - real
-            return vfstab.disable(text, ours | {p for p in unknown if self._leads_to(p) in ours})
+            places = {path: path if path in real else self._leads_to(path) for path in listed}
+            places = {path: place for path, place in places.items() if place in ours}
+            refused = {path for path, place in places.items() if self._is_refused(place)}
+            return vfstab.disable(vfstab.restore(text, refused), places.keys() - refused)
 
-        if volumes and self._edit_vfstab(disable):
-            log.info(
-                "vfstab: turned off the platform's lines for the volumes that guestinit mounts"
-            )
+        if volumes and self._edit_vfstab(take_over):
+            log.info("vfstab: the platform's lines are off for the volumes that guestinit mounts")
 
     def displaced(self) -> Collection[str]:
         with suppress(GuestinitError):
@@ -143,6 +145,11 @@ class SmartOS(Zone):
             raise BusyError(f"{mount.mountpoint} is in use")
         if result.status != 0:
             raise GuestinitError(f"cannot unmount {mount.mountpoint}: {complaint(result)}")
+
+    def _is_refused(self, path: str) -> bool:
+        with suppress(GuestinitError):  # the way leads through a volume that is away
+            return self._open_to_users(path) is not None
+        return False
 
     def _leads_to(self, path: str) -> str:
         with suppress(GuestinitError):

@@ -30,12 +30,7 @@ from guestinit.model import (
 from guestinit.nfs import locks
 from guestinit.relay import riders
 from guestinit.relay.relays import Relays
-from guestinit.runtime import child
-
-_DIVERTED = (
-    "a symlink was swapped into {} as it was being mounted: "
-    "give the folders on the way to root, then restart guestinit"
-)
+from guestinit.runtime import child, folders
 
 
 class Zone(Brand):
@@ -52,7 +47,6 @@ class Zone(Brand):
         self._relays = relays = Relays(root, self._native("usr/sbin/ipadm"), self._run_relay)
         self.relay = Relay(lambda: relays.start(self._table().nfs), relays.bypassing, relays)
         self.locks = LockRecovery(self._reclaim_locks)
-        self._is_diverted: dict[str, bool] = {}  # for each mountpoint that we have mounted on
 
     @abstractmethod
     def _run_relay(self, is_wanted: bool) -> None:
@@ -103,34 +97,35 @@ class Zone(Brand):
     def requirements(self) -> Sequence[Check]:
         return [self._present("mount program", self.mount_command[0])]
 
+    def require_mountable(self, path: str) -> None:
+        """illumos mounts only by path, and follows whatever symlink is there by then."""
+        if folder := self._open_to_users(path):
+            raise GuestinitError(
+                f"a user other than root can change {folder}, and so could divert a mount on "
+                f"{path} with a symlink; give that folder to root alone, or use another mountpoint"
+            )
+
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
         if "," in volume.export:
             raise GuestinitError(f"illumos reads the comma in {volume.export} as a list of servers")
         path, source = volume.mountpoint, (_canonical(address), volume.export)
-        if self._is_diverted.setdefault(path, False):
-            raise GuestinitError(_DIVERTED.format(path))
+        self.require_mountable(path)
         program, *flags = self.mount_command
         argv = [str(self._native(program)), *flags, "-o", options.translate(volume, address, offer)]
         argv += [nfs_source(address, volume.export), path]
 
-        def mounted() -> dict[str, Mount]:
-            return {m.mountpoint: m for m in self._table().nfs if (m.address, m.export) == source}
+        def is_mounted() -> bool:
+            there = ((m.mountpoint, m.address, m.export) for m in self._table().nfs)
+            return (path, *source) in there
 
-        before = mounted()
         try:
             result = child.run(argv, self.mount_timeout, f"mounting {path}")
         except HungError:
-            if path in mounted():
+            if is_mounted():
                 return
             raise
-        if path in (after := mounted()):
+        if is_mounted():
             return
-        # illumos mounts only by path, and follows whatever symlink is there by then.
-        strays = after.keys() - before.keys() - self._is_diverted.keys()
-        if strays and not result.status:
-            self._is_diverted[path] = True
-            self.unmount(after[min(strays)], force=True)
-            raise GuestinitError(_DIVERTED.format(path))
         cause = complaint(result)
         if offer.mountd_port:
             cause += "; a zone finds mountd through rpcbind, which this server does not run"
@@ -161,6 +156,13 @@ class Zone(Brand):
 
     def checks(self) -> Sequence[Check]:
         return [*self.requirements(), self._present("zone control directory", ".zonecontrol")]
+
+    def _open_to_users(self, path: str) -> Optional[str]:
+        task = f"looking at the way to {path}"
+        try:
+            return child.call(task, self.lookup_timeout, folders.open_to_users, path)
+        except OSError as error:
+            raise GuestinitError(f"cannot use {path} as a mountpoint: {error.strerror}") from error
 
     def _lines(self) -> Sequence[Line]:
         return mnttab.parse(self._read("etc/mnttab"))

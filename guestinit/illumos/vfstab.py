@@ -8,6 +8,7 @@ because `mdata:fetch` looks for its first field. One that only says "no" to moun
 import re
 from collections.abc import Collection
 from posixpath import normpath
+from typing import Optional
 
 # Exactly what mdata:fetch prints. A line in any other form is an administrator's.
 _PLATFORM_LINE = re.compile(r"([^#\s]\S*:/\S* - /*(/.*) nfs - )yes( r[ow])")
@@ -44,13 +45,13 @@ def disable(text: str, mountpoints: Collection[str]) -> str:
     return "\n".join(result)
 
 
-def restore(text: str) -> str:
+def restore(text: str, only: Optional[Collection[str]] = None) -> str:
     """Undoes `disable`, except where somebody has edited a line since."""
     result = []
     originals = {}
     for row in text.split("\n"):
-        if row.startswith(_NOTE):
-            original = row[len(_NOTE) :]
+        original = row.removeprefix(_NOTE)
+        if original != row and (only is None or platform_mountpoints(original) & {*only}):
             originals[_turned_off(original)] = original
         else:
             result.append(originals.pop(row, row))

@@ -5,6 +5,7 @@ import stat
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import PurePath
+from typing import Optional
 
 # File systems besides NFS whose calls may never return, by the start of their type's name.
 MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
@@ -47,6 +48,18 @@ def is_roots(path: str) -> bool:
         return False
     is_closed = all(not each.st_mode & 0o022 or each.st_mode & stat.S_ISVTX for each in above)
     return is_closed and all(each.st_uid == 0 for each in (own, *above))
+
+
+def open_to_users(path: str) -> Optional[str]:
+    """The first folder on the way in which a user could put a symlink in the way's place."""
+    above = PurePath(path).parents
+    with suppress(FileNotFoundError):
+        for folder in reversed(above):
+            found = os.lstat(folder)
+            is_guarded = found.st_mode & stat.S_ISVTX and folder != above[0]
+            if found.st_uid not in (0, os.geteuid()) or (found.st_mode & 0o022 and not is_guarded):
+                return str(folder)
+    return None
 
 
 def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:

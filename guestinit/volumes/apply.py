@@ -142,6 +142,7 @@ class Performer:
         if action.address != old.address or action.renews:  # nothing else is to change
             versions = tuple(dict.fromkeys((old.version, *versions)))
         # Nothing is taken down until there is something to put in its place.
+        self._brand.require_mountable(volume.mountpoint)
         may_guess = action.asked or (action.address == old.address and not action.renews)
         examine = partial(self._examine, versions=versions, may_guess=may_guess)
         finding = examine(volume, action.address, expected=None)

@@ -87,6 +87,19 @@ def test_a_line_that_reaches_the_mountpoint_by_a_symlink_is_repaired(smartos):
     assert nfs_client_mounts(smartos.read("etc/vfstab")) == ["198.51.100.1:/backup"]
 
 
+def test_the_platform_goes_on_mounting_where_guestinit_would_refuse(smartos):
+    home = smartos.root.resolve() / "home"
+    home.mkdir()
+    volume = DATA._replace(mountpoint=f"{home}/data")
+    original = mdata_fetch(OTHERS, listed("192.0.2.10", volume.mountpoint))
+    smartos.write("etc/vfstab", original)
+    smartos.brand.tidy([volume], MountTable())
+    assert nfs_client_mounts(smartos.read("etc/vfstab")) == ["198.51.100.1:/backup"]
+    home.chmod(0o777)
+    smartos.brand.tidy([volume], MountTable())
+    assert smartos.read("etc/vfstab") == original
+
+
 def test_a_missing_vfstab_is_not_made(smartos):
     smartos.brand.tidy([DATA], MountTable())
     smartos.brand.uninstall()

@@ -19,7 +19,7 @@ from guestinit.illumos.options import translate
 from guestinit.inputs import options as accepted
 from guestinit.linux import libc
 from guestinit.model import Holder, Mount, Offer, Volume
-from guestinit.plan.actions import Unmount
+from guestinit.plan.actions import Remount, Unmount
 from guestinit.volumes.apply import Performer
 from tests.standins import illumos, zone
 
@@ -316,17 +316,27 @@ def lx_unmounts(lx, monkeypatch):
 
 
 @pytest.mark.parametrize("brand", zone.PROGRAMS)
-def test_a_mount_that_a_symlink_has_diverted_is_undone_and_not_tried_again(request, brand):
+@pytest.mark.parametrize(("mode", "beneath"), [(0o775, "a/b"), (0o757, "b"), (0o1777, "b")])
+def test_a_mountpoint_that_a_user_could_swap_is_refused(request, brand, mode, beneath):
     any_zone = request.getfixturevalue(brand)
-    if brand == "lx":
-        request.getfixturevalue("lx_unmounts")
-    kept, home = mounted(any_zone), any_zone.root.resolve() / "home"
-    home.symlink_to("elsewhere")  # after the agent has looked
-    for _ in range(2):
-        with pytest.raises(GuestinitError, match="symlink"):
-            any_zone.brand.mount(DATA._replace(mountpoint=f"{home}/data"), "192.0.2.10", V3)
-        assert any_zone.brand.observe().nfs == (kept,)
-    assert sum(call.startswith("mount") for call in any_zone.calls()) == 2
+    home = any_zone.root.resolve() / "home"
+    (home / beneath).mkdir(parents=True)
+    home.chmod(mode)
+    with pytest.raises(GuestinitError, match=f"can change {home},"):
+        any_zone.brand.mount(DATA._replace(mountpoint=str(home / beneath)), "192.0.2.10", V3)
+    assert any_zone.calls() == []
+
+
+def test_a_remount_that_would_be_refused_unmounts_nothing(smartos):
+    home = smartos.root.resolve() / "home"
+    home.mkdir()
+    volume = DATA._replace(mountpoint=f"{home}/data")
+    smartos.brand.mount(volume, "192.0.2.10", V3)
+    (mount,) = smartos.brand.observe().nfs
+    home.chmod(0o777)
+    with pytest.raises(GuestinitError, match="can change"):
+        Performer(smartos.brand, None, None).perform([Remount("192.0.2.11", "", mount)], volume)
+    assert smartos.brand.observe().nfs == (mount,)
 
 
 def lock_manager(lx):

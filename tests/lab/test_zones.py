@@ -90,6 +90,19 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
 
 
 @pytest.mark.parametrize("brand", ["lx"])
+def test_nothing_is_mounted_in_a_users_folder_until_root_has_that(lab, zone, brand):
+    export = lab.server().export()
+    lab.run("install -d -o nobody /srv/home")
+    zone.publish({"name": "data", "nfsvolume": export.source, "mountpoint": "/srv/home/data"})
+    refused = lab.guestinit("refresh")
+    assert (refused.returncode, lab.mounts()) == (3, {})
+    assert "a user other than root can change /srv/home" in refused.stdout + refused.stderr
+    lab.run("chown root /srv/home")
+    lab.guestinit("refresh", check=True)
+    assert [*lab.mounts()] == ["/srv/home/data"]
+
+
+@pytest.mark.parametrize("brand", ["lx"])
 @pytest.mark.slow
 def test_the_self_check_passes_and_leaves_nothing_behind(lab, zone, brand):
     export = lab.server().export()
