@@ -46,6 +46,7 @@ class Sentry:
         while self.is_wanted:
             with suppress(OSError, struct.error), socket.create_connection(self.at, 3) as sock:
                 self._keep(sock, time.monotonic())
+            self.proven = min(self.proven, time.monotonic())  # a move's is dated a little ahead
             time.sleep(0.5)
 
     def _keep(self, sock: socket.socket, made: float) -> None:

@@ -250,3 +250,20 @@ def test_lx_ends_the_connections_to_an_address_at_once(tmp_path, ours, old):
         """,
         setting=f"ours, old = {ours!r}, {old!r}\n",
     )
+
+
+def test_the_proof_before_a_move_counts_for_the_first_connection_alone(tmp_path):
+    run(
+        tmp_path,
+        """
+        assert call(900)[1]
+        first, heard = sentries[0], len(calls)
+        first.shutdown(socket.SHUT_RDWR)  # as when another server takes the address
+        waiting = send(901)
+        assert until(lambda: sentries[-1] is not first, 30)
+        time.sleep(1)
+        assert len(calls) == heard
+        point(OLD, NEW, 2049)
+        assert hear(waiting)[0] == NEW
+        """,
+    )

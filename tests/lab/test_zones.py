@@ -93,7 +93,7 @@ def test_a_zone_boots_adopts_and_moves(lab, zone, brand):
 def test_nothing_is_mounted_in_a_users_folder_until_root_has_that(lab, zone, brand):
     export = lab.server().export()
     lab.run("install -d -o nobody /srv/home")
-    zone.publish({"name": "data", "nfsvolume": export.source, "mountpoint": "/srv/home/data"})
+    zone.provision({"name": "data", "nfsvolume": export.source, "mountpoint": "/srv/home/data"})
     refused = lab.guestinit("refresh")
     assert (refused.returncode, lab.mounts()) == (3, {})
     assert "a user other than root can change /srv/home" in refused.stdout + refused.stderr
