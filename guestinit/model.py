@@ -22,6 +22,7 @@ OWNER_KEY = "guestinit:volumes"
 LOCAL = "local"
 PIN = "pin"
 FOLLOWED = "followed"  # somebody else's mount, whose source gives the name
+RESCUED = "the command"  # any mount, while `guestinit move` runs
 
 OWN_FIREWALL = "this guest's own firewall blocks it"
 
@@ -293,6 +294,7 @@ class Witness(NamedTuple):
     owner: User = ROOT_USER
     changed: int = 0  # its ctime and atime, in nanoseconds
     accessed: int = 0
+    is_outdated: Optional[bool] = None  # whether the kernel takes that ctime to be old, if it tells
 
 
 class Receipt(NamedTuple):
@@ -394,6 +396,14 @@ class Threat(Enum):
     MAY_WRITE = "may write"
 
 
+class Rescue(NamedTuple):
+    """An operator's request to move the mounts at one address."""
+
+    addresses: tuple[str, ...]
+    is_same_disk: bool = False  # on the operator's word
+    devices: frozenset[str] = frozenset()  # of those mounts, once they have been looked for
+
+
 class Question(NamedTuple):
     """Does this address serve this mount's volume, or, with no mount, let the export be mounted?"""
 
@@ -406,6 +416,7 @@ class Question(NamedTuple):
     mountd_port: int = 0  # as the volume's options give it
     listed_export: str = ""  # the volume's, where that is a symlink to the mount's
     is_followed: bool = False
+    rescue: Optional[Rescue] = None  # that would take the mount there
 
     @property
     def is_current(self) -> bool:

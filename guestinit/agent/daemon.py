@@ -120,7 +120,7 @@ class Daemon:
         for client, pending in list(self._requests.items()):
             try:
                 if pending.is_over():
-                    self._end(client, self._publisher.publish())
+                    self._end(client, (pending.answer or self._publisher.publish)())
             except GuestinitError as error:
                 self._end(client, error)
 
@@ -159,6 +159,8 @@ class Daemon:
             self._requests[client] = requests.begin(self._agent, request)
         except (LookupError, TypeError, ValueError):
             control.reply(client, ConfigError("the daemon does not understand this request"))
+        except GuestinitError as error:
+            control.reply(client, error)
 
     def _reload(self, announce: bool = True) -> None:
         old, errors = self._agent.config, self._publisher.errors

@@ -21,16 +21,19 @@ from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.model import (
     PIN,
+    RESCUED,
+    Candidate,
     Candidates,
     Check,
     Identity,
     Mount,
     MountTable,
     Question,
+    Rescue,
     Volume,
     Wanted,
 )
-from guestinit.plan import Action, Decision, Observed, Plan, actions, plan
+from guestinit.plan import Action, Decision, Observed, Plan, actions, others, plan
 from guestinit.plan.data import Means, Notes, Remount
 from guestinit.plan.facts import where
 from guestinit.plan.move import Stage, has_lead
@@ -74,6 +77,7 @@ class Agent:
         self.prober = Prober(brand, self.identities, jobs, self._reconnected, self.fencer.vouch_for)
         self.scribe = Scribe(brand, self.identities, jobs)
         self.remounts: dict[str, Remount] = {}  # asked for and not yet done
+        self.rescues: dict[str, Rescue] = {}  # by the address to be left
         performer = Performer(brand, self.claims, self.prober.ask_now, self.remounts)
         self.dispatcher = Dispatcher(performer, jobs, self._action_ended)
         self.upkeep = Upkeep(brand, self.identities, jobs)
@@ -114,7 +118,8 @@ class Agent:
             self.vacancies.watch(self._table.vacancies, self.plan.questions)
             if moves:  # if one hangs, its new address must be watched, and may need a fence
                 self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
-        self.floating.start(floating.inputs(self.sources, self._table), act)
+        may_attach = act and self._caller is not Caller.RESCUE
+        self.floating.start(floating.inputs(self.sources, self._table), may_attach)
         self.prober.ask(act)
         if act:
             self.scribe.start()
@@ -189,6 +194,13 @@ class Agent:
     def ask_for_remount(self, name: str, request: Remount) -> None:
         self.remounts[name] = request
         self.dispatcher.retry_now()
+        self.look_again()
+
+    def ask_for_rescue(self, address: str, request: Optional[Rescue]) -> None:
+        """None withdraws it."""
+        self.rescues.pop(address, None)
+        if request:
+            self.rescues[address] = request
         self.look_again()
 
     def also_ask(self, questions: Sequence[Question]) -> None:
@@ -314,6 +326,11 @@ class Agent:
             self._listed = listed
             self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
             self.sources.follow(tuple(v for v in self.wanted.volumes if v.is_followed))
+            if self._caller is Caller.RESCUE:
+                self.wanted = Wanted(complete=False)
+            if rescued := self._rescued():
+                by_path = self.claims.by_path
+                self.wanted = others.with_rescued(self.wanted, self._table, by_path, rescued)
         volumes, claims = self.wanted.volumes, self.claims
         self.observed = Observed(
             self._table,
@@ -330,6 +347,7 @@ class Agent:
             doubted=frozenset(self.prober.suspects()),
             leaving=self.floating.outcome.leaving,
             reoccupied=self.vacancies.reoccupied(),
+            rescues={at: each for at, each in self.rescues.items() if each.devices},
         )
         if (self.wanted, self.observed) != before:
             self.plan = plan(self.wanted, self.observed)
@@ -350,9 +368,21 @@ class Agent:
         unwell = self.prober.unwell()
         in_outage = {d.name for d in self.plan.decisions if d.mount and d.mount.address in unwell}
         in_outage.update(self.outages.trouble)
+        rescued = self._rescued()
+        given = {m.mountpoint: rescued[m.device] for m in self._table.nfs if m.device in rescued}
         return {
-            v.name: self.identities.freshen(v, self.sources.candidates(v, v.name in in_outage))
+            v.name: given[v.mountpoint]
+            if v.origin == RESCUED
+            else self.identities.freshen(v, self.sources.candidates(v, v.name in in_outage))
             for v in volumes
+        }
+
+    def _rescued(self) -> dict[str, Candidates]:
+        """By device."""
+        return {
+            device: Candidates(tuple(Candidate(address, RESCUED) for address in each.addresses))
+            for each in self.rescues.values()
+            for device in each.devices
         }
 
     def _keep_house(self) -> None:

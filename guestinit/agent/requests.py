@@ -2,9 +2,10 @@
 
 import time
 from collections.abc import Generator, Mapping
-from typing import Any, Callable, NamedTuple
+from typing import Any, Callable, NamedTuple, Optional
 
 from guestinit.agent.loop import Agent
+from guestinit.agent.rescue import Rescuer
 from guestinit.config import is_paused
 from guestinit.errors import ConfigError, GuestinitError, UnconfirmedError
 from guestinit.plan import Decision
@@ -17,6 +18,7 @@ class Request(NamedTuple):
     deadline: float
     finished: Callable[[], bool]  # raises GuestinitError if it has failed
     end: Callable[[], None] = lambda: None  # due when its command has ended, in whatever way
+    answer: Optional[Callable[[], Mapping[str, object]]] = None  # in place of the status
 
     def is_over(self) -> bool:
         is_late = time.monotonic() >= self.deadline  # first, so that `finished` sees it too
@@ -29,6 +31,10 @@ def begin(agent: Agent, request: Mapping[str, Any]) -> Request:
     deadline = time.monotonic() + float(request["timeout"])
     if request["command"] == "boot":
         return Request(deadline, lambda: _has_booted(agent))
+    if request["command"] == "move":
+        new = [*map(str, request["new"])]
+        rescuer = Rescuer(agent, str(request["old"]), new, request["same_disk"] is True)
+        return Request(deadline, rescuer.is_finished, rescuer.end, rescuer.outcome)
     since = agent.refresh()
     if request["command"] == "remount":
         asked = Remount(request["force"] is True, str(request.get("accepts", "")))

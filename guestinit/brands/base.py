@@ -100,6 +100,10 @@ class Insight:
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
         return {}
 
+    def client_name(self, mount: Mount) -> bytes:
+        """What the kernel has called itself to this mount's server, if that can be known."""
+        return b""
+
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
         """Whether the server of these mounts may hold a change that it has not carried out."""
         return any(mount.mode == "rw" for mount in mounts)

@@ -70,6 +70,9 @@ class _Insight(Insight):
         unstable = changes.unstable(read_text(self._root / "proc/vmstat"))
         return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
 
+    def client_name(self, mount: Mount) -> bytes:
+        return nfsfs.client_name(self._root, mount.minor_version) if mount.minor_version else b""
+
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
         return self._changes.is_any_unanswered(mounts)
 

@@ -25,6 +25,7 @@ COMMANDS = {
     **{name: f"looking:{name}" for name in ("explain", "check", "plan")},
     **{name: f"watching:{name}" for name in ("wait", "events")},
     "doctor": "doctor:doctor",
+    "move": "moving:move",
     "refresh": "passes:refresh",
     **{name: f"control:{name}" for name in ("pause", "resume", "pin", "unpin", "remount")},
     "address": "address:command",

@@ -3,6 +3,8 @@
 import os
 import shutil
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Optional
 
@@ -10,14 +12,14 @@ import click
 
 from guestinit import brands
 from guestinit.agent.loop import Agent
-from guestinit.cli import driving, output
+from guestinit.cli import driving, moving, output
 from guestinit.cli.common import json_option, load
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.model import Check, is_address
+from guestinit.model import Check, Mount, is_address
 from guestinit.plan import Decision, others
 from guestinit.runtime.logs import span
-from guestinit.status import current, documents
+from guestinit.status import current, documents, unwatched
 from guestinit.status.documents import Status, VolumeStatus
 from guestinit.status.sentences import say, words
 
@@ -139,7 +141,12 @@ def _others(agent: Agent) -> Iterator[Check]:
     seeing_all = agent.config._replace(follow=settings._replace(enabled=True))
     table = brands.load(seeing_all).observe()
     taken_along = {d.mount.group for d in agent.plan.decisions if d.mount and d.mount.group}
-    for mount in others.unlisted(agent.wanted, table, agent.claims.by_path):
+    unlisted = others.unlisted(agent.wanted, table, agent.claims.by_path)
+    silent, successor = unwatched.silences(unlisted), cache(partial(_successor, agent.config))
+    for mount in unlisted:
+        if mount in silent:
+            yield _hung(mount, silent[mount], successor(mount.host, mount.address))
+            continue
         if mount.group in taken_along or others.is_excluded(mount, settings):
             continue
         steps = [] if settings.enabled else ["`enabled = true` under [follow]"]
@@ -150,6 +157,19 @@ def _others(agent: Agent) -> Iterator[Check]:
             yield Check(
                 f"mount {mount.mountpoint}", True, detail, f"set {' and '.join(steps)}", True
             )
+
+
+def _hung(mount: Mount, silence: str, new: str) -> Check:
+    fix = f"if its server has moved: guestinit move {mount.address} {new or 'NEW-ADDRESS'}"
+    return Check(f"mount {mount.mountpoint}", False, f"hung: {mount.address}: {silence}", fix)
+
+
+def _successor(config: Config, host: str, old: str) -> str:
+    """Another address of the same family, if the name that a mount was made with gives one."""
+    with suppress(GuestinitError):
+        found = moving.addresses_of(config, host) if host and not is_address(host) else ()
+        return next((new for new in found if new != old and (":" in new) == (":" in old)), "")
+    return ""
 
 
 def _volume(decision: Decision, known: Optional[VolumeStatus]) -> Check:

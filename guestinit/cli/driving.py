@@ -12,7 +12,7 @@ from guestinit.agent import control, requests
 from guestinit.agent.loop import Agent
 from guestinit.agent.publish import Publisher
 from guestinit.cli import progress
-from guestinit.config import Config
+from guestinit.config import Config, FollowSettings, MetadataSettings
 from guestinit.errors import GuestinitError
 from guestinit.runtime import child, jobs
 from guestinit.sources.gather import Caller
@@ -20,6 +20,7 @@ from guestinit.status.documents import Status
 
 MARGIN = 0.3  # seconds kept back from a timeout, for reporting and exiting
 _PREVIEW_TIMEOUT = 30
+_CALLERS = {"boot": Caller.BOOT, "move": Caller.RESCUE}
 
 
 def reload(config: Config) -> None:
@@ -43,21 +44,31 @@ def carry_out(config: Config, doing: str, timeout: float = 45, **request: Any) -
                 return cast(Status, answer.result())
             time.sleep(0.1)
 
-        caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
+        caller = _CALLERS.get(request["command"], Caller.COMMAND)
+        config = _bare(config) if caller is Caller.RESCUE else config
         agent = Agent(config, brands.load(config), caller)
         publisher = Publisher(agent, daemon=False)
         try:
             pending = requests.begin(agent, {**request, "timeout": deadline - time.monotonic()})
             while True:
                 if agent.step(act=lock.hold()):
-                    update(publisher.publish())
+                    update(publisher.document() if pending.answer else publisher.publish())
                 if pending.is_over():
-                    return publisher.publish(last=True)
+                    if not pending.answer:
+                        return publisher.publish(last=True)
+                    agent.events.flush(everything=True)
+                    return cast(Status, pending.answer())
                 agent.wait(pending.deadline)
         finally:
             agent.close()
             child.kill_all()
             lock.release()
+
+
+def _bare(config: Config) -> Config:
+    """With no source to ask, and no fence, which nobody would stay to mind."""
+    unlisted = config._replace(volumes=(), follow=FollowSettings(), cloudapi=None)
+    return unlisted._replace(metadata=MetadataSettings("none"), fence=False)
 
 
 @contextmanager

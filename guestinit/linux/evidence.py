@@ -131,7 +131,8 @@ def _witness(link: str, cached: libc.CachedStat, path: str, follow: bool = True)
         if error.errno != errno.EOPNOTSUPP:  # as on version 4.0
             raise
         handle, fileid = b"", cached.inode
-    return Witness(handle, fileid, False, path, cached.owner, cached.changed, cached.accessed)
+    times = cached.changed, cached.accessed, cached.is_outdated
+    return Witness(handle, fileid, False, path, cached.owner, *times)
 
 
 def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]:

@@ -6,7 +6,7 @@ import fcntl
 import os
 import signal
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from guestinit.runtime import folders
 
@@ -16,8 +16,10 @@ _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
 _AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
-_STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
-_STATX = struct.Struct("=20xII4xQ24xqI20xqI28xII")
+_STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x100  # uid, gid, atime and inode number
+# NFS gives these unasked. Newer kernels then mark the type as valid, and the ctime only if it is.
+_STATX_TYPE, _STATX_CTIME = 0x1, 0x80
+_STATX = struct.Struct("=I16xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
 _CLONE_NEWNS = 0x20000
@@ -39,6 +41,7 @@ class CachedStat(NamedTuple):
     owner: tuple[int, int]
     changed: int  # nanoseconds
     accessed: int
+    is_outdated: Optional[bool] = None  # its ctime
 
 
 def cached_stat(path: str, follow: bool = True) -> CachedStat:
@@ -50,9 +53,11 @@ def cached_stat(path: str, follow: bool = True) -> CachedStat:
         _check(_libc.statx(*arguments), path)
     else:
         _check(_libc.syscall(_STATX_NUMBERS.get(os.uname().machine, -1), *arguments), path)
-    uid, gid, inode, atime, atime_ns, ctime, ctime_ns, major, minor = _STATX.unpack_from(buffer)
+    valid, uid, gid, inode, *times, major, minor = _STATX.unpack_from(buffer)
+    atime, atime_ns, ctime, ctime_ns = times
+    is_outdated = not valid & _STATX_CTIME if valid & _STATX_TYPE else None
     changed, accessed = ctime * 10**9 + ctime_ns, atime * 10**9 + atime_ns
-    return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed)
+    return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed, is_outdated)
 
 
 def file_handle(path: str, follow: bool = True) -> bytes:

@@ -81,6 +81,14 @@ def parse_volumes(text: str) -> dict[str, Superblock]:
     }
 
 
+def client_name(root: Path, minor_version: int) -> bytes:
+    """What the kernel calls itself to servers, from version 4.1."""
+    places = "sys/fs/nfs/net/nfs_client/identifier", "sys/module/nfs/parameters/nfs4_unique_id"
+    given = (read_text(root / place) for place in places)
+    unique = next((f"{each}/" for each in given if each not in ("", "(null)")), "")
+    return os.fsencode(f"Linux NFSv4.{minor_version} {unique}{os.uname().nodename}")
+
+
 def _placed(mount: Mount, block: Superblock, address: str) -> Mount:
     version, first, port, _ = block
     return mount._replace(

@@ -4,8 +4,8 @@ and if not, has it the same data?"""
 from collections.abc import Callable
 from typing import NamedTuple, Optional
 
-from guestinit.model import Finding, Identity, Mount, Verdict
-from guestinit.nfs import receipts
+from guestinit.model import Finding, Identity, Mount, Rescue, Verdict
+from guestinit.nfs import receipts, remembered
 from guestinit.nfs.dialect import Dialect
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
@@ -21,11 +21,15 @@ class Knowledge(NamedTuple):
     evidence: Evidence = lambda: None  # the kernel's
     cached: Optional[Cached] = None
     consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
+    rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
+    client_name: Callable[[], bytes] = bytes  # the kernel's, if no other mount has given it there
 
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
     """While the mount's own address answers, another server is compared with that."""
     finding = _weigh(dialect, signs, mount, known)
+    if known.rescue and finding.answer == "same-data":
+        finding = _objection(dialect, mount, known, known.rescue) or finding
     is_clear = finding.answer in ("same-server", "another-volume")
     if (is_clear and finding.verdict is not Verdict.RESTRICTED) or not (fresh := known.consult()):
         return finding
@@ -38,6 +42,19 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
     if later and odd & receipts.times(later.receipts):
         return Finding(Verdict.BEHIND, f"its files differ from those at {mount.address}")
     return finding
+
+
+def _objection(
+    dialect: Dialect, mount: Mount, known: Knowledge, rescue: Rescue
+) -> Optional[Finding]:
+    def has_our_client() -> bool:
+        name = known.client_name()
+        return bool(name) and dialect.has_client(name, mount.minor_version)
+
+    if (kernel := known.evidence()) is None:
+        return None
+    export = Export(dialect, mount.export, kernel.root)
+    return remembered.objection(export, kernel, rescue.is_same_disk, has_our_client)
 
 
 def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:

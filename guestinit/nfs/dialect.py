@@ -106,6 +106,10 @@ class Dialect(ABC):
     def knows(self, client: ClientId) -> bool:
         return False
 
+    def has_client(self, name: bytes, minor: int) -> bool:
+        """Whether it keeps state for a client of this name. Asking changes nothing."""
+        return False
+
     def calls_back_for_times(self) -> bool:
         """Whether it asks the holder of a write delegation for a file's ctime."""
         return False

@@ -29,6 +29,7 @@ _ACCESS, _COMMIT, _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 3, 5, 9, 10, 1
 _READDIR, _READLINK, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 30, 35, 36
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
 _DENIED, _GRACE, _MINOR_VERS_MISMATCH, _CONFIRMED = 10010, 10013, 10021, 1 << 31
+_NOT_PERMITTED, _NO_ENTRY, _NOT_SAME, _UPDATE = 1, 2, 10027, 1 << 30
 _MOST_LINKS, _PAGE_SIZE = 40, 1 << 15
 _CHANNEL = u32(0, 8192, 2 * _PAGE_SIZE, 1024, 8, 1, 0)
 _NO_CALLBACKS = u32(0) + opaque(b"tcp") + opaque(b"0.0.0.0.0.0") + u32(0)
@@ -172,6 +173,18 @@ class Version4(Dialect):
             self._send(0, u32(_RENEW) + client.number)
             return self._set_client_id(client.owner).number == client.number
         return False
+
+    def has_client(self, name: bytes, minor: int) -> bool:
+        """An update with the wrong verifier is refused, in words that tell (RFC 8881, 18.35.4).
+        A server that would not refuse it is found out with a name that nobody has."""
+
+        def update(owner: bytes) -> int:
+            request = _request(minor, u32(_EXCHANGE_ID) + owner + u32(_UPDATE, 0, 0))
+            return self.connection.call(NFS_PROGRAM, 4, _COMPOUND, request).u32()
+
+        if update(_new_owner()) != _NO_ENTRY:
+            return False
+        return update(os.urandom(8) + opaque(name)) in (_NOT_SAME, _NOT_PERMITTED)
 
     def calls_back_for_times(self) -> bool:
         """Those do that know RFC 9754, as Linux's server has since 6.14."""

@@ -11,6 +11,7 @@ from guestinit.model import (
     MountTable,
     Question,
     Relaying,
+    Rescue,
     Volume,
     Why,
 )
@@ -106,6 +107,7 @@ class Observed(NamedTuple):
     doubted: frozenset[str] = frozenset()  # it has missed a call, and is being asked
     leaving: frozenset[str] = frozenset()  # it is reached only from an address that is going
     reoccupied: frozenset[str] = frozenset()  # it was vacated, and another server answers there
+    rescues: Mapping[str, Rescue] = {}  # an operator wants its mounts moved
 
 
 class Locks(NamedTuple):

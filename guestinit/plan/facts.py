@@ -173,7 +173,8 @@ class Facts:
         name, listed = (volume.name, volume.export) if volume else ("", "")
         asked = address, mount.port, name, mount.export, (mount.version,), mount
         is_followed = bool(volume and volume.is_followed)
-        return Question(*asked, 0, "" if listed == mount.export else listed, is_followed)
+        rescue = self.observed.rescues.get(mount.address) if address != mount.address else None
+        return Question(*asked, 0, "" if listed == mount.export else listed, is_followed, rescue)
 
     def _is_submount(self, mount: Mount) -> bool:
         """The kernel mounts a server's further file systems, and unmounts them with the first."""

@@ -259,7 +259,7 @@ def _renewed_at(case: _Case) -> Optional[str]:
 def _return_to_the_former(case: _Case) -> Optional[Decision]:
     """A source that has been corrected leads back to the earlier volume."""
     earlier = case.volume._replace(name=former(case.volume.name))
-    for candidate, finding in case.answers.items():
+    for candidate, finding in () if earlier.is_followed else case.answers.items():
         if earlier.name in case.facts.observed.notes.known and candidate.live and finding:
             export = case.facts.ask_about_export(earlier, candidate.address)
             if export and export.offer and export.verdict is Verdict.SAME:

@@ -6,7 +6,16 @@ from collections.abc import Container, Iterator, Mapping
 from fnmatch import fnmatchcase
 
 from guestinit.config import Config, FollowSettings
-from guestinit.model import FOLLOWED, Mount, MountTable, Volume, Wanted, ancestors, is_address
+from guestinit.model import (
+    FOLLOWED,
+    RESCUED,
+    Mount,
+    MountTable,
+    Volume,
+    Wanted,
+    ancestors,
+    is_address,
+)
 from guestinit.plan.data import Claim
 
 _LONGEST_NAME = 200
@@ -30,6 +39,22 @@ def followed(
             name = _volume_name(mount, taken)
             volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
             yield volume.pinned(config.pins.get(name))
+
+
+def with_rescued(
+    wanted: Wanted, table: MountTable, claims: Mapping[str, Claim], devices: Container[str]
+) -> Wanted:
+    """With the mounts of these devices as followed volumes, which nothing ever unmounts. Each
+    keeps any name that it has, and so its notes."""
+    volumes = {volume.mountpoint: volume for volume in wanted.volumes}
+    taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
+    for path, mount in {mount.mountpoint: mount for mount in table.nfs}.items():
+        if path and mount.group and mount.device in devices:
+            name = claims[path].name if path in claims else _volume_name(mount, taken)
+            plain = Volume(name, made_with(mount), mount.export, path, mount.mode)
+            volume = volumes.get(path, plain)
+            volumes[path] = volume._replace(origin=RESCUED, listed_origin=FOLLOWED)
+    return wanted._replace(volumes=tuple(volumes.values()))
 
 
 def made_with(mount: Mount) -> str:

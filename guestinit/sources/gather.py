@@ -41,6 +41,7 @@ class Caller(Enum):
     BOOT = "boot"
     DAEMON = "daemon"
     COMMAND = "command"
+    RESCUE = "rescue"  # a command that minds only the mounts that it is asked to move
 
 
 class SourceReport(NamedTuple):

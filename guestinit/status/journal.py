@@ -5,6 +5,7 @@ import time
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple, Optional
 
+from guestinit.model import RESCUED
 from guestinit.plan import Decision
 from guestinit.runtime.store import Store
 from guestinit.status import documents
@@ -86,7 +87,7 @@ class Journal:
         """Each kind of event that stands, with its address and why."""
         here, said = decision.mount.address if decision.mount else "", words(decision)
         why = said.reason or ""
-        if decision.is_followed:
+        if decision.is_followed and decision.origin != RESCUED:
             yield "followed", "", f"{decision.mountpoint} was mounted by somebody else"
         if decision.unprotected:
             yield "unprotected", "", say(decision.unprotected)

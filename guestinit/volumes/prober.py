@@ -252,7 +252,12 @@ class Prober:
             is_asked = mount.mountpoint and not self.health(mount.address).is_away
             return scribe.consult(self._brand, question, known) if is_asked else None
 
-        return known._replace(consult=consult)
+        def client_name() -> bytes:
+            others = (m for m in self._brand.observe().nfs if m.version == 4)
+            has_met = any(question.address in (m.address, m.first_address) for m in others)
+            return b"" if has_met else self._brand.insight.client_name(mount)
+
+        return known._replace(consult=consult, rescue=question.rescue, client_name=client_name)
 
     def _threat(self, asked: Mapping[Question, Optional[Identity]], silent_for: float) -> Threat:
         """Of a mount's own server, which has gone silent without resetting the connection."""

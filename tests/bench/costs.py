@@ -6,6 +6,7 @@ import time
 
 VOLUMES = 10
 FOLLOWED, FOLLOWED_SERVERS = 200, 4
+RESCUED = 100
 IDLE = 180  # seconds
 ROUNDS = 5
 BOOT_MODULES = "guestinit.cli, guestinit.brands.kvm"
@@ -79,6 +80,27 @@ def watch(lab, server, seconds):
         "probes": int(probes),
     }
     return {"memory": max(sizes), **{name: count * 60 / seconds for name, count in counts.items()}}
+
+
+def rescue(rig, _, rounds=ROUNDS):
+    """Seconds for `move` with no daemon: of one hung mount, and of many, each with a superblock."""
+    lab, server = rig.lab, rig.lab.server().export().server
+    server.run(f"cd /exports/data; mkdir $(seq {RESCUED})")
+    found = {"python": [], "one": [], "many": []}
+
+    def timed(command):
+        began = lab.now()
+        lab.run(command, timeout=300)
+        return lab.now() - began
+
+    for name, count in [("one", 1), ("many", RESCUED)] * rounds:
+        old = server.address
+        mount = f"mount --mkdir -i -t nfs -o nosharecache,vers=4.2,addr={old} {old}:/exports/data"
+        lab.run(f"for n in $(seq {count}); do {mount}/$n /mnt/$n; done", timeout=300)
+        found[name].append(timed(f"guestinit move {old} {server.move()}"))
+        found["python"].append(timed("python3 -c pass"))
+        lab.run("umount -a -i -t nfs,nfs4", timeout=300)
+    return found
 
 
 def boot(rig, _):

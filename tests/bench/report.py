@@ -2,6 +2,7 @@
 
 from statistics import median
 
+from tests.bench.costs import RESCUED
 from tests.bench.stalls import CROWD
 
 STAGES = ("noticing", "asking", "verifying", "moving")
@@ -105,6 +106,10 @@ def cost_rows(results):
             yield f"Idle CPU, {by}", f"{share:.3%} of a core"
         status, bare = median(host["status"]), median(host["python"])
         yield "`status`", f"{status * 1000:.0f} ms, {status / bare:.1f} times a bare Python's start"
+    if rescue := results.get("rescue"):
+        python, one, many = map(median, rescue.values())
+        yield "`move`, one mount", f"{one:.2f} s, {one - python:.2f} s over Python's start"
+        yield f"`move`, {RESCUED} mounts", f"{many:.2f} s, {many / one:.2f} times one"
     if boot := results.get("boot"):
         mount, python, imports, one, ten = map(median, boot.values())
         yield "`boot`, one volume", f"{one:.2f} s, {one - mount:.2f} s over a plain `mount`"

@@ -1,4 +1,6 @@
-"""`make demo`: two mounts, one stock and one guestinit's, as their servers restart and move."""
+"""`make demo`: two mounts, one stock and one guestinit's, as their servers restart and move.
+The stock one hangs, until `guestinit move` frees it.
+"""
 
 import sys
 import time
@@ -52,6 +54,7 @@ def show(lab):
     row("", NAMES)
     watch(lab, writers, 3)
 
+    home = exports[0].server.address
     step("Both servers restart at new addresses, as Triton's do, and DNS is updated")
     print(f"   They forget every lock, get a new fsid, and allow {GRACE} s for reclaims.")
     for host, export in zip(hosts, exports):
@@ -80,6 +83,13 @@ def show(lab):
 
     step("guestinit status")
     print(lab.guestinit("status").stdout, end="")
+
+    step(f"Freeing the stock mount: guestinit move {home} {hosts[0]}")
+    lab.daemon.stop()
+    print("   The daemon is stopped, and nothing was noted of this mount.")
+    print(lab.guestinit("move", home, hosts[0], check=True).stdout, end="")
+    stock.verify(exports[0])
+    print("\nIts writer has finished too, with no error, and every byte on the disk matches.")
     return locked
 
 
