@@ -20,6 +20,7 @@ PAGES = [TOP / "README.md", *sorted((TOP / "docs").rglob("*.md"))]
 BLOCK = re.compile(r"^ *```(\w*)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 INVOCATION = re.compile(r"(?:^|[|;&(] *)(?:[$#] )?(?:sudo +)?(?:\w+=\S+ +)*guestinit +([^|;&>)#]+)")
 SAMPLES = {"ADDRESS": "192.0.2.1", "SECONDS": "5", "S": "5", "COUNT": "5"}
+SAMPLES |= {"OLD": "192.0.2.1", "NEW": "192.0.2.2"}
 SAMPLES["$uuid"] = "5f0c6f0e-8d3a-4c55-9d0b-0c2f6a1e7b44"
 
 
