@@ -13,6 +13,7 @@ from guestinit.status.documents import FORMAT
 from guestinit.status.sentences import say, words
 
 _PATIENCE = 2  # seconds for a new address to answer
+_RECOVERY = 1.5  # seconds in which the kernel reclaims its locks, or says that it cannot
 _HELD_BY_OTHERS = ("cannot-move", "shared-connection")
 _SAME_DISK = "only if it has the very disk that the old one had, as after a restart or a power cut"
 _STEPS = {
@@ -67,6 +68,8 @@ class Rescuer:
         self._rescue = Rescue(tuple(new), is_same_disk)
         self._origins: dict[str, str] = {}  # of the volumes among them, by mountpoint
         self._since: Optional[float] = None
+        self._recovered_at: Optional[float] = None
+        self._has_looked_again = False
         agent.ask_for_rescue(old, self._rescue)
 
     def is_finished(self) -> bool:
@@ -83,7 +86,10 @@ class Rescuer:
         is_silent = any(finding and finding[1].verdict is Verdict.SILENT for finding in findings)
         if is_silent and time.monotonic() < self._since + _PATIENCE:
             return False
-        return agent.prober.is_answered(self._since) and not agent.is_working()
+        if agent.is_working() or not agent.prober.is_answered(self._since):
+            return False
+        moved = (d for d in decisions if d.mount and d.mount.address != self._old)
+        return self._has_recovered() if any(d.locks.awaited for d in moved) else True
 
     def end(self) -> None:
         self._agent.ask_for_rescue(self._old, None)
@@ -114,6 +120,16 @@ class Rescuer:
         agent.ask_for_rescue(self._old, self._rescue)
         agent.prober.hurry()
         agent.dispatcher.retry_now()
+
+    def _has_recovered(self) -> bool:
+        """Gives the kernel a moment, and then has its locks looked at once more."""
+        if self._has_looked_again:
+            return True
+        self._recovered_at = self._recovered_at or time.monotonic() + _RECOVERY
+        if time.monotonic() >= self._recovered_at:
+            self._has_looked_again = True
+            self._agent.look_again()
+        return False
 
     def _decisions(self) -> dict[str, Decision]:
         ours = self._rescue.devices

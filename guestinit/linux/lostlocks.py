@@ -112,15 +112,13 @@ class LostLocks:
     def expect(self, mounts: Iterable[Mount]) -> None:
         """Before a move, which the kernel may notice sooner than we reconnect."""
         for device in {lock.device for lock in self._table.held(mounts)}:
+            self._skip_old_complaints()
             self._moved.add(device)
             self._update(device, since=time.monotonic())
 
     def reconnected(self, mount: Mount) -> Change:
         """Notes who answers for the mount now, and returns how that differs for its locks."""
-        with self._noting:
-            if self._line is None:  # what the kernel said before we ever ran is not about these
-                self._line = max((each.number for each in self._log.complaints()), default=0)
-                self._is_up_to_date = True
+        self._skip_old_complaints()
         self._is_acting = True
         if mount.options.local_locks:
             return Change.NONE
@@ -182,6 +180,13 @@ class LostLocks:
                 self._save()
             recovering = (at for at in locked if self._watches.get(at, _Watch()).since)
             return table._replace(lost_locks=self._told(), recovering=frozenset(recovering))
+
+    def _skip_old_complaints(self) -> None:
+        """What the kernel said before we ever ran is not about these locks."""
+        with self._noting:
+            if self._line is None:
+                self._line = max((each.number for each in self._log.complaints()), default=0)
+                self._is_up_to_date = True
 
     def _read_log(self, mounts: Mapping[str, Mount], held: Collection[Lock]) -> None:
         """What it said while the daemon was stopped is not about a holder that began later."""

@@ -9,11 +9,10 @@ from tests.lab.image import ensure_image
 from tests.lab.inside.writer import UNSYNCED, record
 from tests.lab.lab import Lab
 from tests.lab.machine import host_lock
-from tests.lab.servers import GRACE
 from tests.lab.waiting import LabError
 
 NAMES = ("stock", "guestinit")
-WATCH = GRACE + 6  # seconds after the move
+TRITONS_GRACE, WATCH = 90, 16  # seconds after the move
 
 
 def step(text):
@@ -56,8 +55,9 @@ def show(lab):
 
     home = exports[0].server.address
     step("Both servers restart at new addresses, as Triton's do, and DNS is updated")
-    print(f"   They forget every lock, get a new fsid, and allow {GRACE} s for reclaims.")
+    print(f"   They forget every lock, get a new fsid, and allow {TRITONS_GRACE} s for reclaims.")
     for host, export in zip(hosts, exports):
+        export.server.grace_period = TRITONS_GRACE
         export.server.restart(move=True, new_fsid=True)
         lab.dns.set(host, export.server.address)
         print(f"   {host} is now {export.server.address}")

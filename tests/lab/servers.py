@@ -322,6 +322,7 @@ class Program(Server):
 
 class Ganesha(Program):
     daemons = "rpc.statd --no-notify"
+    grace_period = GRACE  # which it ends early, once every client has reclaimed
 
     def renumber(self):
         """On version 4 too, where Triton's fsid stays."""
@@ -358,7 +359,7 @@ class Ganesha(Program):
             NFS_KRB5 {{ Active_krb5 = false; }}
             MDCACHE {{ Dir_Chunk = 0; }}
             NFSV4 {{
-                Lease_Lifetime = {self.lease}; Grace_Period = {GRACE};
+                Lease_Lifetime = {self.lease}; Grace_Period = {self.grace_period};
                 Graceless = {str(not grace).lower()};
             }}
             {exports}"""

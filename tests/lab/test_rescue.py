@@ -154,3 +154,16 @@ def test_without_delegations_version_4_tells_a_snapshot_from_a_restart_and_a_flu
     lab.run("nft flush ruleset")
     stock.assert_moved(volume, stock.move(volume))
     stock.finish()
+
+
+@slow
+def test_locks_that_are_past_reclaiming_are_named(lab):
+    stock = Stock(lab, flavour="ganesha")
+    for volume in stock.volumes:
+        volume.server.stop()
+        volume.server.move()
+        volume.server.start(grace=False)
+    for volume in stock.volumes:
+        outcome = stock.move(volume)
+        assert outcome["ok"] and f"({volume.writer.pid})" in str(outcome["todo"]), outcome
+        assert "are lost" in outcome["mounts"][0]["lost_locks"]
