@@ -100,6 +100,16 @@ class Insight:
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
         return {}
 
+    def has_changed(self, mount: Mount) -> bool:
+        """Whether this guest is known to have changed anything through it."""
+        return False
+
+    def recall(
+        self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
+    ) -> Mapping[Witness, Witness]:
+        """Those that the kernel remembers, each with the ctime that it was last given."""
+        return {}
+
     def client_name(self, mount: Mount) -> bytes:
         """What the kernel has called itself to this mount's server, if that can be known."""
         return b""

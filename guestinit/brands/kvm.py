@@ -2,7 +2,7 @@
 
 import os
 import select
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Optional
@@ -16,6 +16,7 @@ from guestinit.linux import (
     evidence,
     gate,
     holders,
+    inodes,
     libc,
     machine,
     mounting,
@@ -69,6 +70,15 @@ class _Insight(Insight):
         }
         unstable = changes.unstable(read_text(self._root / "proc/vmstat"))
         return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
+
+    def has_changed(self, mount: Mount) -> bool:
+        sections = mountstats.sections(self._root / "proc")
+        return any(mountstats.changes(each) for at, each in sections if at == mount.mountpoint)
+
+    def recall(
+        self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
+    ) -> Mapping[Witness, Witness]:
+        return inodes.recall(mount, files, folders)
 
     def client_name(self, mount: Mount) -> bytes:
         return nfsfs.client_name(self._root, mount.minor_version) if mount.minor_version else b""

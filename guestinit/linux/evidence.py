@@ -114,6 +114,12 @@ def unwrap(kernel_handle: bytes) -> Witness:
     return Witness(kernel_handle[_WRAPPING.size :][:size], high << 32 | low)
 
 
+def wrap(file: Witness, kind: int) -> bytes:
+    """The kernel's handle for a server's."""
+    wrapped = _WRAPPING.pack(*divmod(file.fileid, 1 << 32), kind, len(file.handle)) + file.handle
+    return wrapped + bytes(-len(wrapped) % 4)
+
+
 def describe(mount: Mount, name: str = "") -> Optional[Witness]:
     """The mount's root, or a name in it, unless something else is at that path."""
     path = os.path.join(mount.mountpoint, name) if name else mount.mountpoint

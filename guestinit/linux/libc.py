@@ -15,7 +15,7 @@ MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 0x1, 0x2, 0x8
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
-_AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
+_AT_NO_AUTOMOUNT, _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC = 0x800, 0x1000, 0x4000
 _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x100  # uid, gid, atime and inode number
 # NFS gives these unasked. Newer kernels then mark the type as valid, and the ctime only if it is.
 _STATX_TYPE, _STATX_CTIME = 0x1, 0x80
@@ -44,11 +44,17 @@ class CachedStat(NamedTuple):
     is_outdated: Optional[bool] = None  # its ctime
 
 
-def cached_stat(path: str, follow: bool = True) -> CachedStat:
+def cached_stat(path: str, follow: bool = True, at: int = _AT_FDCWD) -> CachedStat:
     """What the kernel last knew of a file, without asking its server."""
     buffer = _Buffer()
     flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | (0 if follow else _AT_SYMLINK_NOFOLLOW)
-    arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_WANTED, buffer)
+    arguments = (
+        at,
+        os.fsencode(path),
+        flags | _AT_EMPTY_PATH * (at != _AT_FDCWD),
+        _STATX_WANTED,
+        buffer,
+    )
     if hasattr(_libc, "statx"):
         _check(_libc.statx(*arguments), path)
     else:
@@ -66,6 +72,23 @@ def file_handle(path: str, follow: bool = True) -> bytes:
     name, flags = os.fsencode(path), _AT_SYMLINK_FOLLOW if follow else 0
     _check(_libc.name_to_handle_at(_AT_FDCWD, name, buffer, mount_id, flags), path)
     return buffer.raw[8 : 8 + struct.unpack_from("=I", buffer)[0]]
+
+
+def open_handle(handle: bytes) -> int:
+    """On the NFS mount of the working directory. There a handle's type is its length in words."""
+    whole = struct.pack("=Ii", len(handle), len(handle) // 4) + handle
+    descriptor: int = _libc.open_by_handle_at(_AT_FDCWD, whole, os.O_PATH)
+    _check(descriptor, "a handle")
+    return descriptor
+
+
+def enter(mountpoint: str) -> None:
+    """Makes a mount the root and working directory of a child. `chdir` would ask its server for
+    leave, and to join a namespace does not."""
+    hide_mounts()
+    namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    _check(_libc.mount(os.fsencode(mountpoint), b"/", None, ctypes.c_ulong(_MS_BIND), None), "/")
+    _check(_libc.setns(namespace, _CLONE_NEWNS), mountpoint)
 
 
 def bind(source: str, folder: str) -> None:

@@ -23,6 +23,7 @@ class Knowledge(NamedTuple):
     consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
     rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
     client_name: Callable[[], bytes] = bytes  # the kernel's, if no other mount has given it there
+    recall: Optional[remembered.Recall] = None  # for a mount that has made changes
 
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
@@ -54,7 +55,7 @@ def _objection(
     if (kernel := known.evidence()) is None:
         return None
     export = Export(dialect, mount.export, kernel.root)
-    return remembered.objection(export, kernel, rescue.is_same_disk, has_our_client)
+    return remembered.objection(export, kernel, known.recall, rescue.is_same_disk, has_our_client)
 
 
 def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:

@@ -6,25 +6,40 @@ under a delegation, or a change to a folder, brings no time back: the kernel the
 its own is out of date.
 """
 
-from collections.abc import Callable, Sequence
+import heapq
+import os
+import time
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from typing import Optional
 
-from guestinit.model import Finding, Identity, Verdict, Witness
-from guestinit.nfs.dialect import FOLDER, Attributes
+from guestinit.model import ROOT_USER, Finding, Identity, Verdict, Witness
+from guestinit.nfs.dialect import FILE, FIRST_PAGE, FOLDER, Attributes
 from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import RefusedError
 from guestinit.runtime.logs import span
 
+Recall = Callable[[Collection[Witness], Collection[Witness]], Mapping[Witness, Witness]]
+
+_MOST_PAGES, _MOST_OF_A_KIND = 128, 128
+_LONGEST_WALK = 3  # seconds
+
 
 def objection(
-    export: Export, kernel: Identity, is_same_disk: bool, has_our_client: Callable[[], bool]
+    export: Export,
+    kernel: Identity,
+    recall: Optional[Recall],
+    is_same_disk: bool,
+    has_our_client: Callable[[], bool],
 ) -> Optional[Finding]:
     """To a server that has shown the volume's lineage, and a root that is no older."""
     files = kernel.witnesses
     # To ask such a server about a delegated file would cost the guest its locks.
-    is_touchy = any(file.writing for file in files) and export.dialect.calls_back_for_times()
+    has_written = recall or any(file.writing for file in files)
+    is_touchy = has_written and export.dialect.calls_back_for_times()
     shown = _shown(export, [file for file in files if not (is_touchy and file.writing)])
+    if recall and not is_touchy:
+        shown |= _closed(export, recall)
     for file, there in shown.items():
         if there.changed < file.changed and (there.kind == FOLDER or not is_same_disk):
             lag = span((file.changed - there.changed) / 1e9)
@@ -43,11 +58,10 @@ def _doubt(export: Export, kernel: Identity, shown: dict[Witness, Attributes]) -
             return f"{_name(file)} is open for writing, and its time there cannot be seen"
         if kernel.version == 4 and file.is_outdated is not False:
             return f"the kernel was not told when {_name(file)} was last written"
-    folders = {file: there for file, there in shown.items() if there.kind == FOLDER}
-    folders |= {kernel.root: export.top()} if kernel.root else {}
-    for folder, there in folders.items():
-        if kernel.version == 4 and folder.is_outdated and there.changed == folder.changed:
-            return f"{_name(folder)} seems to have changed, and has not there"
+    top = {kernel.root: export.top()} if kernel.root else {}
+    for file, there in (top | shown).items():
+        if kernel.version == 4 and file.is_outdated and there.changed == file.changed:
+            return f"{_name(file)} seems to have changed, and has not there"
     return ""
 
 
@@ -61,6 +75,43 @@ def _shown(export: Export, files: Sequence[Witness]) -> dict[Witness, Attributes
     found = export.present({handle: file.owner for file, handle in handles.items()})
     pairs = ((file, found.get(handle)) for file, handle in handles.items())
     return {file: there for file, there in pairs if there and there.fileid == file.fileid}
+
+
+def _closed(export: Export, recall: Recall) -> dict[Witness, Attributes]:
+    """The kernel cannot list what it remembers, but can be asked about the server's handles. What
+    changed last before a copy was made is the likeliest to have changed again."""
+    entries = sorted(_listed(export).items(), key=lambda entry: -entry[1].changed)
+    asked: dict[int, dict[Witness, Attributes]] = {FILE: {}, FOLDER: {}}
+    for path, there in entries:
+        if there.kind in asked and len(asked[there.kind]) < _MOST_OF_A_KIND:
+            with suppress(RefusedError):
+                *_, handle = export.walk(path, ROOT_USER)
+                file = Witness(handle, there.fileid, path=os.path.join(export.path, path))
+                asked[there.kind][file] = there
+    shown = asked[FILE] | asked[FOLDER]
+    known = recall(asked[FILE], asked[FOLDER]) if shown else {}
+    return {cached: shown[file] for file, cached in known.items()}
+
+
+def _listed(export: Export) -> dict[str, Attributes]:
+    """The folders that changed last come first, and a large one's later pages last."""
+    found: dict[str, Attributes] = {}
+    waiting, deadline = [(0, 0, "", FIRST_PAGE)], time.monotonic() + _LONGEST_WALK
+    for _ in range(_MOST_PAGES):
+        if not waiting or time.monotonic() > deadline:
+            break
+        pages, rank, folder, page = heapq.heappop(waiting)
+        with suppress(RefusedError):
+            *_, handle = export.walk(folder, ROOT_USER)
+            listing = export.listing(handle, page)
+            if listing.more:
+                heapq.heappush(waiting, (pages + 1, rank, folder, listing.more))
+            for name, entry in listing.entries.items():
+                path = os.path.join(folder, os.fsdecode(name))
+                found[path] = entry
+                if entry.kind == FOLDER:
+                    heapq.heappush(waiting, (0, -entry.changed, path, FIRST_PAGE))
+    return found
 
 
 def _name(file: Witness) -> str:

@@ -257,7 +257,11 @@ class Prober:
             has_met = any(question.address in (m.address, m.first_address) for m in others)
             return b"" if has_met else self._brand.insight.client_name(mount)
 
-        return known._replace(consult=consult, rescue=question.rescue, client_name=client_name)
+        if question.rescue:
+            insight = self._brand.insight
+            recall = partial(insight.recall, mount) if insight.has_changed(mount) else None
+            known = known._replace(rescue=question.rescue, client_name=client_name, recall=recall)
+        return known._replace(consult=consult)
 
     def _threat(self, asked: Mapping[Question, Optional[Identity]], silent_for: float) -> Threat:
         """Of a mount's own server, which has gone silent without resetting the connection."""

@@ -103,6 +103,23 @@ def test_a_server_that_would_call_back_is_not_asked_for_a_writers_time(guest, hu
     assert "cannot be seen" in move(guest, A, C)["reason"]
 
 
+@pytest.mark.parametrize("path", ["in/deep", "in/deep/closed"])
+def test_a_copy_that_lacks_a_change_to_something_closed(guest, hung, monkeypatch, path):
+    disk = hung.disk.make("in", "in/deep", "in/deep/closed")
+    guest.servers[B] = {"/data": disk.snapshot()}
+    disk.touch(path)
+    times = {f.handle: f.changed for f in disk.files.values()}
+    remember(hung, is_outdated=False)
+
+    def recall(_, mount, files, folders):
+        return {each: each._replace(changed=times[each.handle]) for each in (*files, *folders)}
+
+    monkeypatch.setattr(Kernel, "has_changed", lambda *_: True)
+    monkeypatch.setattr(Kernel, "recall", recall)
+    assert f"'/data/{path}' is" in move(guest, A, B)["reason"]
+    assert outcomes(move(guest, A, C)) == ["moved"]
+
+
 def test_none_goes_unless_all_can(guest, hung):
     guest.serve("other", A, "/other", 2)
     guest.attach("/mnt/other", A, "/other")

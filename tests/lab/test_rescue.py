@@ -16,15 +16,15 @@ DEAD = "cd {0}; echo in; until [ -e {1} ]; do sleep 0.2; done; HOME={0}/home PAT
 class Stock(Versions):
     """Mounts by hand, under writers. Version 3's is by address, and the others' by name."""
 
-    def __init__(self, lab, versions=("3", "4.2"), kind="append", **options):
+    def __init__(self, lab, versions=("3", "4.2"), kind="append", more="hard", **options):
         super().__init__(lab, lease=90, versions=versions, **options)
         lab.publish()
         self.homes = {volume.name: volume.server.address for volume in self.volumes}
 
         def start(volume):
             source = volume.export.source if volume.name == "v3" else volume.export.at(volume.host)
-            lab.mount(source, volume.mountpoint, volume.options)
-            volume.writer = lab.writer(volume.mountpoint, kind=kind, pause=0.2)
+            lab.mount(source, volume.mountpoint, f"{volume.options},{more}")
+            volume.writer = kind and lab.writer(volume.mountpoint, kind=kind, pause=0.2)
 
         self.each(start)
 
@@ -167,3 +167,22 @@ def test_locks_that_are_past_reclaiming_are_named(lab):
         outcome = stock.move(volume)
         assert outcome["ok"] and f"({volume.writer.pid})" in str(outcome["todo"]), outcome
         assert "are lost" in outcome["mounts"][0]["lost_locks"]
+
+
+def test_a_snapshot_that_lacks_only_what_was_closed_and_has_expired_in_the_cache(lab):
+    """Version 3's lacks a new file, and version 4's a change to an old one."""
+    stock = Stock(lab, kind=None, more="actimeo=1")
+    stock.on_each_disk("mkdir -p a/b never; echo image >a/b/old; cd never; touch $(seq 40)")
+    stock.in_each_mount("ls . a")
+    copies = stock.each(lambda v, server: server.serve(v.export.snapshot()), stock.servers())
+    lab.run("echo later >/mnt/v3/a/b/new; echo later >>/mnt/v4.2/a/b/old")
+    stock.each(lambda volume: volume.server.move())
+    time.sleep(2)
+
+    for volume, copy, path in zip(stock.volumes, copies, ["a/b'", "a/b/old'"]):
+        reader = lab.spawn(f"cat {volume.mountpoint}/a/b/*")
+        refused = stock.move(volume, copy.server.address)
+        assert refused["cause"] == "older-copy" and path in refused["reason"], refused
+        assert stock.move(volume)["ok"]
+        reader.wait()
+        assert "later" in reader.output()
