@@ -106,9 +106,9 @@ class Insight:
 
     def recall(
         self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
-    ) -> Mapping[Witness, Witness]:
+    ) -> Optional[Mapping[Witness, Witness]]:
         """Those that the kernel remembers, each with the ctime that it was last given."""
-        return {}
+        return None
 
     def client_name(self, mount: Mount) -> bytes:
         """What the kernel has called itself to this mount's server, if that can be known."""

@@ -77,7 +77,7 @@ class _Insight(Insight):
 
     def recall(
         self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
-    ) -> Mapping[Witness, Witness]:
+    ) -> Optional[Mapping[Witness, Witness]]:
         return inodes.recall(mount, files, folders)
 
     def client_name(self, mount: Mount) -> bytes:

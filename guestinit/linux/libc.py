@@ -22,7 +22,7 @@ _STATX_TYPE, _STATX_CTIME = 0x1, 0x80
 _STATX = struct.Struct("=I16xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-_CLONE_NEWNS = 0x20000
+_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _OPEN_TREE, _MOVE_MOUNT = 428, 429  # system calls of Linux 5.2, which few C libraries wrap
 _OPEN_TREE_CLONE, _BOTH_BY_DESCRIPTOR = 0x1, 0x4 | 0x40
 _PR_SET_PDEATHSIG = 1
@@ -48,13 +48,8 @@ def cached_stat(path: str, follow: bool = True, at: int = _AT_FDCWD) -> CachedSt
     """What the kernel last knew of a file, without asking its server."""
     buffer = _Buffer()
     flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | (0 if follow else _AT_SYMLINK_NOFOLLOW)
-    arguments = (
-        at,
-        os.fsencode(path),
-        flags | _AT_EMPTY_PATH * (at != _AT_FDCWD),
-        _STATX_WANTED,
-        buffer,
-    )
+    flags |= 0 if path else _AT_EMPTY_PATH
+    arguments = (at, os.fsencode(path), flags, _STATX_WANTED, buffer)
     if hasattr(_libc, "statx"):
         _check(_libc.statx(*arguments), path)
     else:
@@ -82,13 +77,18 @@ def open_handle(handle: bytes) -> int:
     return descriptor
 
 
-def enter(mountpoint: str) -> None:
-    """Makes a mount the root and working directory of a child. `chdir` would ask its server for
-    leave, and to join a namespace does not."""
+def cover_root(mountpoint: str) -> int:
+    """For a child. Returns a mount namespace of its own, with that mount on top of its root."""
     hide_mounts()
     namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
     _check(_libc.mount(os.fsencode(mountpoint), b"/", None, ctypes.c_ulong(_MS_BIND), None), "/")
-    _check(_libc.setns(namespace, _CLONE_NEWNS), mountpoint)
+    return namespace
+
+
+def join(namespace: int) -> None:
+    """Takes this thread alone to the top of a mount namespace. `chdir` would ask a server first."""
+    _check(_libc.unshare(_CLONE_FS), "unshare")
+    _check(_libc.setns(namespace, _CLONE_NEWNS), "setns")
 
 
 def bind(source: str, folder: str) -> None:

@@ -19,7 +19,7 @@ from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import RefusedError
 from guestinit.runtime.logs import span
 
-Recall = Callable[[Collection[Witness], Collection[Witness]], Mapping[Witness, Witness]]
+Recall = Callable[[Collection[Witness], Collection[Witness]], Optional[Mapping[Witness, Witness]]]
 
 _MOST_PAGES, _MOST_OF_A_KIND = 128, 128
 _LONGEST_WALK = 3  # seconds
@@ -38,15 +38,17 @@ def objection(
     has_written = recall or any(file.writing for file in files)
     is_touchy = has_written and export.dialect.calls_back_for_times()
     shown = _shown(export, [file for file in files if not (is_touchy and file.writing)])
-    if recall and not is_touchy:
-        shown |= _closed(export, recall)
+    closed = _closed(export, recall) if recall and not is_touchy else None
+    shown |= closed or {}
     for file, there in shown.items():
         if there.changed < file.changed and (there.kind == FOLDER or not is_same_disk):
             lag = span((file.changed - there.changed) / 1e9)
             detail = f"{_name(file)} is {lag} older there than this guest last saw it"
             return Finding(Verdict.BEHIND, detail)
-    doubt = "" if is_same_disk else _doubt(export, kernel, shown)
-    if doubt and not has_our_client():
+    doubt = _doubt(export, kernel, shown)
+    if recall and closed is None:
+        doubt = doubt or "the files that this guest has changed and closed cannot be compared"
+    if doubt and not (is_same_disk or has_our_client()):
         return Finding(Verdict.UNPROVEN, f"it could be an older copy: {doubt}")
     return None
 
@@ -77,7 +79,7 @@ def _shown(export: Export, files: Sequence[Witness]) -> dict[Witness, Attributes
     return {file: there for file, there in pairs if there and there.fileid == file.fileid}
 
 
-def _closed(export: Export, recall: Recall) -> dict[Witness, Attributes]:
+def _closed(export: Export, recall: Recall) -> Optional[dict[Witness, Attributes]]:
     """The kernel cannot list what it remembers, but can be asked about the server's handles. What
     changed last before a copy was made is the likeliest to have changed again."""
     entries = sorted(_listed(export).items(), key=lambda entry: -entry[1].changed)
@@ -90,7 +92,7 @@ def _closed(export: Export, recall: Recall) -> dict[Witness, Attributes]:
                 asked[there.kind][file] = there
     shown = asked[FILE] | asked[FOLDER]
     known = recall(asked[FILE], asked[FOLDER]) if shown else {}
-    return {cached: shown[file] for file, cached in known.items()}
+    return None if known is None else {cached: shown[file] for file, cached in known.items()}
 
 
 def _listed(export: Export) -> dict[str, Attributes]:

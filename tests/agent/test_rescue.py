@@ -120,6 +120,11 @@ def test_a_copy_that_lacks_a_change_to_something_closed(guest, hung, monkeypatch
     assert outcomes(move(guest, A, C)) == ["moved"]
 
 
+def test_a_cache_that_cannot_be_read_proves_nothing(guest, hung, monkeypatch):
+    monkeypatch.setattr(Kernel, "has_changed", lambda *_: True)
+    assert move(guest, A, C)["cause"] == "unproven"
+
+
 def test_none_goes_unless_all_can(guest, hung):
     guest.serve("other", A, "/other", 2)
     guest.attach("/mnt/other", A, "/other")

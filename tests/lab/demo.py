@@ -9,10 +9,11 @@ from tests.lab.image import ensure_image
 from tests.lab.inside.writer import UNSYNCED, record
 from tests.lab.lab import Lab
 from tests.lab.machine import host_lock
+from tests.lab.servers import GRACE
 from tests.lab.waiting import LabError
 
 NAMES = ("stock", "guestinit")
-TRITONS_GRACE, WATCH = 90, 16  # seconds after the move
+WATCH, TO_THE_RESCUE = GRACE + 6, 50  # seconds after the move
 
 
 def step(text):
@@ -55,9 +56,10 @@ def show(lab):
 
     home = exports[0].server.address
     step("Both servers restart at new addresses, as Triton's do, and DNS is updated")
-    print(f"   They forget every lock, get a new fsid, and allow {TRITONS_GRACE} s for reclaims.")
+    print(f"   They forget every lock, get a new fsid, and allow {GRACE} s for reclaims.")
+    print(f"   The stock mount's allows {TO_THE_RESCUE} s, for the last step.")
+    exports[0].server.grace_period = TO_THE_RESCUE
     for host, export in zip(hosts, exports):
-        export.server.grace_period = TRITONS_GRACE
         export.server.restart(move=True, new_fsid=True)
         lab.dns.set(host, export.server.address)
         print(f"   {host} is now {export.server.address}")
@@ -88,8 +90,9 @@ def show(lab):
     lab.daemon.stop()
     print("   The daemon is stopped, and nothing was noted of this mount.")
     print(lab.guestinit("move", home, hosts[0], check=True).stdout, end="")
+    print("\nIts writer finishes once the server's grace period is over...", flush=True)
     stock.verify(exports[0])
-    print("\nIts writer has finished too, with no error, and every byte on the disk matches.")
+    print("It has, with no error, and every byte on the disk matches.")
     return locked
 
 
