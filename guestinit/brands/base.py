@@ -100,6 +100,20 @@ class Insight:
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
         return {}
 
+    def has_changed(self, mount: Mount) -> bool:
+        """Whether this guest is known to have changed anything through it."""
+        return False
+
+    def recall(
+        self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
+    ) -> Optional[Mapping[Witness, Witness]]:
+        """Those that the kernel remembers, each with the ctime that it was last given."""
+        return None
+
+    def client_name(self, mount: Mount) -> bytes:
+        """What the kernel has called itself to this mount's server, if that can be known."""
+        return b""
+
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
         """Whether the server of these mounts may hold a change that it has not carried out."""
         return any(mount.mode == "rw" for mount in mounts)

@@ -114,6 +114,12 @@ def unwrap(kernel_handle: bytes) -> Witness:
     return Witness(kernel_handle[_WRAPPING.size :][:size], high << 32 | low)
 
 
+def wrap(file: Witness, kind: int) -> bytes:
+    """The kernel's handle for a server's."""
+    wrapped = _WRAPPING.pack(*divmod(file.fileid, 1 << 32), kind, len(file.handle)) + file.handle
+    return wrapped + bytes(-len(wrapped) % 4)
+
+
 def describe(mount: Mount, name: str = "") -> Optional[Witness]:
     """The mount's root, or a name in it, unless something else is at that path."""
     path = os.path.join(mount.mountpoint, name) if name else mount.mountpoint
@@ -131,7 +137,8 @@ def _witness(link: str, cached: libc.CachedStat, path: str, follow: bool = True)
         if error.errno != errno.EOPNOTSUPP:  # as on version 4.0
             raise
         handle, fileid = b"", cached.inode
-    return Witness(handle, fileid, False, path, cached.owner, cached.changed, cached.accessed)
+    times = cached.changed, cached.accessed, cached.is_outdated
+    return Witness(handle, fileid, False, path, cached.owner, *times)
 
 
 def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]:

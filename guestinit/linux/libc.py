@@ -6,7 +6,7 @@ import fcntl
 import os
 import signal
 import struct
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from guestinit.runtime import folders
 
@@ -15,12 +15,14 @@ MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 0x1, 0x2, 0x8
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
 _AT_SYMLINK_NOFOLLOW, _AT_SYMLINK_FOLLOW = 0x100, 0x400
-_AT_NO_AUTOMOUNT, _AT_STATX_DONT_SYNC = 0x800, 0x4000
-_STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x80 | 0x100  # uid, gid, atime, ctime and inode number
-_STATX = struct.Struct("=20xII4xQ24xqI20xqI28xII")
+_AT_NO_AUTOMOUNT, _AT_EMPTY_PATH, _AT_STATX_DONT_SYNC = 0x800, 0x1000, 0x4000
+_STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x100  # uid, gid, atime and inode number
+# NFS gives these unasked. Newer kernels then mark the type as valid, and the ctime only if it is.
+_STATX_TYPE, _STATX_CTIME = 0x1, 0x80
+_STATX = struct.Struct("=I16xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
 _MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
-_CLONE_NEWNS = 0x20000
+_CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _OPEN_TREE, _MOVE_MOUNT = 428, 429  # system calls of Linux 5.2, which few C libraries wrap
 _OPEN_TREE_CLONE, _BOTH_BY_DESCRIPTOR = 0x1, 0x4 | 0x40
 _PR_SET_PDEATHSIG = 1
@@ -39,20 +41,24 @@ class CachedStat(NamedTuple):
     owner: tuple[int, int]
     changed: int  # nanoseconds
     accessed: int
+    is_outdated: Optional[bool] = None  # its ctime
 
 
-def cached_stat(path: str, follow: bool = True) -> CachedStat:
+def cached_stat(path: str, follow: bool = True, at: int = _AT_FDCWD) -> CachedStat:
     """What the kernel last knew of a file, without asking its server."""
     buffer = _Buffer()
     flags = _AT_STATX_DONT_SYNC | _AT_NO_AUTOMOUNT | (0 if follow else _AT_SYMLINK_NOFOLLOW)
-    arguments = (_AT_FDCWD, os.fsencode(path), flags, _STATX_WANTED, buffer)
+    flags |= 0 if path else _AT_EMPTY_PATH
+    arguments = (at, os.fsencode(path), flags, _STATX_WANTED, buffer)
     if hasattr(_libc, "statx"):
         _check(_libc.statx(*arguments), path)
     else:
         _check(_libc.syscall(_STATX_NUMBERS.get(os.uname().machine, -1), *arguments), path)
-    uid, gid, inode, atime, atime_ns, ctime, ctime_ns, major, minor = _STATX.unpack_from(buffer)
+    valid, uid, gid, inode, *times, major, minor = _STATX.unpack_from(buffer)
+    atime, atime_ns, ctime, ctime_ns = times
+    is_outdated = not valid & _STATX_CTIME if valid & _STATX_TYPE else None
     changed, accessed = ctime * 10**9 + ctime_ns, atime * 10**9 + atime_ns
-    return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed)
+    return CachedStat(f"{major}:{minor}", inode, (uid, gid), changed, accessed, is_outdated)
 
 
 def file_handle(path: str, follow: bool = True) -> bytes:
@@ -61,6 +67,28 @@ def file_handle(path: str, follow: bool = True) -> bytes:
     name, flags = os.fsencode(path), _AT_SYMLINK_FOLLOW if follow else 0
     _check(_libc.name_to_handle_at(_AT_FDCWD, name, buffer, mount_id, flags), path)
     return buffer.raw[8 : 8 + struct.unpack_from("=I", buffer)[0]]
+
+
+def open_handle(handle: bytes) -> int:
+    """On the NFS mount of the working directory. There a handle's type is its length in words."""
+    whole = struct.pack("=Ii", len(handle), len(handle) // 4) + handle
+    descriptor: int = _libc.open_by_handle_at(_AT_FDCWD, whole, os.O_PATH)
+    _check(descriptor, "a handle")
+    return descriptor
+
+
+def cover_root(mountpoint: str) -> int:
+    """For a child. Returns a mount namespace of its own, with that mount on top of its root."""
+    hide_mounts()
+    namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
+    _check(_libc.mount(os.fsencode(mountpoint), b"/", None, ctypes.c_ulong(_MS_BIND), None), "/")
+    return namespace
+
+
+def join(namespace: int) -> None:
+    """Takes this thread alone to the top of a mount namespace. `chdir` would ask a server first."""
+    _check(_libc.unshare(_CLONE_FS), "unshare")
+    _check(_libc.setns(namespace, _CLONE_NEWNS), "setns")
 
 
 def bind(source: str, folder: str) -> None:

@@ -1,4 +1,6 @@
-"""`make demo`: two mounts, one stock and one guestinit's, as their servers restart and move."""
+"""`make demo`: two mounts, one stock and one guestinit's, as their servers restart and move.
+The stock one hangs, until `guestinit move` frees it.
+"""
 
 import sys
 import time
@@ -11,7 +13,7 @@ from tests.lab.servers import GRACE
 from tests.lab.waiting import LabError
 
 NAMES = ("stock", "guestinit")
-WATCH = GRACE + 6  # seconds after the move
+WATCH, TO_THE_RESCUE = GRACE + 6, 50  # seconds after the move
 
 
 def step(text):
@@ -52,8 +54,11 @@ def show(lab):
     row("", NAMES)
     watch(lab, writers, 3)
 
+    home = exports[0].server.address
     step("Both servers restart at new addresses, as Triton's do, and DNS is updated")
     print(f"   They forget every lock, get a new fsid, and allow {GRACE} s for reclaims.")
+    print(f"   The stock mount's allows {TO_THE_RESCUE} s, for the last step.")
+    exports[0].server.grace_period = TO_THE_RESCUE
     for host, export in zip(hosts, exports):
         export.server.restart(move=True, new_fsid=True)
         lab.dns.set(host, export.server.address)
@@ -80,6 +85,14 @@ def show(lab):
 
     step("guestinit status")
     print(lab.guestinit("status").stdout, end="")
+
+    step(f"Freeing the stock mount: guestinit move {home} {hosts[0]}")
+    lab.daemon.stop()
+    print("   The daemon is stopped, and nothing was noted of this mount.")
+    print(lab.guestinit("move", home, hosts[0], check=True).stdout, end="")
+    print("\nIts writer finishes once the server's grace period is over...", flush=True)
+    stock.verify(exports[0])
+    print("It has, with no error, and every byte on the disk matches.")
     return locked
 
 
