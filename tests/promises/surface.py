@@ -9,15 +9,19 @@ import click
 import guestinit
 from guestinit.cli import output, root
 from guestinit.inputs import settings, volumes
+from guestinit.plan import Decision
 from guestinit.status import metrics
+from guestinit.status.documents import volume_status
 
 STATUS = {
     "brand": "kvm",
     "health": "ok",
-    "volumes": [{"name": "data", "state": "mounted"}],
+    "volumes": [volume_status(Decision("data", "/data", "mounted"))],
     "addresses": [{"address": "192.0.2.7", "state": "attached"}],
     "metadata": {"age": 1, "budget": 1},
-    "sources": {"dns": {}},
+    "sources": {"dns": {"fetches": 0, "errors": 0, "error": None}},
+    "problems": [],
+    "servers": {},
 }
 
 
