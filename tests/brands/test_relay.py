@@ -174,20 +174,18 @@ def test_the_kernel_is_relayed_from_every_port_and_our_probes_from_none(tmp_path
         from guestinit.nfs import rpc
         from guestinit.relay.relays import Relays
 
+        subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
+        point("192.0.2.1", NEW, 2049)
+        Relays(Path(), Path("ipadm"), None)
+        rpc.connect(NEW, 2049, 30).close()
+        with suppress(ConnectionRefusedError):  # first, while the probes' ports are free
+            rpc.connect("192.0.2.1", 2049, 30)
+            sys.exit("a probe took the relay for a server")
+
         for port in reversed(illumos.PORTS[:-8]):  # the relay's own connections take the lowest
             sock, heard = call(port)
             assert heard, port
             sock.shutdown(socket.SHUT_WR), hear(sock), sock.close()
-
-        subprocess.run(["ip", "address", "add", "192.0.2.1/32", "dev", "lo"], check=True)
-        point("192.0.2.1", NEW, 2049)
-        Relays(Path(), Path("ipadm"), None)
-        rpc.connect(NEW, 2049, 30)
-        try:
-            rpc.connect("192.0.2.1", 2049, 30)
-        except ConnectionRefusedError:
-            sys.exit(0)
-        sys.exit("a probe took the relay for a server")
         """,
     )
 

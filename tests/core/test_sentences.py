@@ -22,7 +22,7 @@ def strings(node, function):
         return {node.value}
     if isinstance(node, ast.Name):
         assignments = (n for n in ast.walk(function) if isinstance(n, (ast.Assign, ast.AnnAssign)))
-        parts = [n.value for n in assignments if ast.unparse(n).startswith(node.id)]
+        parts = [n.value for n in assignments if ast.unparse(n).lstrip("(").startswith(node.id)]
     else:
         parts = [n for n in ast.iter_child_nodes(node) if n is not getattr(node, "test", None)]
     return {text for part in parts for text in strings(part, function) if isinstance(text, str)}
