@@ -95,6 +95,8 @@ def test_a_power_cut_loses_what_was_not_synced_and_a_stock_mount_sends_it_again(
     lab.mount(export.source, "/mnt/data", "vers=3")
     kinds = ("append", "overwrite", "sqlite", "stream")
     writers = [lab.writer("/mnt/data", name=kind, kind=kind, lock=False) for kind in kinds]
+    # A restarted server cannot tell that a REMOVE is a repeat, and its ENOENT fails a transaction.
+    writers[2].stop()
     export.server.throttle(16)
     lab.wait_until(lambda: 1 << 20 < export.size("stream") % (4 << 20) < 2 << 20)
     export.server.black_hole()

@@ -66,7 +66,14 @@ class Versions(Scenario):
 
     def verify_writers(self, exports=None):
         exports = exports or [volume.export for volume in self.volumes]
-        self.each(lambda volume, export: volume.writer.verify(export), exports)
+
+        def verify(volume, export):
+            # Linux's server calls a 4.0 client back from the address that it first had. If it has
+            # lost that, a COMMIT that recalls a delegation waits for the lease to end.
+            volume.writer.stop(60 + 2 * volume.server.lease * (volume.options == "vers=4.0"))
+            volume.writer.verify(export)
+
+        self.each(verify, exports)
         for volume in self.volumes:
             volume.writer = None
 
