@@ -66,10 +66,10 @@ def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Fi
     is_same = signs.show(export, notes)
     # The running server has our open files, so the kernel need not be searched for them.
     finding = Proof(dialect, path, notes=notes).judge(is_same) if is_same else None
+    if finding and finding.verdict is Verdict.UNPROVEN and not notes.has_files:
+        finding = Finding(Verdict.SAME, is_same_server=True)
     if not (finding and finding.verdict is Verdict.SAME):
         finding = Proof(dialect, path, known.evidence(), notes).judge(is_same, known.cached)
-    if is_same and finding.verdict is Verdict.UNPROVEN and not notes.has_files:
-        finding = Finding(Verdict.SAME, is_same_server=True)
     if finding.verdict is not Verdict.SAME:
         return finding
     if lost := receipts.lost_right(export, notes.receipts, mount.mode):
