@@ -1,6 +1,7 @@
 """Moves mounts with their files open, and chooses between `repoint` and `redirect`."""
 
 from collections.abc import Callable, Sequence
+from concurrent import futures
 from contextlib import nullcontext, suppress
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from guestinit.runtime import child, jobs, routes
 from guestinit.runtime.store import Store
 
 _LAST_LOOK = 8  # seconds for which calls are kept from a server that may wake
+_FIRST_RESENDS = 1.2  # seconds for which a command stays to recover replies
 _SLEEP_AFTER_ABORT = 3  # seconds, a constant in the kernel
 
 
@@ -91,8 +93,12 @@ class Mover:
         self.repointer.confirm(repointed)
         if redirected:
             self.redirector.confirm(redirected)
+        # A move that is being finished may have cut off a working connection too.
+        finished = [move for move in moves if move.address == move.mounts[0].address]
         for move in (move for move in moves if move.planned):
             jobs.submit(partial(self._recover_replies, move))
+        recoveries = [jobs.submit(partial(self._recover_replies, move)) for move in finished]
+        futures.wait(recoveries, _FIRST_RESENDS)
 
     def reconnect(self, mount: Mount) -> None:
         servers = {(mount.route.via or mount.address, mount.port)}

@@ -7,7 +7,8 @@ from itertools import count
 import pytest
 
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.linux import libc
+from guestinit.linux import libc, mover
+from guestinit.linux.repoint import resend
 from tests.linux.kernel import KilledError
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -237,6 +238,18 @@ def kill_at_each_step(kernel, agent, strategy, version, way, planned, after_the_
         assert (kernel.redirects(), kernel.dead_ends) == ({}, {}), step
         kernel.flush_ruleset()
         kernel.tracked.clear()
+
+
+def test_finishing_a_move_recovers_the_replies_that_it_cuts_off(kernel, agent, monkeypatch):
+    kernel.server(A, B)
+    agent.start("redirect")
+    mount, recovered = kernel.mount(A), []
+    monkeypatch.setattr(resend, "recover", lambda *_: recovered.append(True))
+    monkeypatch.setattr(mover, "_FIRST_RESENDS", 60)
+    agent.move(mount, B)
+    assert not recovered
+    agent.move(mount, B)
+    assert recovered
 
 
 def test_conntracks_failure_is_told_and_made_good_and_stops_no_move(kernel, agent, caplog):

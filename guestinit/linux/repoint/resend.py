@@ -1,4 +1,4 @@
-"""Recovers the replies that a planned move of a version 3 mount loses.
+"""Recovers the replies that are lost when a working version 3 connection is ended.
 
 The kernel sends its unanswered requests again on the new connection. A server that is still working
 on one drops the copy, and replies on the old connection, which has gone. The kernel would wait out
