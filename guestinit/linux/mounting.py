@@ -12,8 +12,9 @@ from typing import Optional
 
 from guestinit.errors import BusyError, GuestinitError
 from guestinit.inputs.options import describe_unknown, is_known, split
-from guestinit.linux import libc
+from guestinit.linux import libc, mountinfo
 from guestinit.model import Check, Mount, Offer, Volume, is_address, nfs_source
+from guestinit.nfs import server
 from guestinit.runtime import child, folders, jobs, names, programs
 from guestinit.runtime.store import read_text
 
@@ -147,7 +148,9 @@ def _mount_nfs(source: str, path: str, listed: str, task: str, root: Path = Path
     if (mount_nfs := program(root)) is None:
         raise GuestinitError(f"mount.nfs is missing: {PROGRAM_FIX}")
     argv = [mount_nfs, source, path, "-n", "-o", listed]
-    result = child.run(argv, _MOUNT_TIMEOUT, task, libc.die_with_parent)
+    # A version 4 mount takes some thirty round trips, which tells on a long link.
+    round_trip = server.round_trips.get(mountinfo.split_source(source)[0], 0)
+    result = child.run(argv, _MOUNT_TIMEOUT * round(1 + 2 * round_trip), task, libc.die_with_parent)
     if result.status and "No such device" in result.output:
         raise GuestinitError(f"this kernel has no NFS client: {_KERNEL_FIX}")
     if result.status:

@@ -41,7 +41,7 @@ from guestinit.nfs.xdr import MalformedError
 _DIALECTS: dict[int, Callable[[Connection], Dialect]] = {3: Version3, 4: Version4}
 _LONGEST_WAIT = 4  # seconds for an acknowledgement, however long the path
 
-_round_trips: dict[str, float] = {}  # the last to each address, for whoever connects to it next
+round_trips: dict[str, float] = {}  # the last to each address, for whoever connects to it next
 
 
 class Server:
@@ -112,7 +112,7 @@ class Server:
 
     def _allow(self, timeout: float) -> None:
         """A long path gets more."""
-        self._timeout = max(timeout, min(3 * _round_trips.get(self.address, 0), _LONGEST_WAIT))
+        self._timeout = max(timeout, min(3 * round_trips.get(self.address, 0), _LONGEST_WAIT))
 
     def _connect(self) -> Connection:
         if self._connection is None:
@@ -133,7 +133,7 @@ class Server:
             self.close()
             raise
         finally:
-            _round_trips[self.address] = dialect.connection.round_trip
+            round_trips[self.address] = dialect.connection.round_trip
             dialect.finish()
 
     def _require_version(self, dialect: Dialect, mount: Mount) -> None:

@@ -43,7 +43,7 @@ class Guest(World):
         patch.setattr(child, "run", self._run_hook)
         patch.setattr(loop, "Sources", lambda *_: Sources(self))
         patch.setattr(server, "Connection", lambda at, _, timeout: Connection(self, at, timeout))
-        patch.setattr(server, "_round_trips", {})
+        patch.setattr(server, "round_trips", {})
         patch.setattr(server, "_DIALECTS", {4: Nfs})
 
     def path(self, name):

@@ -34,7 +34,7 @@ def test_a_path_that_becomes_long_is_learned_once(guest, disk):
 
 def test_a_new_daemon_soon_learns_a_long_path(guest, disk):
     guest.kill()
-    server._round_trips.clear()
+    server.round_trips.clear()
     guest.round_trip = 1.2
     guest.run(4)
     assert (guest.status()["health"], guest.fenced) == ("ok", set())

@@ -4,6 +4,8 @@ import time
 
 import pytest
 
+from tests.lab.versions import REAL_LEASE
+
 
 @pytest.mark.slow
 def test_a_volume_changes_network_under_a_writer_and_the_old_one_goes(lab, scenario):
@@ -73,8 +75,10 @@ def test_a_volume_moves_off_a_floating_address_that_is_leaving(lab, scenario):
 @pytest.mark.slow
 def test_a_long_link_is_healthy(lab, scenario):
     """600 ms each way, all of it spent on the way there."""
-    volume = scenario.add(options="vers=4.2")
-    volume.server.stall(delay=1.2)
+    server = lab.server()
+    server.set_up(REAL_LEASE)
+    volume = scenario.add(options="vers=4.2", export=server.export())
+    server.stall(delay=1.2)
     scenario.publish()
     lab.daemon.start()
     lab.wait_for(volume.name, timeout=180)
