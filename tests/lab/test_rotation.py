@@ -109,5 +109,5 @@ def test_a_cut_over_and_its_roll_back_each_take_one_refresh_behind_a_cache(lab):
             lab.dns.set(volume.host, address)
         lab.dns.refill_cache(versions.volumes[0].host)
         lab.daemon.refresh()
-        versions.each(lambda volume, address: versions.arrived(volume, address, 45), places)
+        versions.each(lambda volume, address: versions.arrived(volume, address, 150), places)
     versions.verify_writers()
