@@ -18,7 +18,9 @@ packages=(
 )
 # Debian 11's libraries are too old, so it gets the bundle's below.
 [ "$release" = bullseye ] || packages+=(python3-{click,dnspython,cachetools,tenacity,pyroute2})
-[ "$release" != bookworm ] || packages+=(ufw firewalld)
+[ "$release" = bullseye ] || packages+=(krb5-{kdc,admin-server,user} keyutils systemd-resolved)
+[ "$release" != bookworm ] || packages+=(ufw firewalld docker.io podman crun busybox-static)
+[ "$release" != trixie ] || packages+=(ktls-utils openssl)
 # These conflict with systemd, so they wait in /opt/debs for the tests that boot under them.
 other_inits=(sysvinit-core initscripts sysv-rc insserv startpar openrc libeinfo1 librc1)
 [ "$release" = bookworm ] || other_inits=(sysvinit-core)

@@ -4,6 +4,7 @@ cd /etc/systemd/system
 echo guest >/etc/hostname
 echo 0123456789abcdef0123456789abcdef >/etc/machine-id
 printf '127.0.0.1 localhost guest\n::1 localhost\n' >/etc/hosts
+rm -f /etc/resolv.conf
 echo 'nameserver 192.0.2.53' >/etc/resolv.conf
 : >/etc/fstab
 mkdir -p /etc/guestinit guestinit.service.d guestinit-boot.service.d
@@ -62,8 +63,10 @@ systemctl --quiet --root=/ mask nfs-ganesha nfs-server nfs-blkmap nfsdcld proc-f
     systemd-update-utmp-runlevel systemd-user-sessions systemd-udevd systemd-udev-trigger \
     systemd-udevd-control.socket systemd-udevd-kernel.socket systemd-journald-audit.socket
 # These start when something asks for them.
-rm -f multi-user.target.wants/autofs.service multi-user.target.wants/ufw.service \
-    multi-user.target.wants/firewalld.service
+for unit in autofs ufw firewalld docker containerd podman krb5- systemd-resolved tlshd; do
+    rm -f ./*.wants/$unit*
+done
+rm -f dbus-org.freedesktop.resolve1.service
 rm /usr/lib/systemd/system/multi-user.target.wants/dbus.service
 rm /usr/lib/systemd/system/multi-user.target.wants/systemd-logind.service
 mkdir -p ../system-generators
