@@ -39,6 +39,7 @@ Answer = Literal["same-server", "same-data", "older-copy", "another-volume", "un
 User = tuple[int, int]  # a uid and a gid
 ROOT_USER = (0, 0)
 
+_STREAM = 1024  # pages between two looks
 _STORAGE_VM = re.compile(r"/zones/([0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12})/data(/.*)?")
 
 
@@ -323,12 +324,29 @@ class Writes(NamedTuple):
     calls: int = 0  # answered
     pages: float = 0  # that those carried
     unstable: int = 0  # pages that are on their way or not committed, in the whole guest
+    is_calm: bool = False  # its server owes no reply, and each batch of writes ends in a commit
 
     def has_committed(self, earlier: "Writes") -> bool:
         """Whether what was written by then is stable. A commit takes all of a file's earlier
-        writes with it, so it is once more has been written since than is still unstable."""
+        writes with it, so it is once more has been written since than is still unstable. That may
+        be other disks' pages, so a calm moment counts too, unless it may be a gap in a stream."""
         since = max(self.calls - earlier.calls, self.pages - earlier.pages)
-        return self.unstable == 0 or self.unstable < since
+        return self.unstable == 0 or self.unstable < since or (self.is_calm and since < _STREAM)
+
+
+class Tally(NamedTuple):
+    """The changes that a mount's server had answered by some moment."""
+
+    changes: int = 0
+    at: float = 0  # by time.monotonic()
+    writes: Writes = Writes()
+
+
+class Coverage(NamedTuple):
+    """How far a file system's stable receipts reach."""
+
+    tally: Tally = Tally()
+    lead: int = 0  # nanoseconds by which its server's clock is known to be ahead of ours
 
 
 class ClientId(NamedTuple):
@@ -433,6 +451,7 @@ class Finding(NamedTuple):
     is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
     lacks_version: bool = False
     needs_credentials: bool = False
+    needs_word: bool = False  # a person's, that it has the very disk, would change the verdict
     is_same_server: bool = False  # still running, and so with the mount's opens and locks
     instance: Optional[Instance] = None  # that has just proved itself
     threat: Threat = Threat.NONE

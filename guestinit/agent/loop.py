@@ -410,7 +410,7 @@ class Agent:
     def _notice_stalls(self, now: float) -> bool:
         stalls, stalled = self.brand.insight.stalls, set[str]()
         assert stalls
-        changes = stalls.changes
+        tallies = stalls.tallies
         if now >= self._counters_due:
             began = time.thread_time()
             if stalled := stalls.look():
@@ -422,7 +422,7 @@ class Agent:
             held = {d.mount.address for d in self.plan.decisions if d.mount and d.pending}
             self.prober.doubt(unheard - held)
         self._tick_due = now + stalls.interval()
-        return bool(stalled or unheard) or stalls.changes != changes
+        return bool(stalled or unheard) or stalls.tallies != tallies
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
         if question.mount:

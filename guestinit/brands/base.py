@@ -21,6 +21,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Tally,
     Vacancy,
     Volume,
     Witness,
@@ -88,8 +89,8 @@ class Insight:
     stalls: Optional["Stalls"] = None
     takes_delegations = False  # on version 4
 
-    def changes(self, mount: Mount) -> Optional[int]:
-        """How many changes its server has answered, if the kernel counts them. Quick."""
+    def tally(self, mount: Mount) -> Optional[Tally]:
+        """The changes that its server has answered, if the kernel counts them. Quick."""
         return None
 
     def evidence(

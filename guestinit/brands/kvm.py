@@ -37,6 +37,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Tally,
     Volume,
     Witness,
     Writes,
@@ -56,8 +57,8 @@ class _Insight(Insight):
         self.gathered = evidence.Evidence(root / "proc")
         self._changes = changes.Changes(root)
 
-    def changes(self, mount: Mount) -> Optional[int]:
-        return None if mount.namespace else self.stalls.changes.get(mount.mountpoint, 0)
+    def tally(self, mount: Mount) -> Optional[Tally]:
+        return None if mount.namespace else self.stalls.tally(mount.mountpoint)
 
     def evidence(
         self, mounts: Sequence[Mount], silent_since: Optional[float] = None
@@ -65,11 +66,15 @@ class _Insight(Insight):
         return self.gathered.gather(mounts, self._tables(), silent_since)
 
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
-        counted = {
-            at: mountstats.writes(each) for at, each in mountstats.sections(self._root / "proc")
-        }
+        sections = dict(mountstats.sections(self._root / "proc"))
         unstable = changes.unstable(read_text(self._root / "proc/vmstat"))
-        return {m: counted.get(m.mountpoint, Writes())._replace(unstable=unstable) for m in mounts}
+        is_calm = self._changes.is_calm(mounts)
+
+        def count(section: bytes) -> Writes:
+            is_done = is_calm and bool(section) and mountstats.commits_each_batch(section)
+            return mountstats.writes(section)._replace(unstable=unstable, is_calm=is_done)
+
+        return {mount: count(sections.get(mount.mountpoint, b"")) for mount in mounts}
 
     def has_changed(self, mount: Mount) -> bool:
         sections = mountstats.sections(self._root / "proc")

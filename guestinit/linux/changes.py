@@ -42,12 +42,12 @@ class Changes:
         if not mounts:
             return False
         totals, address = read_text(self._root / "proc/net/rpc/nfs"), mounts[0].address
-        if self._is_calm(mounts):
+        if self.is_calm(mounts):
             self._calm[address] = begun(totals)
             return False
         return not totals or self._calm.get(address) != begun(totals)
 
-    def _is_calm(self, mounts: Sequence[Mount]) -> bool:
+    def is_calm(self, mounts: Sequence[Mount]) -> bool:
         believed = {address for mount in mounts for address in (mount.address, mount.first_address)}
         if (calls := sunrpc.under_way(self._root / sunrpc.SWITCHES, believed)) is not None:
             return calls == 0

@@ -47,9 +47,14 @@ def changes(section: bytes) -> int:
 
 
 def writes(section: bytes) -> Writes:
-    """Without the count of unstable pages."""
+    """Without what the section does not tell."""
     calls, size = _WRITES.search(section), _WRITTEN.search(section)
     return Writes(int(calls[1]), int(size[1]) / mmap.PAGESIZE) if calls and size else Writes()
+
+
+def commits_each_batch(section: bytes) -> bool:
+    """With `write=eager` or `write=wait`, writes stay unstable until somebody syncs them."""
+    return b",write=" not in section
 
 
 def operations(section: bytes) -> dict[str, tuple[int, int]]:

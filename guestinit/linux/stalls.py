@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from guestinit.linux import mountstats, sockets
-from guestinit.model import OVERDUE, PROBE_PORTS, Mount
+from guestinit.model import OVERDUE, PROBE_PORTS, Mount, Tally
 from guestinit.runtime import routes
 from guestinit.runtime.store import read_text
 
@@ -39,7 +39,7 @@ def _overdue(waits: Mapping[sockets.Connection, _Wait]) -> set[str]:
 
 class Stalls:
     def __init__(self, proc: Path) -> None:
-        self.changes: Mapping[str, int] = {}  # answered, by mountpoint, as of the last look
+        self.tallies: Mapping[str, Tally] = {}  # by mountpoint, as of the look that saw them rise
         self._proc = proc
         self._at_rest: Optional[str] = None  # the totals, once the counters have stood still
         self._quiet_looks = 0
@@ -61,7 +61,7 @@ class Stalls:
             self._quiet_looks += 1
             return set()
         was_quiet, self._quiet_looks = self._quiet_looks >= _QUIET_AFTER, 0
-        counters, self.changes = self._read()
+        counters, self.tallies = self._read()
         waiting = {
             (mountpoint, sent, received)
             for mountpoint, transports in counters.items()
@@ -97,9 +97,16 @@ class Stalls:
         """No counter would show one that is being made for an old call. Any thread may tell."""
         self._at_rest = None
 
-    def _read(self) -> tuple[Counters, dict[str, int]]:
-        counters, changes = {}, {}
+    def tally(self, mountpoint: str) -> Tally:
+        """Any thread may ask, even before the first look."""
+        return (self.tallies or self._read()[1]).get(mountpoint, Tally())
+
+    def _read(self) -> tuple[Counters, dict[str, Tally]]:
+        counters, tallies = {}, {}
         for path, section in mountstats.sections(self._proc):
             if transports := mountstats.transports(section):
-                counters[path], changes[path] = transports, mountstats.changes(section)
-        return counters, changes
+                tally = self.tallies.get(path, Tally())
+                if (changes := mountstats.changes(section)) != tally.changes:
+                    tally = Tally(changes, time.monotonic(), mountstats.writes(section))
+                counters[path], tallies[path] = transports, tally
+        return counters, tallies

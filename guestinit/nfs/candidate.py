@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.model import Finding, Identity, Mount, Rescue, Verdict
 from guestinit.nfs import receipts, remembered
+from guestinit.nfs.arrears import Arrears, are_met
 from guestinit.nfs.dialect import Dialect
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
@@ -24,6 +25,7 @@ class Knowledge(NamedTuple):
     rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
     client_name: Callable[[], bytes] = bytes  # the kernel's, if no other mount has given it there
     recall: Optional[remembered.Recall] = None  # for a mount that has made changes
+    arrears: Callable[[], Optional[Arrears]] = lambda: None  # where the kernel counts changes
 
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
@@ -32,8 +34,11 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
     if known.rescue and finding.answer == "same-data":
         finding = _objection(dialect, mount, known, known.rescue) or finding
     is_clear = finding.answer in ("same-server", "another-volume")
-    if (is_clear and finding.verdict is not Verdict.RESTRICTED) or not (fresh := known.consult()):
+    if is_clear and finding.verdict is not Verdict.RESTRICTED:
         return finding
+    if not (fresh := known.consult()):
+        is_late = finding.answer == "same-data" and not known.rescue
+        return (_by_arrears(dialect, mount, known) if is_late else None) or finding
     finding = _weigh(dialect, signs, mount, known._replace(notes=fresh))
     if finding.answer != "same-data":
         return finding
@@ -43,6 +48,18 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
     if later and odd & receipts.times(later.receipts):
         return Finding(Verdict.BEHIND, f"its files differ from those at {mount.address}")
     return finding
+
+
+def _by_arrears(dialect: Dialect, mount: Mount, known: Knowledge) -> Optional[Finding]:
+    """Where neither the receipts nor a late enough change speak for it, the kernel's times must."""
+    arrears = known.arrears()
+    if not (arrears and arrears.due() and (kernel := known.evidence())):
+        return None
+    root = kernel.root or (known.notes.root if known.notes else None)
+    if are_met(Export(dialect, mount.export, root), arrears, kernel.witnesses):
+        return None
+    objection = _objection(dialect, mount, known, Rescue(()))
+    return objection._replace(needs_word=True) if objection else None
 
 
 def _objection(

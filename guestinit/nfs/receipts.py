@@ -39,6 +39,9 @@ class Effort(NamedTuple):
     commits: bool = False  # which recalls any delegation of the file
 
 
+NEARBY, OPEN, FAR = Effort(pages=4), Effort(in_open_files=True), Effort(pages=128)
+
+
 def renew(
     export: Export, before: Sequence[Receipt], effort: Effort, open_files: Iterable[Witness] = ()
 ) -> tuple[Receipt, ...]:

@@ -44,6 +44,10 @@ def _refusal(
     """Of another address, which answers and will not do."""
     for candidate, finding in found.items():
         address, detail = candidate.address, finding.detail
+        if finding.needs_word:
+            return mounted.blocked(
+                "unvouched", fault=fault(finding), address=address, detail=detail
+            )
         if finding.verdict is Verdict.BEHIND:
             return behind(mounted, address, finding)
         if finding.verdict is Verdict.RESTRICTED:

@@ -84,6 +84,12 @@ STANDINGS = {
         "{found}",
         "bring back the server that has the latest data; or {accepting} accepts the loss",
     ),
+    "unvouched": Wording(
+        "{fault}",
+        "not moving to {address}, which may be an older copy: {detail}",
+        "bring back the server that has the latest data; or, if {address} has its very disk, "
+        "guestinit move {here} {address} --same-disk",
+    ),
     "fewer rights": Wording(
         "fewer-rights",
         "not moving to {address}: {detail}",

@@ -7,6 +7,7 @@ from guestinit.config import Config
 from guestinit.model import (
     PLATFORM_KEYS,
     Candidates,
+    Coverage,
     Identity,
     Instance,
     Machine,
@@ -59,6 +60,7 @@ class _Stored(NamedTuple):
 
 class _Running(NamedTuple):
     instances: dict[str, Instance]  # by `_place`
+    covered: Optional[dict[str, Coverage]] = None  # by device
 
 
 def _anywhere(mount: Mount) -> Mount:
@@ -80,7 +82,8 @@ class Identities:
         stored = self._store.read(_VOLUMES, _Stored) or _Stored({}, {}, {})
         self._known, self._platform, self.directories = stored
         self._run_store = Store(config.run_dir, machine.boot)
-        (self._instances,) = self._run_store.read(_INSTANCES, _Running) or _Running({})
+        running = self._run_store.read(_INSTANCES, _Running) or _Running({})
+        self._instances, self._covered = running.instances, running.covered or {}
         self._others: dict[Mount, Identity] = {}  # of mounts that are none of our volumes
 
     def identity(self, question: Question) -> Optional[Identity]:
@@ -135,6 +138,19 @@ class Identities:
             known, device = self._known[question.name], question.mount.device
             self._known[question.name] = known._replace(device=device, receipts=notes.receipts)
 
+    def cover(self, device: str, coverage: Coverage) -> None:
+        self._covered[device] = coverage
+
+    def receipts_of(self, device: str) -> tuple[Coverage, list[Receipt]]:
+        """Those of all its mounts, and how far they reach. Any thread may ask."""
+        notes = [known.receipts for known in [*self._known.values()] if known.device == device]
+        notes += [
+            each.receipts for mount, each in [*self._others.items()] if mount.device == device
+        ]
+        receipts = [receipt for each in notes for receipt in each]
+        is_any_stable = any(receipt.stable for receipt in receipts)
+        return self._covered.get(device, Coverage()) if is_any_stable else Coverage(), receipts
+
     def has_signs(self, mount: Mount, address: str) -> bool:
         return has_signs(self._instances.get(_place(mount.device, address), Instance()))
 
@@ -159,6 +175,7 @@ class Identities:
         self._others = {mount: notes for mount, notes in self._others.items() if mount in there}
         places = (place for place in self._instances if place.rpartition(" ")[0] in holders)
         self._instances = {place: self._instances[place] for place in places}
+        self._covered = {device: c for device, c in self._covered.items() if device in holders}
 
     def expect(self, volume: Volume, action: Action) -> None:
         """Lets the notes count for the mount that is being made, should we be killed as it is."""
@@ -197,4 +214,4 @@ class Identities:
 
     def save(self) -> None:
         self._store.write(_VOLUMES, _Stored(self._known, self._platform, self.directories), 0o600)
-        self._run_store.write(_INSTANCES, _Running(self._instances), 0o600)
+        self._run_store.write(_INSTANCES, _Running(self._instances, self._covered), 0o600)

@@ -14,6 +14,7 @@ from cachetools import TTLCache
 from guestinit.brands.base import Brand
 from guestinit.errors import HungError
 from guestinit.model import LEASE, Finding, Identity, Mount, Question, Threat, Verdict, Witness
+from guestinit.nfs.arrears import Arrears
 from guestinit.nfs.candidate import Evidence, Knowledge
 from guestinit.nfs.instance import has_signs
 from guestinit.nfs.server import Server
@@ -257,11 +258,22 @@ class Prober:
             has_met = any(question.address in (m.address, m.first_address) for m in others)
             return b"" if has_met else self._brand.insight.client_name(mount)
 
-        if question.rescue:
-            insight = self._brand.insight
-            recall = partial(insight.recall, mount) if insight.has_changed(mount) else None
-            known = known._replace(rescue=question.rescue, client_name=client_name, recall=recall)
-        return known._replace(consult=consult)
+        def arrears() -> Optional[Arrears]:
+            if (tally := insight.tally(mount)) is None:
+                return None
+            covered, receipts = self._identities.receipts_of(mount.device)
+            return Arrears(covered, tally._replace(writes=insight.writes([mount])[mount]), receipts)
+
+        insight = self._brand.insight
+        has_changed = not question.rescue or insight.has_changed(mount)
+        recall = partial(insight.recall, mount) if has_changed else None
+        return known._replace(
+            consult=consult,
+            rescue=question.rescue,
+            client_name=client_name,
+            recall=recall,
+            arrears=arrears,
+        )
 
     def _threat(self, asked: Mapping[Question, Optional[Identity]], silent_for: float) -> Threat:
         """Of a mount's own server, which has gone silent without resetting the connection."""

@@ -21,9 +21,9 @@ from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import GuestinitError
-from guestinit.model import Finding, Identity, Mount, Question, Verdict, Writes
+from guestinit.model import Coverage, Finding, Identity, Mount, Question, Tally, Verdict, Writes
 from guestinit.nfs.candidate import Knowledge
-from guestinit.nfs.receipts import Effort, has_news, settled, times
+from guestinit.nfs.receipts import FAR, NEARBY, OPEN, Effort, has_news, settled, times
 from guestinit.nfs.rpc import SilentError
 from guestinit.nfs.server import Server
 from guestinit.runtime.backoff import in_proportion
@@ -39,8 +39,7 @@ _BLINDLY, _AFRESH, _SAVE_AFTER, _TIMEOUT = 10, 120, 5, 1  # seconds
 _WRITTEN_BACK = 60  # seconds after which a server has made a write stable unasked
 # Searches for a change that no receipt shows get a fiftieth of the time, and may save some up.
 _SEARCH_SHARE, _MOST_SAVED = 1 / 50, 10
-_NEARBY, _OPEN, _FAR = Effort(pages=4), Effort(in_open_files=True), Effort(pages=128)
-_COMPARISON = Effort(_NEARBY.pages, in_open_files=True, is_afresh=True)
+_COMPARISON = Effort(NEARBY.pages, in_open_files=True, is_afresh=True)
 
 _Place = tuple[str, int]  # an address and a port
 _Evidence = Callable[[Question], Optional[Identity]]
@@ -64,6 +63,7 @@ class _Uncommitted(NamedTuple):
     times: Mapping[bytes, int]
     writes: Writes
     seen: float
+    reach: Optional[Coverage]
 
 
 @dataclass
@@ -78,12 +78,19 @@ class _Book:
     afresh_at: float = 0
     searches_at: float = 0  # where there is no count to tell of a change
     uncommitted: Optional[_Uncommitted] = None
+    lead: int = 0  # of its server's clock
+    reach: Optional[Coverage] = None  # of its receipts
+    covered: Optional[Coverage] = None  # by those that are stable
     notes: dict[Question, Identity] = field(default_factory=dict)  # from the last look
 
-    def due(self, changes: Optional[int]) -> float:
-        if self.uncommitted or self.activity in _BUSY or changes not in (None, self.explained):
+    def due(self, tally: Optional[Tally]) -> float:
+        if (
+            self.uncommitted
+            or self.activity in _BUSY
+            or (tally and tally.changes != self.explained)
+        ):
             return self.looked + _OFTEN
-        if changes is None:
+        if tally is None:
             quiet = self.looked - self.had_news
             return min(self.afresh_at, self.looked + in_proportion(quiet, _OFTEN, _SELDOM))
         return self.afresh_at
@@ -95,7 +102,7 @@ class _Book:
             self.afresh_at = now + _AFRESH
         if changes is None:
             self.activity = _Activity.UNCOUNTED
-            return [glance, *[_NEARBY] * (now >= self.searches_at), *[_FAR] * glance.is_afresh]
+            return [glance, *[NEARBY] * (now >= self.searches_at), *[FAR] * glance.is_afresh]
         if changes == self.explained:
             self.activity = _Activity.IDLE
             return [glance]
@@ -105,7 +112,7 @@ class _Book:
         is_searched = savings > _MOST_SAVED / 2 * is_in_doubt
         if is_searched or is_in_doubt:  # it is dealt with, even if nothing is found
             self.explained = changes
-        return [glance, _NEARBY, _OPEN, _FAR] if is_searched else [glance]
+        return [glance, NEARBY, OPEN, FAR] if is_searched else [glance]
 
     def settle(self, writes: Writes, now: float) -> None:
         """Marks the times that the kernel has committed since an earlier look, and awaits more."""
@@ -115,10 +122,17 @@ class _Book:
             for question, notes in self.notes.items():
                 stable = settled(notes.receipts, awaited.times)
                 self.notes[question] = notes._replace(receipts=stable)
+            self.covered = awaited.reach
         files = (each for notes in self.notes.values() for each in notes.receipts)
         rest = {each.handle: each.changed for each in files if each.stable != each.changed}
         may_be_ours = awaited or self.activity is not _Activity.IDLE
-        self.uncommitted = _Uncommitted(rest, writes, now) if rest and may_be_ours else None
+        is_awaited = rest and may_be_ours
+        self.uncommitted = _Uncommitted(rest, writes, now, self.reach) if is_awaited else None
+
+    def is_stable(self) -> bool:
+        """Whether the latest change that this look found is."""
+        latest = [each for notes in self.notes.values() for each in notes.receipts[:1]]
+        return bool(latest) and all(each.stable == each.changed for each in latest)
 
 
 @dataclass
@@ -221,7 +235,7 @@ class Scribe:
             elif self._due(desk) <= now:
                 desk.server.keep_only({q for book in books for q in book.questions})
                 if now < desk.server.signs.renews_at:
-                    books = [book for book in books if book.due(self._changes(book)) <= now]
+                    books = [book for book in books if book.due(self._tally(book)) <= now]
                 visit = partial(self._visit, desk, [replace(book, notes={}) for book in books])
                 self._jobs.start("receipts", place, visit, partial(self._file, desk, books))
         if now >= self._save_at:
@@ -243,13 +257,14 @@ class Scribe:
     def _books_at(self, desk: _Desk) -> list[_Book]:
         return [self._books[device] for device in desk.devices if device in self._books]
 
-    def _changes(self, book: _Book) -> Optional[int]:
+    def _tally(self, book: _Book) -> Optional[Tally]:
         """None where the kernel keeps no count that we can see."""
         mounts = [*map(_mount_of, book.questions)]
-        return self._brand.insight.changes(mounts[0]) if any(m.mode == "rw" for m in mounts) else 0
+        may_write = any(mount.mode == "rw" for mount in mounts)
+        return self._brand.insight.tally(mounts[0]) if may_write else Tally()
 
     def _due(self, desk: _Desk) -> float:
-        looks = (book.due(self._changes(book)) for book in self._books_at(desk))
+        looks = (book.due(self._tally(book)) for book in self._books_at(desk))
         return max(desk.rests_until, min([desk.server.signs.renews_at, *looks]))
 
     def _visit(self, desk: _Desk, books: Sequence[_Book]) -> list[_Book]:
@@ -266,6 +281,8 @@ class Scribe:
         for book in done:
             if book.notes and (counts := writes.get(_mount_of(book.questions[0]))):
                 book.settle(counts, began)
+            if book.is_stable():
+                book.covered = book.reach
         if not any(book.activity is _Activity.WRITING for book in books):
             insight.has_unanswered_change(mounts)  # which learns from each calm moment
         now = time.monotonic()
@@ -275,9 +292,10 @@ class Scribe:
 
     def _look(self, desk: _Desk, book: _Book, now: float, evidence: _Evidence) -> float:
         """Returns the seconds that it spent on searching."""
-        changes, searched, news = self._changes(book), 0.0, None
+        tally, searched, news = self._tally(book), 0.0, None
+        changes, began_look = tally.changes if tally else None, time.monotonic()
         efforts: Sequence[Optional[Effort]] = [None]  # which only renews the client id
-        if now >= book.due(changes):
+        if now >= book.due(tally):
             efforts = book.begin(changes, now, desk.savings(now))
         for effort, question in itertools.product(efforts, book.questions):
             if news and not (effort and effort.is_afresh):  # which is for each of them
@@ -295,12 +313,14 @@ class Scribe:
             if fresh:
                 book.notes[question] = fresh
             if fresh and notes and has_news(notes.receipts, fresh.receipts):
-                news = question
+                news, book.lead = question, max(fresh.receipts[0].changed - time.time_ns(), 0)
         if news:
             book.explained, book.had_news, book.searches_at = changes or 0, now, 0
             book.questions = sorted(book.questions, key=lambda question: question != news)
-        elif _NEARBY in efforts:
+        elif NEARBY in efforts:
             book.searches_at = now + in_proportion(now - book.had_news, _OFTEN, _BLINDLY)
+        if tally and book.notes and book.looked == now and book.explained == changes:
+            book.reach = Coverage(tally._replace(at=began_look), book.lead)
         return searched
 
     def _file(self, desk: _Desk, before: Sequence[_Book], visit: "Future[list[_Book]]") -> bool:
@@ -315,5 +335,7 @@ class Scribe:
                 self._books[device] = book
                 for question, notes in book.notes.items():
                     self._identities.file(question, notes)
+                if book.covered:
+                    self._identities.cover(device, book.covered)
         self._save_at = min(self._save_at, now + _SAVE_AFTER)
         return False

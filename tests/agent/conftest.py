@@ -34,6 +34,9 @@ class Guest(World):
         self._jobs = deque()
 
         clock = SimpleNamespace(**{**vars(time), "monotonic": lambda: self.now})
+        clock.time_ns = lambda: int(self.now * 1e9)
+        patch.setattr(Disk, "clock", 0)
+        patch.setattr(Disk, "time", clock.time_ns)
         for name, module in list(sys.modules.items()):
             if name.startswith("guestinit") and getattr(module, "time", None) is time:
                 patch.setattr(module, "time", clock)

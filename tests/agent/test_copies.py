@@ -1,9 +1,11 @@
 """Older copies, other nodes and lost rights, from the first probe to the status."""
 
+import math
+
 import pytest
 
-from guestinit.model import LEASE
-from tests.agent.world import Nfs
+from guestinit.model import LEASE, Writes
+from tests.agent.world import Kernel, Nfs
 
 A, B = "192.0.2.1", "192.0.2.2"
 
@@ -41,11 +43,81 @@ def test_an_older_copy_is_fenced_off_and_the_real_server_is_followed(
 
 
 def test_a_power_cut_that_takes_only_uncommitted_writes_is_followed(guest, disk):
-    guest.unstable = 5000
-    write(guest, disk)
+    for calls in range(10, 80, 10):
+        guest.writes = Writes(calls, 64 * calls, unstable=5000)
+        write(guest, disk)
     disk.cut_power()
     guest.servers, guest.names["data"] = {B: {"/data": disk}}, B
     guest.run()
+    assert state(guest) == ("mounted", B)
+
+
+def keep_writing(guest, disk, seconds):
+    for _ in range(seconds * 4):
+        disk.touch("file")
+        guest.writes = guest.writes._replace(calls=guest.writes.calls + 1)
+        guest.run(0.25)
+
+
+def hold_open(guest, is_outdated):
+    """Under a delegation, the kernel keeps the time from before its writes."""
+    mount = guest.mounts[0]
+    kernel = mount.disk.kernel("file")
+    mount.cached = kernel._replace(
+        witnesses=(kernel.witnesses[0]._replace(is_outdated=is_outdated),)
+    )
+
+
+@pytest.mark.parametrize("address", [A, B])
+def test_other_disks_unstable_pages_do_not_hold_back_a_receipt(guest, disk, address):
+    guest.writes = Writes(unstable=5000, is_calm=True)
+    keep_writing(guest, disk, 2)
+    copy = disk.snapshot()
+    keep_writing(guest, disk, 2)
+    guest.servers, guest.names["data"] = {address: {"/data": copy}}, address
+    guest.run()
+    assert guest.status("data")["cause"] == "older-copy"
+
+
+@pytest.mark.parametrize("trouble", ["never calm", "starved"])
+def test_a_copy_is_refused_however_late_the_receipts_are(guest, disk, trouble):
+    hold_open(guest, is_outdated=True)
+    if trouble == "starved":
+        guest.agent.scribe.start = guest.agent.scribe.next_due = lambda: math.inf
+    guest.writes = Writes(unstable=5000)
+    keep_writing(guest, disk, 5)
+    copy = disk.snapshot()
+    keep_writing(guest, disk, 2)
+    guest.servers, guest.names["data"] = {B: {"/data": copy}}, B
+    guest.run(5)
+    assert state(guest) == ("blocked", A) and "older copy" in guest.status("data")["reason"]
+
+    guest.servers = {B: {"/data": disk}}
+    guest.run()
+    assert state(guest) == ("mounted", B)
+
+
+@pytest.mark.parametrize("is_delegated", [False, True])
+def test_what_was_written_while_the_daemon_was_stopped_counts(
+    guest, disk, is_delegated, monkeypatch
+):
+    monkeypatch.setattr(Kernel, "recall", lambda *_: {})
+    guest.kill()
+    hold_open(guest, is_outdated=True)
+    copy = disk.snapshot()
+    disk.touch("file")
+    if not is_delegated:
+        hold_open(guest, is_outdated=False)
+    guest.now += 10
+    guest.servers, guest.names["data"] = {B: {"/data": copy}}, B
+    guest.run()
+    assert guest.status("data")["cause"] == ("unproven" if is_delegated else "older-copy")
+
+    guest.servers = {B: {"/data": disk}}
+    guest.run()
+    if is_delegated:
+        assert "--same-disk" in guest.status("data")["next"]
+        guest.command("move", old=A, new=[B], same_disk=True)
     assert state(guest) == ("mounted", B)
 
 

@@ -148,7 +148,7 @@ def test_counters_that_are_slow_to_read_are_read_less_often(guest, monkeypatch, 
     guest.turn()
     monkeypatch.setattr(daemon.time, "thread_time", iter([0, cost]).__next__)
     guest.agent.brand.stalls = SimpleNamespace(
-        changes={}, look=set, unheard=lambda _: (), interval=lambda: 0.25
+        tallies={}, look=set, unheard=lambda _: (), interval=lambda: 0.25
     )
     guest.agent._notice_stalls(0)
     assert guest.agent._counters_due == pytest.approx(interval)

@@ -28,7 +28,7 @@ def moves(guest, monkeypatch):
 
 def miss_a_call(guest):
     """Runs everything but the probe of A, which is left on its way until `run`."""
-    stalls = SimpleNamespace(look=set, unheard=lambda _: {A}, interval=lambda: 0.25, changes={})
+    stalls = SimpleNamespace(look=set, unheard=lambda _: {A}, interval=lambda: 0.25, tallies={})
     guest.agent.brand.stalls = stalls
     guest.agent._notice_stalls(guest.now)
     guest.agent.prober.ask()

@@ -105,7 +105,7 @@ class Story:
     def a_call_is_missed(self):
         if agent := self.guest.agent:
             unheard = {self.random.choice(self.guest.mounts).client.address}
-            stalls = SimpleNamespace(look=set, unheard=lambda _: unheard, changes={})
+            stalls = SimpleNamespace(look=set, unheard=lambda _: unheard, tallies={})
             agent.brand.stalls, stalls.interval = stalls, lambda: 0.25
             agent._notice_stalls(self.guest.now)
 

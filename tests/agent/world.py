@@ -24,6 +24,7 @@ from guestinit.model import (
     Mount,
     MountTable,
     Route,
+    Tally,
     Wanted,
     Writes,
 )
@@ -61,7 +62,7 @@ class World:
         self.boot = 1
         self.servers = {}  # address: {export: Disk}
         self.clients = {}  # the server that gave each of our probes' client ids
-        self.is_owed_a_change, self.unstable = False, 0
+        self.is_owed_a_change, self.writes = False, Writes()
         self.volumes, self.names = {}, {}  # by volume name: its entry, and its address in DNS
         self.stand_bys = {}  # a second address in DNS
         self.sources_fail = False
@@ -107,12 +108,12 @@ class Kernel(Brand, Insight):
 
     name, versions, address_backend = "kvm", (4,), "none"
     takes_delegations = True
-    stalls = SimpleNamespace(look=set, unheard=lambda _: set(), changes={}, interval=lambda: inf)
+    stalls = SimpleNamespace(look=set, unheard=lambda _: set(), tallies={}, interval=lambda: inf)
 
     def __init__(self, config, world, moves_live):
         super().__init__(config)
         self.world, self.moves_live = world, moves_live
-        self.insight = self
+        self.insight, self._tallies = self, {}
         self.locks = LockRecovery(lambda *given: self.reclaim_locks(*given), self.free_locks)
 
     def machine(self):
@@ -170,13 +171,16 @@ class Kernel(Brand, Insight):
         cached = {mounted.device: mounted.cached for mounted in known}
         return {mount: cached[mount.device] for mount in mounts if mount.device in cached}
 
-    def changes(self, mount):
+    def tally(self, mount):
         """Every change to a disk counts as the guest's own."""
         disk = next((m.disk for m in self.world.mounts if m.device == mount.device), None)
-        return sum(file.changed for file in disk.files.values()) if disk else 0
+        changes = sum(file.changed for file in disk.files.values()) if disk else 0
+        if changes != self._tallies.get(mount.device, Tally()).changes:
+            self._tallies[mount.device] = Tally(changes, self.world.now, self.world.writes)
+        return self._tallies.get(mount.device, Tally())
 
     def writes(self, mounts):
-        return dict.fromkeys(mounts, Writes(unstable=self.world.unstable))
+        return dict.fromkeys(mounts, self.world.writes)
 
     def has_unanswered_change(self, mounts):
         return self.world.is_owed_a_change

@@ -228,6 +228,8 @@ def test_after_a_lease_linuxs_server_is_known_by_how_it_numbers_clients(
         (Writes(60, 3840, unstable=3300), False),  # a stream that has not been committed
         (Writes(60, 3840, unstable=900), True),
         (Writes(10, 640, unstable=64), False),
+        (Writes(15, 640.1, unstable=900, is_calm=True), True),  # those are another disk's
+        (Writes(60, 3840, unstable=3300, is_calm=True), False),  # a gap in a stream
     ],
 )
 def test_when_the_kernel_has_committed_what_it_had_written(later, expected):

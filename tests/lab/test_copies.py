@@ -126,6 +126,21 @@ def refusal(lab, name, state, copy, meanwhile=lambda: None):
     return status
 
 
+def hold_unstable_pages(lab):
+    """Another mount's. The kernel has one count of them for the whole guest."""
+    export = lab.server().export()
+    lab.mount(export.source, "/srv/stuck", "vers=3")
+    lab.spawn("""
+        exec 3>/srv/stuck/file; touch /tmp/is-open
+        until [ -e /tmp/is-gone ]; do sleep 0.2; done
+        exec dd if=/dev/zero bs=1M count=4 conv=fsync >&3
+    """)
+    lab.wait_until(lambda: lab.exists("/tmp/is-open"))
+    export.server.black_hole()
+    lab.write("/tmp/is-gone", "")
+    lab.wait_until(lambda: re.search(r"nr_writeback \d{3}", lab.read("/proc/vmstat")))
+
+
 def assert_says_older(status):
     assert "older copy" in status["reason"], status
     assert re.search(r"\d ?(ms|s|min|h|byte)", status["reason"]), f"how far behind? {status}"
@@ -157,6 +172,7 @@ def test_snapshots_from_15_and_2_seconds_before_under_a_writer(lab, kind):
 )
 def test_a_snapshot_from_2_seconds_before_takes_the_mounts_own_address(lab, kind):
     """It is there at once, and so resets the connection before any silence is noticed."""
+    hold_unstable_pages(lab)
     copies = Copies(lab)
     copies.start_writers(kind, lock=True)
     heirs = copies.servers()
@@ -172,6 +188,21 @@ def test_a_snapshot_from_2_seconds_before_takes_the_mounts_own_address(lab, kind
     copies.assert_refused(copies.each(take_over, heirs, copies.homes), IN_ITS_PLACE)
     copies.come_back(IN_ITS_PLACE)
     copies.verify()
+
+
+def test_a_snapshot_from_after_the_last_receipt_that_a_starved_daemon_took(lab):
+    copies = Copies(lab)
+    copies.start_writers("overwrite")
+    time.sleep(2)
+    lab.run(f"kill -STOP {(pid := lab.daemon.pid())}")
+    time.sleep(1)
+    late = copies.leave_after_snapshots(2)
+    lab.run(f"kill -CONT {pid}")
+
+    copies.assert_refused(late, ELSEWHERE, as_older=False)
+    assert all("older copy" in copies.status(volume)["reason"] for volume in copies.volumes)
+    copies.come_back(ELSEWHERE)
+    copies.verify_writers()
 
 
 @slow

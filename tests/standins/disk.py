@@ -40,7 +40,7 @@ class Disk(Dialect):
     """A server in memory. Two that are filled alike differ only in times and file handles."""
 
     version = 4
-    clock = 0
+    clock, time = 0, int
 
     def __init__(self, root=BY_NUMBER, owner=ROOT_USER, hashes_paths=False):
         self.files = {"": File(root, 2, self.now(), 0, owner, FOLDER)}
@@ -50,7 +50,7 @@ class Disk(Dialect):
 
     @classmethod
     def now(cls):
-        cls.clock += 1
+        cls.clock = max(cls.clock, cls.time()) + 1
         return cls.clock
 
     def make(self, *paths, owner=ROOT_USER):
