@@ -7,9 +7,11 @@ That may have outlived its socket, so the entries are found in conntrack's own t
 import socket
 import struct
 from collections.abc import Container, Iterator
+from functools import cache, partial
 from typing import NamedTuple
 
 from guestinit.linux import netlink, sockets
+from guestinit.model import PROBE_PORTS
 from guestinit.runtime import routes
 
 _LIST, _DELETE = 0x101, 0x102
@@ -27,10 +29,12 @@ class Entry(NamedTuple):
 
 def forget(original: str, target: str, nfs: Container[sockets.Server]) -> None:
     """Those of the kernel's connections with `original` that do not lead to `target`."""
+    behind = cache(partial(_behind, target))
     for entry in list(entries(original)):
         source, destination, reached, _ = entry
         if destination[0] == original:
             is_astray = reached != target and sockets.is_kernels(source[1], destination, nfs)
+            is_astray = is_astray and (reached == original or reached not in behind())
         else:  # tracking that begins under a connection takes whoever speaks first for its client
             is_astray = source[0] == original and sockets.is_kernels(destination[1], source, nfs)
         if is_astray:
@@ -53,6 +57,12 @@ def entries(address: str) -> Iterator[Entry]:
 
 def delete(entry: Entry) -> None:
     list(netlink.exchange(netlink.NETFILTER, _DELETE, netlink.ACK, entry.key))
+
+
+def _behind(address: str) -> set[str]:
+    """Where the host's own translation has lately sent our probes of this address."""
+    probes = (entry for entry in entries(address) if entry.source[1] in PROBE_PORTS)
+    return {entry.reached for entry in probes if entry.destination[0] == address}
 
 
 def _ends(family: int, way: bytes) -> list[tuple[str, int]]:

@@ -118,6 +118,29 @@ def test_a_mount_may_be_redirected_to_anothers_dead_end(switch, guest, peer, sta
     assert guest.reaches(NEW) and peer.has_caller()
 
 
+@pytest.mark.parametrize(
+    ("old", "service", "pod"),
+    [(OLD, NEXT, NEW), ("2001:db8::1", "2001:db8::3", "2001:db8::2")],
+)
+def test_a_target_that_the_host_translates_is_reached(
+    switch, guest, peer, start, old, service, pod
+):
+    server, ip = switch.host(f"{NEW}/24", "2001:db8::2/64"), nft.family(old)
+    run_nft(
+        f"table {ip} services {{ chain output {{ type nat hook output priority -100; "
+        f"{ip} daddr {service} tcp dport 7 dnat to {pod}; }}; }}"
+    )
+    assert guest.reaches(service, source_port=PROBE_PORTS[0])
+    point(start(), {old: service})
+    assert guest.reaches(old, source_port=KERNEL_PORTS[0]) and not peer.has_caller()
+    assert server.has_caller()
+
+    conntrack.forget(old, service, {(old, 7)})
+    assert [entry.reached for entry in conntrack.entries(old)] == [pod]
+    conntrack.forget(old, old, {(old, 7)})
+    assert not [*conntrack.entries(old)]
+
+
 def test_a_dead_end_that_could_not_be_removed_goes_at_the_next_renewal(guest, peer, start):
     def fail(*_):
         raise GuestinitError("ip did not finish")

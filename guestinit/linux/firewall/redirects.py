@@ -45,6 +45,27 @@ def compare(recorded: Mapping[str, Rule], loaded: Mapping[str, Rule]) -> dict[st
     return rules
 
 
+def translation(family: str, choices: Iterable[str], targets: Mapping[str, str]) -> list[str]:
+    """Two chains. A connection is translated only once, and the target may be an address that the
+    host translates itself, as a Kubernetes service's is. So the first chain only readdresses the
+    opening packet, by `choices`, and the second translates it if none of the host's has."""
+    return [
+        "chain output {",
+        "type nat hook output priority -101;",
+        f"tcp sport {nft.span(PROBE_PORTS)} return",  # our probes must reach what they name
+        *choices,
+        "}",
+        "chain readdressed {",
+        "type nat hook output priority 1000;",
+        *(
+            f"ct original {family} daddr {original} {family} daddr {target} dnat to {target}"
+            for original, target in sorted(targets.items())
+            if target != original
+        ),
+        "}",
+    ]
+
+
 def render(family: str, rules: Mapping[str, Rule]) -> str:
     """One family's table. Each rule's comment says what it is for."""
     translate, masquerade, untranslated, strays = [], [], [], []
@@ -52,7 +73,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         ports = ",".join(map(str, sorted(rule.ports)))
         doubt = "" if rule.state is State.WORKING else " unconfirmed"
         record = f"{original} to {rule.target} ports {ports}{doubt}"
-        action = f'dnat to {rule.target} comment "{record}"'
+        action = f'{family} daddr set {rule.target} accept comment "{record}"'
         # The lock manager's port changes when its server restarts, so it is known by its source.
         theirs, ours = f"{{ {ports},{PORTMAPPER_PORT} }}", nft.span(KERNEL_PORTS)
         for traffic in (f"dport {theirs}", f"sport {ours}"):
@@ -68,11 +89,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         )
     lines = [
         f"table {family} {TABLE} {{",
-        "chain output {",
-        "type nat hook output priority -101;",
-        f"tcp sport {nft.span(PROBE_PORTS)} return",  # our probes must reach what they name
-        *translate,
-        "}",
+        *translation(family, translate, {old: rule.target for old, rule in rules.items()}),
         "chain postrouting {",
         "type nat hook postrouting priority 99;",
         *masquerade,
