@@ -180,7 +180,7 @@ class Kernel:
         return {t.socket.reached if self._peer(t) else None for t in mount.transports}
 
     def redirects(self):
-        return dict(re.findall(r"daddr (\S+) tcp .* dnat to (\S+)", self._ruleset()))
+        return dict(re.findall(r"daddr (\S+) tcp .* daddr set (\S+)", self._ruleset()))
 
     def is_held(self, transport):
         rule = rf"daddr {transport.socket.reached} tcp dport {transport.port} .*> \d+ +drop"
