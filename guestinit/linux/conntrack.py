@@ -11,7 +11,7 @@ from functools import cache, partial
 from typing import NamedTuple
 
 from guestinit.linux import netlink, sockets
-from guestinit.model import PROBE_PORTS
+from guestinit.nfs.ports import probe_ports
 from guestinit.runtime import routes
 
 _LIST, _DELETE = 0x101, 0x102
@@ -61,7 +61,7 @@ def delete(entry: Entry) -> None:
 
 def _behind(address: str) -> set[str]:
     """Where the host's own translation has lately sent our probes of this address."""
-    probes = (entry for entry in entries(address) if entry.source[1] in PROBE_PORTS)
+    probes = (entry for entry in entries(address) if entry.source[1] in probe_ports())
     return {entry.reached for entry in probes if entry.destination[0] == address}
 
 

@@ -14,6 +14,7 @@ from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import Rule, State
 from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence, Mount
+from guestinit.nfs import ports
 from guestinit.runtime import routes
 from guestinit.runtime.store import Store
 
@@ -139,6 +140,20 @@ def test_a_target_that_the_host_translates_is_reached(
     assert [entry.reached for entry in conntrack.entries(old)] == [pod]
     conntrack.forget(old, old, {(old, 7)})
     assert not [*conntrack.entries(old)]
+
+
+@pytest.mark.parametrize("is_restarted", [False, True])
+def test_more_ports_for_the_kernel_are_redirected_too(
+    switch, guest, peer, start, monkeypatch, is_restarted
+):
+    server = switch.host(f"{NEW}/24")
+    point(firewall := start(), {OLD: NEW})
+    monkeypatch.setattr(ports, "_kernels", range(300, 1024))
+    (start() if is_restarted else firewall).fence((), ())
+    assert guest.reaches(OLD, source_port=PROBE_PORTS[1]) and server.has_caller()
+    run_nft("flush ruleset")
+    assert guest.misses(OLD, PROBE_PORTS[2]) and not peer.has_caller()
+    assert guest.reaches(OLD, source_port=ports.probe_ports()[1])
 
 
 def test_a_dead_end_that_could_not_be_removed_goes_at_the_next_renewal(guest, peer, start):

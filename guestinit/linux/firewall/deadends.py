@@ -18,7 +18,8 @@ from typing import Any, NamedTuple
 
 from guestinit.errors import GuestinitError
 from guestinit.linux.firewall import nft
-from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.model import PORTMAPPER_PORT
+from guestinit.nfs.ports import kernel_ports, probe_ports
 from guestinit.runtime import child, routes
 from guestinit.runtime.store import read_text
 
@@ -44,7 +45,7 @@ def render_passes(table: str, ends: Ends) -> str:
     lines = [f"table {table} {{", "chain output { type route hook output priority -150;"]
     for address, ports in sorted(ends.items()):
         theirs = ", ".join(map(str, sorted({*ports, PORTMAPPER_PORT})))
-        for traffic in (f"dport {{ {theirs} }}", f"sport {nft.span(KERNEL_PORTS)}"):
+        for traffic in (f"dport {{ {theirs} }}", f"sport {nft.span(kernel_ports())}"):
             match = f"{nft.family(address)} daddr {address} tcp {traffic}"
             lines.append(f"{match} meta mark set meta mark | {_PASS}")
     return "\n".join([*lines, "}", "}", ""])
@@ -99,7 +100,9 @@ def _rule_changes(rules: Iterable[Mapping[str, Any]], ports: set[int]) -> Iterat
     priorities = _EXEMPT, _LOOK_UP, _GO_ON
     ours = [r for r in rules if r["priority"] in priorities and r.get("protocol") == "kernel"]
     wanted = [*_rules(ports)] if ports else []
-    if len(ours) != len(wanted) or ports != {rule["dport"] for rule in ours if "dport" in rule}:
+    is_same = len(ours) == len(wanted) and ports == {r["dport"] for r in ours if "dport" in r}
+    spans = {f"{r['sport_start']}-{r['sport_end']}" for r in ours if "sport_start" in r}
+    if not (is_same and spans <= {nft.span(kernel_ports()), nft.span(probe_ports())}):
         yield from (f"rule delete priority {rule['priority']} {_LASTING}" for rule in ours)
         yield from (f"rule add priority {rule} {_LASTING}" for rule in wanted)
 
@@ -107,9 +110,9 @@ def _rule_changes(rules: Iterable[Mapping[str, Any]], ports: set[int]) -> Iterat
 def _rules(ports: Iterable[int]) -> Iterator[str]:
     local_tcp = "iif lo ipproto 6"
     yield f"{_GO_ON} nop"
-    yield f"{_EXEMPT} {local_tcp} sport {nft.span(PROBE_PORTS)} goto {_GO_ON}"
+    yield f"{_EXEMPT} {local_tcp} sport {nft.span(probe_ports())} goto {_GO_ON}"
     yield f"{_EXEMPT} fwmark {_PASS}/{_PASS} goto {_GO_ON}"
-    yield f"{_LOOK_UP} {local_tcp} sport {nft.span(KERNEL_PORTS)} table {TABLE}"
+    yield f"{_LOOK_UP} {local_tcp} sport {nft.span(kernel_ports())} table {TABLE}"
     yield from (f"{_LOOK_UP} {local_tcp} dport {port} table {TABLE}" for port in sorted(ports))
 
 

@@ -10,7 +10,8 @@ Every address in it has a timeout, so that it lapses without us.
 from collections.abc import Collection, Iterator
 
 from guestinit.linux.firewall import nft
-from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence
+from guestinit.model import Fence
+from guestinit.nfs.ports import kernel_ports, probe_ports
 
 TABLE = "inet guestinit_fence"
 _TYPES = {"ip": "ipv4_addr", "ip6": "ipv6_addr"}
@@ -54,14 +55,14 @@ def _rules(ip: str, unreserved: Collection[str]) -> Iterator[str]:
     yield f"add set {TABLE} servers_{ip} {{ type {kind} . inet_service; flags timeout; }}"
     yield f"add set {TABLE} closed_{ip} {{ type {kind}; flags timeout; }}"
     yield f"add set {TABLE} reset_{ip} {{ type {kind}; size 4096; flags dynamic, timeout; }}"
-    resets = [f"tcp dport {PROBE_PORTS[0]}-{KERNEL_PORTS[-1]}"]
-    connects = [f"tcp sport {nft.span(KERNEL_PORTS)}"]
+    resets = [f"tcp dport {probe_ports()[0]}-{kernel_ports()[-1]}"]
+    connects = [f"tcp sport {nft.span(kernel_ports())}"]
     if listed := ", ".join(sorted(unreserved)):
         # Nothing tells such a mount's socket from that of another program of root's.
         resets.append(f"{ip} saddr {{ {listed} }}")
         connects.append(
             f"{ip} daddr {{ {listed} }} {ip} daddr . tcp dport @servers_{ip} "
-            f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
+            f"tcp sport != {nft.span(probe_ports())} meta skuid 0"
         )
     for match in resets:
         yield (

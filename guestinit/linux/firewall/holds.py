@@ -7,7 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from guestinit.linux.firewall import nft
-from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Mount
+from guestinit.model import Mount
+from guestinit.nfs.ports import kernel_ports, probe_ports
 
 _LONGEST_ACKNOWLEDGEMENT = {"ip": 80, "ip6": 100}  # bytes, with every TCP option
 
@@ -27,9 +28,9 @@ def render(table: str, hold: Hold) -> str:
         "chain output { type filter hook output priority 0;",
     ]
     for address, port, noresvport in servers:
-        ip, source = nft.family(address), f"tcp sport {nft.span(KERNEL_PORTS)}"
+        ip, source = nft.family(address), f"tcp sport {nft.span(kernel_ports())}"
         if noresvport:
-            source = f"tcp sport != {nft.span(PROBE_PORTS)} meta skuid 0"
+            source = f"tcp sport != {nft.span(probe_ports())} meta skuid 0"
         lines.append(
             f"{ip} daddr {address} tcp dport {port} tcp dport @lapsing {source} "
             f"meta length > {_LONGEST_ACKNOWLEDGEMENT[ip]} drop"

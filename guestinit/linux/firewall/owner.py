@@ -19,7 +19,8 @@ from guestinit.linux import subscriptions
 from guestinit.linux.firewall import deadends, fences, holds, nft, redirects
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import Fence, listed
+from guestinit.model import KERNEL_PORTS, Fence, listed
+from guestinit.nfs.ports import kernel_ports
 from guestinit.runtime import programs
 from guestinit.runtime.store import Store
 
@@ -71,6 +72,7 @@ class Wanted(NamedTuple):
 
 class _Stored(NamedTuple):
     redirects: dict[str, Rule]
+    source_ports: str = nft.span(KERNEL_PORTS)  # that the tables take for the kernel's
 
 
 class Firewall:
@@ -84,6 +86,7 @@ class Firewall:
         stored = store.read(_FILE, _Stored)
         self._wanted = Wanted(stored.redirects if stored else {})
         self._believes_comments = stored is None
+        self._source_ports = (stored or _Stored({})).source_ports
         self._changes: Optional[subscriptions.Subscription] = None
         self._is_outdated = True
         self._written: dict[str, Optional[str]] = {}  # our tables; None if not as we wrote them
@@ -91,7 +94,7 @@ class Firewall:
         self._fences_due = math.inf
         self._closed_at: dict[str, float] = {}
         self._routed: Optional[set[str]] = None  # the families that have dead ends, once known
-        self._is_misrouted = False  # a dead end that was to go may still cut a mount off
+        self._is_misrouted = False  # the dead ends are not as they were last wanted
         self._warning = ""
         if stored:  # nftables was used in this boot, even if it is no module
             self._listen()
@@ -115,6 +118,10 @@ class Firewall:
         """`proven` addresses have just shown themselves to be the right servers."""
         with self._lock:
             self._read()
+            earlier_ports, self._source_ports = self._source_ports, nft.span(kernel_ports())
+            if self._source_ports != earlier_ports:
+                self._written = dict.fromkeys(self._written)
+                self._fences_due, self._is_misrouted = 0, True
             before, wanted = self._wanted, change(self._wanted)
             tables, fencing = wanted.tables(), self._fencing(before, wanted, proven)
             stale = self._stale(tables, keeps_fences=wanted.fences != frozenset())
@@ -126,6 +133,7 @@ class Firewall:
                 self._listen()
                 nft.run("nft refused the change", script)
             except GuestinitError:
+                self._source_ports = earlier_ports
                 self._want(before)
                 raise
             for name in stale:
@@ -243,7 +251,7 @@ class Firewall:
 
     def _want(self, wanted: Wanted) -> None:
         self._wanted, self._believes_comments = wanted, False
-        self._store.write(_FILE, _Stored(dict(wanted.redirects)))
+        self._store.write(_FILE, _Stored(dict(wanted.redirects), self._source_ports))
 
 
 def _is_ours(table: str) -> bool:

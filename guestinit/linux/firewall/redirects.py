@@ -6,7 +6,8 @@ from enum import Enum
 from typing import NamedTuple
 
 from guestinit.linux.firewall import nft
-from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.model import PORTMAPPER_PORT
+from guestinit.nfs.ports import kernel_ports, probe_ports
 
 TABLE = "guestinit"  # one for each family, since `inet` has NAT only from Linux 5.2
 _COMMENT = re.compile(r"([0-9a-f.:]+) to ([0-9a-f.:]+) ports ([0-9,]+)( unconfirmed)?")
@@ -52,7 +53,7 @@ def translation(family: str, choices: Iterable[str], targets: Mapping[str, str])
     return [
         "chain output {",
         "type nat hook output priority -101;",
-        f"tcp sport {nft.span(PROBE_PORTS)} return",  # our probes must reach what they name
+        f"tcp sport {nft.span(probe_ports())} return",  # our probes must reach what they name
         *choices,
         "}",
         "chain readdressed {",
@@ -75,7 +76,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         record = f"{original} to {rule.target} ports {ports}{doubt}"
         action = f'{family} daddr set {rule.target} accept comment "{record}"'
         # The lock manager's port changes when its server restarts, so it is known by its source.
-        theirs, ours = f"{{ {ports},{PORTMAPPER_PORT} }}", nft.span(KERNEL_PORTS)
+        theirs, ours = f"{{ {ports},{PORTMAPPER_PORT} }}", nft.span(kernel_ports())
         for traffic in (f"dport {theirs}", f"sport {ours}"):
             translate.append(f"{family} daddr {original} tcp {traffic} {action}")
             if rule.target != original:
@@ -98,7 +99,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         "chain untranslated {",
         "type filter hook output priority 0;",
         "tcp flags & (syn | ack) != syn return",
-        f"tcp sport {nft.span(PROBE_PORTS)} return",
+        f"tcp sport {nft.span(probe_ports())} return",
         "ct status dnat return",
         "ct state untracked return",  # it can never be translated
         *untranslated,
@@ -109,7 +110,7 @@ def render(family: str, rules: Mapping[str, Rule]) -> str:
         "type filter hook input priority 0;",
         "ct state != new return",
         "tcp flags & syn == syn return",
-        f"tcp dport {nft.span(PROBE_PORTS)} return",
+        f"tcp dport {nft.span(probe_ports())} return",
         *strays,
         "}",
         "}",
