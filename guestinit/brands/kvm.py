@@ -12,6 +12,7 @@ from guestinit.brands.base import Brand, Firewall, Insight, LockRecovery
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
 from guestinit.linux import (
+    abilities,
     changes,
     evidence,
     gate,
@@ -42,6 +43,7 @@ from guestinit.model import (
     Witness,
     Writes,
 )
+from guestinit.nfs import ports
 from guestinit.runtime import child
 from guestinit.runtime.store import Store, read_text
 
@@ -99,6 +101,7 @@ class Kvm(Brand):
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         super().__init__(config, root)
+        ports.learn(root)
         self.insight: _Insight = _Insight(root, self._tables)
         self.locks = LockRecovery(self._reclaim_locks, self._free_locks)
         self._namespaces = namespaces.Namespaces(root / "proc")
@@ -127,6 +130,7 @@ class Kvm(Brand):
 
     def survey(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
+        ports.learn(self.root)
         table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
         return table._replace(vacancies=self.gate.vacancies(table.nfs))
@@ -237,7 +241,8 @@ class Kvm(Brand):
             risk = "none: a server that takes over a volume's address can make its writers fail"
             fix = "set `fence = true`" if self._firewall.is_installed else "install nftables"
             fences = Check("fence", True, risk, fix, warning=True)
-        return [*self.requirements(), moves, fences, self.gate.check(), *wiring.checks(self.root)]
+        kernels = [moves, *abilities.checks(self.root), fences, self.gate.check()]
+        return [*self.requirements(), *kernels, *wiring.checks(self.root)]
 
     def _free_addresses(self) -> None:
         """A redirect must go before the gate that guards it."""

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from guestinit.linux import netlink
-from guestinit.model import KERNEL_PORTS, PORTMAPPER_PORT, PROBE_PORTS
+from guestinit.model import PORTMAPPER_PORT
+from guestinit.nfs.ports import kernel_ports, probe_ports
 from guestinit.runtime import routes
 
 _LIST, _DESTROY = 20, 21
@@ -85,8 +86,8 @@ def _ask(
 
 def is_kernels(source_port: int, peer: Server, nfs: Container[Server]) -> bool:
     """Whether a connection to a server's host is to its NFS, portmapper or lock manager."""
-    is_rpc = peer in nfs or peer[1] == PORTMAPPER_PORT or source_port in KERNEL_PORTS
-    return is_rpc and source_port not in PROBE_PORTS
+    is_rpc = peer in nfs or peer[1] == PORTMAPPER_PORT or source_port in kernel_ports()
+    return is_rpc and source_port not in probe_ports()
 
 
 def nfs_connections(servers: Iterable[Server]) -> list[Connection]:

@@ -7,7 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, Optional
 
 from guestinit.linux import mountstats, sockets
-from guestinit.model import OVERDUE, PROBE_PORTS, Mount, Tally
+from guestinit.model import OVERDUE, Mount, Tally
+from guestinit.nfs.ports import probe_ports
 from guestinit.runtime import routes
 from guestinit.runtime.store import read_text
 
@@ -30,7 +31,7 @@ def _awaiting(mounts: Sequence[Mount]) -> Iterator[tuple[sockets.Connection, soc
     with suppress(OSError):  # a kernel without sock_diag
         for family, port in {(routes.family(mount.address), mount.port) for mount in mounts}:
             found = sockets.awaiting_acknowledgement(family, port)
-            yield from (each for each in found if each[0].source_port not in PROBE_PORTS)
+            yield from (each for each in found if each[0].source_port not in probe_ports())
 
 
 def _overdue(waits: Mapping[sockets.Connection, _Wait]) -> set[str]:

@@ -14,7 +14,8 @@ from contextlib import suppress
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import OWN_FIREWALL, PROBE_PORTS, ROOT_USER, User, is_address
+from guestinit.model import OWN_FIREWALL, ROOT_USER, User, is_address
+from guestinit.nfs.ports import probe_ports
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32
 from guestinit.runtime import routes
 
@@ -23,8 +24,6 @@ _MOST_BYTES = 1 << 18
 _LAST_FRAGMENT = 1 << 31
 _AUTH_TOOWEAK = 5
 _NO_AUTH = u32(0, 0)
-# One port makes no connection, so that what a firewall notes of its packets can spoil none.
-_TRIAL_PORT, *_SOURCE_PORTS = PROBE_PORTS
 _SYN, _RAW_TCP = 2, (socket.SOCK_RAW, socket.IPPROTO_TCP)
 
 # A zone sets this. Its relay cannot tell us from the kernel, and must not be taken for a server.
@@ -180,7 +179,7 @@ class Connection:
 
 
 def connect(address: str, port: int, timeout: float) -> socket.socket:
-    for source_port in random.sample(_SOURCE_PORTS, 8):
+    for source_port in random.sample(probe_ports()[1:], 8):
         try:
             return _connect(source_port, address, port, timeout)
         except OSError as error:
@@ -194,8 +193,10 @@ def is_blocked_here(address: str, port: int) -> Optional[bool]:
     from `connect`. The packet has no checksum, so nothing answers it. None without root."""
     if sys.platform != "linux":
         return False
+    # This port makes no connection, so that what a firewall notes of its packets can spoil none.
+    trial = probe_ports()[0]
     with suppress(OSError), socket.socket(routes.family(address), *_RAW_TCP) as sock:
-        return is_dropped(sock, struct.pack(">HH8xBB6x", _TRIAL_PORT, port, 5 << 4, _SYN), address)
+        return is_dropped(sock, struct.pack(">HH8xBB6x", trial, port, 5 << 4, _SYN), address)
     return None
 
 
