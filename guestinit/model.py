@@ -266,6 +266,13 @@ class Vacancy(NamedTuple):
     unguarded: str = ""  # why the kernel cannot be made to refuse such a mount
 
 
+class Forward(NamedTuple):
+    """Where new mounts of an address are to go."""
+
+    target: str  # that address itself, or "" if they are to wait
+    ports: frozenset[int] = frozenset([NFS_PORT])  # of the NFS services there
+
+
 class MountTable(NamedTuple):
     nfs: tuple[Mount, ...] = ()  # oldest first
     others: Mapping[str, str] = {}  # mountpoint to file system type
@@ -274,6 +281,7 @@ class MountTable(NamedTuple):
     lost_locks: Mapping[str, str] = {}  # by device: whose locks the server has dropped, and why
     recovering: frozenset[str] = frozenset()  # devices whose locks may yet turn out to be lost
     vacancies: tuple[Vacancy, ...] = ()
+    forwards: Mapping[str, str] = {}  # by forwarded address: where a new mount of it goes
 
 
 class Holder(NamedTuple):

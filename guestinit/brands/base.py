@@ -14,6 +14,7 @@ from guestinit.config import Config
 from guestinit.model import (
     Check,
     Fence,
+    Forward,
     Holder,
     Identity,
     Machine,
@@ -158,6 +159,8 @@ class Brand(Mounter):
     insight = Insight()
     gate: Optional[Gate] = None
     relay: Optional[Relay] = None
+    # Makes these the only forwards, and returns them as `MountTable.forwards` will have them.
+    forwarding: Optional[Callable[[Mapping[str, Forward]], Mapping[str, str]]] = None
 
     def __init__(self, config: Config, root: Path = Path("/")) -> None:
         self.config = config
