@@ -51,6 +51,7 @@ class FollowSettings(NamedTuple):
     enabled: bool = False
     exclude: tuple[str, ...] = ()  # patterns of mountpoints
     names: Mapping[str, str] = {}  # by the address that a mount was made with
+    forward: Mapping[str, str] = {}  # the same, and new mounts of the address go there too
 
 
 class Config(NamedTuple):

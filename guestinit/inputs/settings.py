@@ -4,6 +4,7 @@ import os
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Any, Callable, Optional
 
@@ -51,6 +52,14 @@ def _names(value: object) -> dict[str, str]:
     return found
 
 
+def _forward(value: object) -> dict[str, str]:
+    found = _names(value)
+    for address in found:
+        if ip_address(address).is_loopback:
+            raise InputError(f"{quote(address)} is this guest's own, and cannot be forwarded")
+    return found
+
+
 def _joined(table: Mapping[str, object], prefix: str = "") -> Iterator[tuple[str, object]]:
     """To TOML, an address without quotes is four tables, one within the other."""
     for part, value in table.items():
@@ -90,13 +99,14 @@ SETTINGS: dict[str, Callable[[object], object]] = {
     "follow.enabled": values.boolean,
     "follow.exclude": _patterns,
     "follow.names": _names,
+    "follow.forward": _forward,
 }
 _SECTIONS = {name.partition(".")[0] for name in SETTINGS if "." in name}
 _LISTS = {"volume": text.MOST_ENTRIES, "address": 32}
 
 
 def load(path: Optional[Path] = None) -> Config:
-    """Later files win, setting by setting. Raises ConfigError."""
+    """Later files win, setting by setting and forward by forward. Raises ConfigError."""
     path = Path(path or os.environ.get("GUESTINIT_CONFIG") or DEFAULT_PATH).absolute()
     sections: dict[str, dict[str, Any]] = defaultdict(dict)
     lists: dict[str, list[Entry]] = {name: [] for name in _LISTS}
@@ -105,6 +115,8 @@ def load(path: Optional[Path] = None) -> Config:
             for name, value in _flatten(text.load_toml(text.read(file))):
                 if name in lists:
                     _extend(lists[name], name, value, file)
+                elif name == "follow.forward":
+                    sections["follow"].setdefault("forward", {}).update(_setting(name, value, file))
                 else:
                     section, _, key = name.rpartition(".")
                     sections[section][key] = _setting(name, value, file)

@@ -41,6 +41,12 @@ def forget(original: str, target: str, nfs: Container[sockets.Server]) -> None:
             delete(entry)
 
 
+def leads(original: str, target: str) -> bool:
+    """Whether any connection to `original`, other than a probe, has gone to `target`."""
+    theirs = (entry for entry in entries(original) if entry.source[1] not in probe_ports())
+    return any((entry.destination[0], entry.reached) == (original, target) for entry in theirs)
+
+
 def entries(address: str) -> Iterator[Entry]:
     """Those for TCP in which this address appears. A busy host has very many others."""
     family = routes.family(address)

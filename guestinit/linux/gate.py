@@ -75,16 +75,23 @@ def _unlimited_locked_memory() -> Iterator[None]:
 
 
 class Gate:
-    def __init__(self, root: Path, mounts: Callable[[], Sequence[Mount]]) -> None:
+    def __init__(
+        self,
+        root: Path,
+        mounts: Callable[[], Sequence[Mount]],
+        forwarded: Callable[[], Collection[str]],
+    ) -> None:
+        """A `forwarded` address is not vacated: its new mounts are meant to follow the others."""
         self._root, self._pins = root, root / _PINS
-        self._mounts = mounts
+        self._mounts, self._forwarded = mounts, forwarded
         self._lock = threading.Lock()
         self._parts: dict[str, int] = {}
         self._failure = ""
         self._moving: list[set[str]] = []  # the addresses that each move under way is leaving
 
     def vacancies(self, mounts: Sequence[Mount]) -> tuple[Vacancy, ...]:
-        return tuple(Vacancy(*each, self._failure) for each in sorted(vacated(mounts).items()))
+        found = sorted(self._vacated(mounts).items())
+        return tuple(Vacancy(*each, self._failure) for each in found)
 
     def check(self) -> Check:
         name = "vacated addresses"
@@ -106,7 +113,10 @@ class Gate:
         leaving: set[str] = set()
         with self._lock:
             for move in moves:
-                ways = {way for mount in move.mounts for way in _ways_to(mount)} - {move.address}
+                ways = {way for mount in move.mounts for way in _ways_to(mount)}
+                # Only then could a mount be made just now, and go along to where it is unproven.
+                is_risky = move.planned and not move.is_same_server
+                ways -= {move.address, *(() if is_risky else self._forwarded())}
                 leaving |= ways
                 for address in ways if self._open(load=not self._failure) else ():
                     # What a look has admitted holds for as long as the server is the same.
@@ -127,7 +137,7 @@ class Gate:
         """Brings it in line with the kernel's mounts."""
         with self._lock:
             mounts = self._mounts()
-            vacancies, moving = vacated(mounts), set[str]().union(*self._moving)
+            vacancies, moving = self._vacated(mounts), set[str]().union(*self._moving)
             could_move = bool(vacancies) or any(mount.group for mount in mounts)
             if not self._open(load=prepare and could_move):
                 return
@@ -145,10 +155,14 @@ class Gate:
         address, until = vacancy.address, time.monotonic_ns() + _LAPSE
         leases = dict.fromkeys(sorted(sources)[:_MOST_SOURCES], until)
         with self._lock:
-            is_current = vacated(self._mounts()).get(address) == vacancy.mounts
+            is_current = self._vacated(self._mounts()).get(address) == vacancy.mounts
             if self._parts and is_current and not any(address in each for each in self._moving):
                 standing = dict.fromkeys(standing_words(address, vacancy.mounts), _NEVER)
                 self._write(address, {**standing, **leases})
+
+    def _vacated(self, mounts: Sequence[Mount]) -> dict[str, tuple[Mount, ...]]:
+        forwarded = self._forwarded()
+        return {at: moved for at, moved in vacated(mounts).items() if at not in forwarded}
 
     def _write(
         self, address: str, words: Mapping[str, int], replacing: Optional[Collection[str]] = None

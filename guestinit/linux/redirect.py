@@ -3,13 +3,14 @@
 import logging
 from collections.abc import Callable, Collection, Iterable, Mapping
 from contextlib import suppress
+from typing import Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import conntrack, sockets
 from guestinit.linux.firewall import nft, redirects
 from guestinit.linux.firewall.owner import Firewall, Wanted
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import Mount, Move
+from guestinit.model import NFS_PORT, Forward, Mount, Move
 from guestinit.runtime import child
 from guestinit.runtime.logs import cause
 
@@ -71,15 +72,51 @@ class Redirector:
         self._firewall.apply(confirmed)
 
     def keep_only(self, originals: Collection[str]) -> None:
-        """Also puts back what the firewall or the routing table has lost."""
+        """And the forwards'. Also puts back what the firewall or the routing table has lost."""
 
         def needed(wanted: Wanted) -> Wanted:
-            rules = {old: rule for old, rule in wanted.redirects.items() if old in originals}
+            kept = {*originals, *wanted.forwards}
+            rules = {old: rule for old, rule in wanted.redirects.items() if old in kept}
             return wanted._replace(redirects=rules)
 
         if self._firewall.redirects():
             self._firewall.apply(needed)
         self._firewall.route()
+
+    def forward(self, forwards: Mapping[str, Forward], in_use: Callable[[], set[str]]) -> None:
+        """Makes these the only ones. An address that a mount connects to keeps the redirect that it
+        has, or its lack of one: only a move changes that."""
+        former: dict[str, Optional[Rule]] = {}
+
+        def changed(wanted: Wanted) -> Wanted:
+            free = {*forwards, *wanted.forwards} - in_use()
+            rules = {old: rule for old, rule in wanted.redirects.items() if old not in free}
+            for old in free & forwards.keys():
+                if forwards[old].target not in ("", old):
+                    rules[old] = Rule(forwards[old].target, frozenset([NFS_PORT]))
+            earlier = {old: wanted.redirects.get(old) for old in free}
+            former.update(each for each in earlier.items() if each[1] != rules.get(each[0]))
+            shut = frozenset(old for old in free & forwards.keys() if not forwards[old].target)
+            ports = {old: forward.ports for old, forward in forwards.items()}
+            return wanted._replace(redirects=rules, forwards=ports, shut=shut)
+
+        self._firewall.settle(changed)
+        targets = self._firewall.forwards()
+        for old, rule in former.items():
+            target = targets.get(old) or old
+            if old in in_use() and not conntrack.leads(old, target):
+                self._put_back(old, rule)
+            else:  # so that a mount which is waiting gets through with its next packet
+                self._clear(old, target, {(old, NFS_PORT)})
+
+    def _put_back(self, original: str, rule: Optional[Rule]) -> None:
+        """For a mount that was made just before its forward changed, and has proved nothing."""
+
+        def restored(wanted: Wanted) -> Wanted:
+            rules = {old: each for old, each in wanted.redirects.items() if old != original}
+            return wanted._replace(redirects={**rules, original: rule} if rule else rules)
+
+        self._firewall.settle(restored)
 
     def finish(self) -> None:
         """Deletes the conntrack entries that a move could not."""

@@ -3,6 +3,7 @@
 from enum import Enum
 
 from guestinit.model import ANY_SOURCE, Vacancy, Why, listed, nfs_source
+from guestinit.plan.actions import MOUNTING
 from guestinit.plan.causes import why
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts, where
@@ -26,6 +27,9 @@ def admitted(vacancy: Vacancy, occupant: Occupant, ours: frozenset[str]) -> set[
 
 def explain(facts: Facts, decision: Decision) -> Decision:
     """Only where another server has the address, since nobody else could be mounted there."""
+    action, forwards = decision.action, facts.observed.table.forwards
+    if isinstance(action, MOUNTING) and forwards.get(at := action.address, at) != at:
+        return decision.blocked("forwarded", address=at)._replace(action=None)
     mount, taken = decision.mount, facts.observed.reoccupied
     for vacancy in facts.observed.table.vacancies:
         if not (mount and vacancy.address in taken and mount in vacancy.mounts):

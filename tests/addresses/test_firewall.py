@@ -1,8 +1,10 @@
 """The firewall's owner, against real nftables and routes. Port 7 stands for NFS."""
 
+import select
 import socket
 import struct
 import subprocess
+from contextlib import ExitStack
 from types import SimpleNamespace
 
 import pytest
@@ -13,7 +15,8 @@ from guestinit.linux.firewall import nft, owner, redirects
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence, Mount
+from guestinit.linux.redirect import Redirector
+from guestinit.model import KERNEL_PORTS, PROBE_PORTS, Fence, Forward, Mount
 from guestinit.nfs import ports
 from guestinit.runtime import routes
 from guestinit.runtime.store import Store
@@ -154,6 +157,64 @@ def test_more_ports_for_the_kernel_are_redirected_too(
     run_nft("flush ruleset")
     assert guest.misses(OLD, PROBE_PORTS[2]) and not peer.has_caller()
     assert guest.reaches(OLD, source_port=ports.probe_ports()[1])
+
+
+def forward(firewall, old, target, in_use=set):
+    Redirector(firewall).forward({old: Forward(target, frozenset({2049, 7}))}, in_use)
+    return firewall.forwards()
+
+
+def hearer_of(guest, hosts, address, program):
+    """Which of these hosts gets a call to this program over UDP."""
+    with ExitStack() as stack:
+        ears = []
+        for host in hosts:
+            with host.entered():
+                ears.append(stack.enter_context(socket.socket(socket.AF_INET6, socket.SOCK_DGRAM)))
+            ears[-1].bind(("", 900))
+        mouth = stack.enter_context(socket.socket(routes.family(address), socket.SOCK_DGRAM))
+        mouth.sendto(struct.pack(">6I", 1, 0, 2, program, 3, 0), (address, 900))
+        (ear,) = select.select(ears, [], [], 20)[0]
+        return hosts[ears.index(ear)]
+
+
+@pytest.mark.parametrize(("old", "new"), [(OLD, NEW), ("2001:db8::1", "2001:db8::2")])
+def test_a_forward_takes_the_nfs_services_and_nothing_else(switch, guest, peer, start, old, new):
+    server, before = switch.host(f"{NEW}/24", "2001:db8::2/64"), guest.snapshot()
+    peer.serve(22)
+    assert forward(start(), old, new) == {old: new}
+    start().let_go()
+    Redirector(start()).keep_only(())
+    run_nft(f"flush ruleset\n{run_nft('list ruleset')}")
+
+    assert guest.reaches(old) and server.has_caller() and not peer.has_caller()
+    assert guest.connect(old, 22).recv(64) and peer.has_caller()
+    hearers = [hearer_of(guest, [peer, server], old, n) for n in (100000, 100005, 100004, 0)]
+    assert hearers == [server, server, peer, peer]
+
+    Redirector(start()).forward({}, set)
+    assert (guest.snapshot(), run_nft("list ruleset")) == (before, "")
+
+
+def test_a_forward_with_nowhere_to_go_reaches_nobody(guest, peer, start):
+    peer.serve(2049)
+    assert forward(start(), OLD, "") == {OLD: ""}
+    with pytest.raises(socket.timeout):
+        guest.connect(OLD, 2049, timeout=0.3)
+    assert forward(start(), OLD, OLD) == {OLD: OLD}
+    assert guest.connect(OLD, 2049).recv(64) and run_nft("list ruleset") == ""
+
+
+@pytest.mark.parametrize("first", [OLD, NEW])
+def test_a_forward_never_takes_a_mount_along(start, first):
+    forward(firewall := start(), OLD, first)
+    assert forward(firewall, OLD, NEXT, lambda: {OLD}) == {OLD: first}
+    looks = iter([set(), {OLD}])  # it is made while nft runs
+    assert forward(firewall, OLD, NEXT, looks.__next__) == {OLD: first}
+    assert NEXT not in run_nft("list ruleset")
+
+    Redirector(firewall).forward({}, lambda: {OLD})
+    assert firewall.forwards() == {} and (OLD in firewall.redirects()) == (first == NEW)
 
 
 def test_a_dead_end_that_could_not_be_removed_goes_at_the_next_renewal(guest, peer, start):

@@ -110,6 +110,12 @@ def test_what_people_type_equals_the_clean_form(path, clean, typed):
         ('[follow]\nexclude = ["net"]', "not an absolute path"),
         ('[follow.names]\n"192.0.2.1" = "192.0.2.2"', "needs a name"),
         ('[follow.names]\n"nas.test" = "192.0.2.2"', "nas.test"),
+        ('[follow.forward]\n"192.0.2.1" = "192.0.2.2"', "needs a name"),
+        ('[follow.forward]\n"192.0.2.0/24" = "nas.test"', "not an IP address"),
+        ('[follow.forward]\n"192.0.2.1" = "nas.test:/data"', "nas.test:/data"),
+        ('[follow.forward]\n"127.0.0.1" = "nas.test"', "cannot be forwarded"),
+        ("[follow]\nforward = true", "must be a section"),
+        ('[forward]\n"192.0.2.1" = "nas.test"', "belongs under [follow]"),
         ('volume = "data"', "[[volume]]"),
         ("[volume]\n[volume]", "[[volume]]"),
         ('brand = "bhyve"', "not one of auto, kvm"),
@@ -140,6 +146,14 @@ def test_an_error_names_the_file_and_the_cause(path, content, cause):
 
 def test_a_volume_may_carry_fields_of_its_owners(path):
     assert loaded(path, FULL + 'comment = "nightly"').volumes[0].fields["comment"] == "nightly"
+
+
+def test_forwards_of_several_files_add_up(path):
+    later = '[follow.forward]\n192.0.2.2 = "B.test."\n"[2001:DB8::1]" = "c.test"'
+    (path.parent / "conf.d/later.toml").write_text(later)
+    config = loaded(path, '[follow.forward]\n"192.0.2.1" = "a.test"\n"192.0.2.2" = "a.test"')
+    expected = {"192.0.2.1": "a.test", "192.0.2.2": "b.test", "2001:db8::1": "c.test"}
+    assert config.follow.forward == expected
 
 
 def test_conf_d_wins_in_order_of_name_setting_by_setting(path):

@@ -16,10 +16,10 @@ from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import subscriptions
-from guestinit.linux.firewall import deadends, fences, holds, nft, redirects
+from guestinit.linux.firewall import deadends, fences, forwards, holds, nft, redirects
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.redirects import Rule, State
-from guestinit.model import KERNEL_PORTS, Fence, listed
+from guestinit.model import KERNEL_PORTS, NFS_PORT, Fence, listed
 from guestinit.nfs.ports import kernel_ports
 from guestinit.runtime import programs
 from guestinit.runtime.store import Store
@@ -37,6 +37,9 @@ class Wanted(NamedTuple):
     fences: Optional[frozenset[Fence]] = None  # None leaves an earlier process's to lapse
     holds: Mapping[str, Hold] = {}  # by purpose
     long_closed: frozenset[str] = frozenset()  # fenced addresses
+    # Addresses that keep their redirects with nothing mounted, each with its server's ports.
+    forwards: Mapping[str, frozenset[int]] = {}
+    shut: frozenset[str] = frozenset()  # those of them that have nowhere to go yet
 
     def is_moving(self) -> bool:
         states = {rule.state for rule in self.redirects.values()}
@@ -45,7 +48,7 @@ class Wanted(NamedTuple):
     def dead_ends(self) -> deadends.Ends:
         """The addresses that mounts have left, and those that a stranger has or may soon take."""
         vacated = {old: rule.ports for old, rule in self.redirects.items() if rule.target != old}
-        return {**self._taken(), **vacated}
+        return {**self._taken(), **dict.fromkeys(self.shut, (NFS_PORT,)), **vacated}
 
     def tables(self) -> dict[str, str]:
         """All but the fences', which is changed in place because the kernel adds to it."""
@@ -53,6 +56,8 @@ class Wanted(NamedTuple):
         for ip in nft.FAMILIES:
             if rules := {at: rule for at, rule in self.redirects.items() if nft.family(at) == ip}:
                 found[f"{ip} {redirects.TABLE}"] = redirects.render(ip, rules)
+            if targets := {at: rule.target for at, rule in rules.items() if at in self.forwards}:
+                found[f"{ip} {forwards.TABLE}"] = forwards.render(ip, targets, self.forwards)
         for purpose, hold in self.holds.items():
             table = f"inet {_PREFIX}_{purpose}"
             found[table] = holds.render(table, hold)
@@ -73,6 +78,8 @@ class Wanted(NamedTuple):
 class _Stored(NamedTuple):
     redirects: dict[str, Rule]
     source_ports: str = nft.span(KERNEL_PORTS)  # that the tables take for the kernel's
+    forwards: Mapping[str, frozenset[int]] = {}
+    shut: frozenset[str] = frozenset()
 
 
 class Firewall:
@@ -84,9 +91,10 @@ class Firewall:
         self._store = store
         self._lock, self._routing = threading.Lock(), threading.Lock()
         stored = store.read(_FILE, _Stored)
-        self._wanted = Wanted(stored.redirects if stored else {})
+        kept = stored or _Stored({})
+        self._wanted = Wanted(kept.redirects, forwards=kept.forwards, shut=kept.shut)
         self._believes_comments = stored is None
-        self._source_ports = (stored or _Stored({})).source_ports
+        self._source_ports = kept.source_ports
         self._changes: Optional[subscriptions.Subscription] = None
         self._is_outdated = True
         self._written: dict[str, Optional[str]] = {}  # our tables; None if not as we wrote them
@@ -113,6 +121,12 @@ class Firewall:
                 if self._believes_comments and self._has_module("nft_nat"):
                     raise
             return self._wanted.redirects
+
+    def forwards(self) -> dict[str, str]:
+        """Where new mounts of each forwarded address go, or "" if they wait. It reads nothing."""
+        wanted = self._wanted
+        ways = {at: rule.target for at, rule in wanted.redirects.items()}
+        return {at: ways.get(at, "" if at in wanted.shut else at) for at in wanted.forwards}
 
     def apply(self, change: Callable[[Wanted], Wanted], proven: Collection[str] = ()) -> None:
         """`proven` addresses have just shown themselves to be the right servers."""
@@ -168,11 +182,16 @@ class Firewall:
             self._warning = warning
 
     def fence(self, wanted: Collection[Fence], proven: Collection[str]) -> None:
-        ends, now = self._wanted.dead_ends(), time.monotonic()
+        now = time.monotonic()
         closed = (fence.address for fence in wanted if fence.is_closed)
         self._closed_at = {address: self._closed_at.get(address, now) for address in closed}
         long = frozenset(at for at, then in self._closed_at.items() if now > then + _LONG_CLOSED)
-        self.apply(lambda rest: rest._replace(fences=frozenset(wanted), long_closed=long), proven)
+        self.settle(lambda rest: rest._replace(fences=frozenset(wanted), long_closed=long), proven)
+
+    def settle(self, change: Callable[[Wanted], Wanted], proven: Collection[str] = ()) -> None:
+        """Applies it, and the dead ends that follow from it."""
+        ends = self._wanted.dead_ends()
+        self.apply(change, proven)
         if self._is_misrouted or self._wanted.dead_ends() != ends:
             self.route()
         self.redirects()  # read back now, and not in the middle of a move
@@ -194,9 +213,9 @@ class Firewall:
                 self.apply(without)
 
     def let_go(self) -> None:
-        """Ends what must not outlive this process. Redirects stay, and fences lapse."""
+        """Ends what must not outlive this process. Redirects and forwards stay; fences lapse."""
         if self._wanted.holds or self._wanted.dead_ends():
-            self.apply(lambda rest: Wanted(rest.redirects))
+            self.apply(lambda rest: Wanted(rest.redirects, forwards=rest.forwards, shut=rest.shut))
             self.route()
 
     def _read(self) -> None:
@@ -251,7 +270,8 @@ class Firewall:
 
     def _want(self, wanted: Wanted) -> None:
         self._wanted, self._believes_comments = wanted, False
-        self._store.write(_FILE, _Stored(dict(wanted.redirects), self._source_ports))
+        kept = _Stored(dict(wanted.redirects), self._source_ports, wanted.forwards, wanted.shut)
+        self._store.write(_FILE, kept)
 
 
 def _is_ours(table: str) -> bool:
