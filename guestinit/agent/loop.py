@@ -33,7 +33,7 @@ from guestinit.model import (
     Volume,
     Wanted,
 )
-from guestinit.plan import Action, Decision, Observed, Plan, actions, others, plan
+from guestinit.plan import Action, Decision, Observed, Plan, actions, forward, others, plan
 from guestinit.plan.data import Means, Notes, Remount
 from guestinit.plan.facts import where
 from guestinit.plan.move import Stage, has_lead
@@ -49,6 +49,7 @@ from guestinit.volumes.apply import Done, Performer
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.dispatcher import Dispatcher
 from guestinit.volumes.fencer import Fencer
+from guestinit.volumes.forwarder import Forwarder
 from guestinit.volumes.identities import Identities
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.scribe import Scribe
@@ -57,7 +58,7 @@ from guestinit.volumes.users import Users
 from guestinit.volumes.vacancies import Vacancies
 from guestinit.volumes.wanted import complete
 
-_CHANGING = ("action", "mountpoint", "chore", "addresses")  # kinds of job
+_CHANGING = ("action", "mountpoint", "chore", "addresses", "forward")  # kinds of job
 _MOVE_POLL, _LOCK_POLL, _LONGEST_REST = 1, 2, 300  # seconds
 _RIGHT_OF_WAY = 0.25  # seconds
 
@@ -83,6 +84,7 @@ class Agent:
         self.upkeep = Upkeep(brand, self.identities, jobs)
         self.users = Users(brand, jobs)
         self.vacancies = Vacancies(brand, self.identities, self.claims, jobs)
+        self.forwarder = Forwarder(brand, jobs, self._forwarded)
         self.floating = Floating(config, brand.address_backend, events.add, jobs)
         self.wanted, self.observed, self.plan = Wanted(), Observed(MountTable()), Plan()
         self._network = brand.subscribe_to_network()
@@ -118,8 +120,10 @@ class Agent:
             self.vacancies.watch(self._table.vacancies, self.plan.questions)
             if moves:  # if one hangs, its new address must be watched, and may need a fence
                 self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
-        may_attach = act and self._caller is not Caller.RESCUE
-        self.floating.start(floating.inputs(self.sources, self._table), may_attach)
+        minds_all = act and self._caller is not Caller.RESCUE
+        self.floating.start(floating.inputs(self.sources, self._table), minds_all)
+        if minds_all:
+            self.forwarder.keep()
         self.prober.ask(act)
         if act:
             self.scribe.start()
@@ -146,6 +150,7 @@ class Agent:
         if self.upkeep.is_allowed:
             due += [self.journal.next_due(), self.scribe.next_due(), self._house_due]
             due += [self.vacancies.next_due(), self.upkeep.next_due()]
+            due += [self.forwarder.next_due()] if self._caller is not Caller.RESCUE else []
         observe = math.inf if self.jobs.running("observe") else self._observe_due
         return min(observe, self.sources.next_due(), *(due if self.is_current() else ()))
 
@@ -182,6 +187,7 @@ class Agent:
         self.prober.hurry()
         self.dispatcher.retry_now()
         self.floating.hurry()
+        self.forwarder.hurry()
         self.look_again()
         return time.monotonic()
 
@@ -275,6 +281,7 @@ class Agent:
         def finish(changes: int, is_routine: bool, outcome: "Future[MountTable]") -> bool:
             table = outcome.result()
             self.fencer.renew()
+            self.forwarder.renew()
             child.reap()
             if is_routine and table == self._table and self._is_at_rest():
                 return False
@@ -309,7 +316,7 @@ class Agent:
     def _poll_sources(self) -> bool:
         """Asks for no other address while one is being checked or moved to."""
         trouble, doubted = self.outages.trouble, self.prober.suspects()
-        needy, doubts = dict(trouble), {}
+        needy, doubts = dict(trouble), dict(self.forwarder.needy)
         for decision in self.plan.decisions if trouble or doubted else ():
             if has_lead(self.dispatcher.stage(decision)):
                 needy.pop(decision.name, None)
@@ -322,10 +329,11 @@ class Agent:
 
     def _replan(self, act: bool) -> None:
         listed, before = self.sources.wanted(), (self.wanted, self.observed)
+        lookups = forward.lookups(self.config.follow.forward)
         if listed is not self._listed:
             self._listed = listed
             self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
-            self.sources.follow(tuple(v for v in self.wanted.volumes if v.is_followed))
+            self.sources.follow((*(v for v in self.wanted.volumes if v.is_followed), *lookups))
             if self._caller is Caller.RESCUE:
                 self.wanted = Wanted(complete=False)
             if rescued := self._rescued():
@@ -351,6 +359,8 @@ class Agent:
         )
         if (self.wanted, self.observed) != before:
             self.plan = plan(self.wanted, self.observed)
+        lines = [forward.Line(v.name, v.host, self.sources.candidates(v)) for v in lookups]
+        self.forwarder.follow(lines, self._table)
         self.prober.pursue([*self.plan.questions, *self._also_asked])
         self._poll_as_planned()
         # A mount that a worker is changing is neither in trouble nor out of it.
@@ -423,6 +433,10 @@ class Agent:
             self.prober.doubt(unheard - held)
         self._tick_due = now + stalls.interval()
         return bool(stalled or unheard) or stalls.tallies != tallies
+
+    def _forwarded(self, kind: str, address: str, why: str) -> None:
+        self.events.add(kind, address, why)
+        self.look_again()
 
     def _reconnected(self, question: Question, notes: Identity) -> None:
         if question.mount:

@@ -11,7 +11,7 @@ from guestinit.inputs import overrides
 from guestinit.runtime import jobs
 from guestinit.runtime.logs import Complaints
 from guestinit.runtime.store import write_atomically
-from guestinit.status import documents, metrics, published
+from guestinit.status import documents, forwards, metrics, published
 from guestinit.status.documents import Status
 
 _WRITE_TIMEOUT = 2
@@ -38,8 +38,9 @@ class Publisher:
         own = {**self.errors, **agent.upkeep.errors}
         problems = documents.problems(agent.config, agent.wanted, addresses, own.items())
         report, table = agent.sources.report(), agent.observed.table
+        forwarded = forwards.statuses(agent.forwarder.lines(), table, agent.plan.decisions)
         status = documents.status(
-            agent.brand.name, volumes, addresses.statuses, problems, report, table
+            agent.brand.name, volumes, addresses.statuses, problems, report, table, forwarded
         )
         return {**status, "daemon": self._daemon}
 
@@ -90,6 +91,9 @@ class Publisher:
 def _complaints(document: Status, before: dict[str, str]) -> dict[str, str]:
     found = {problem["subject"]: problem["message"] for problem in document["problems"]}
     found |= {name: each["error"] for name, each in document["sources"].items() if each["error"]}
+    for forward in document["forwards"]:
+        if forward["next"]:
+            found[f"forward {forward['address']}"] = f"{forward['address']}: {forward['reason']}"
     for volume in document["volumes"]:
         # What has no next step is under way, and will be an event of its own.
         if volume["next"] and volume["state"] not in ("invalid", "paused"):

@@ -64,6 +64,7 @@ def _has_booted(agent: Agent) -> bool:
         or (d.state == "mounted" and d.trouble is None)
         for d in decisions
     )
+    awaited |= agent.forwarder.is_awaited()
     unread = not agent.wanted.complete and (agent.sources.busy() or agent.sources.report().error)
     return not (awaited or unread or agent.is_working() or agent.floating.is_behind(0))
 

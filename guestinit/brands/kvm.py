@@ -31,6 +31,7 @@ from guestinit.linux import (
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
     Check,
+    Forward,
     Holder,
     Identity,
     Machine,
@@ -110,7 +111,8 @@ class Kvm(Brand):
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
         self._firewall = self._mover.firewall
-        self.gate: gate.Gate = gate.Gate(root, lambda: self.observe().nfs)
+        self.gate: gate.Gate = gate.Gate(root, lambda: self.observe().nfs, self._firewall.forwards)
+        self.forwarding = self._forward if self._firewall.is_installed else None
 
     @property
     def firewall(self) -> Optional[Firewall]:
@@ -133,7 +135,8 @@ class Kvm(Brand):
         ports.learn(self.root)
         table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
-        return table._replace(vacancies=self.gate.vacancies(table.nfs))
+        vacancies = self.gate.vacancies(table.nfs)
+        return table._replace(vacancies=vacancies, forwards=self._firewall.forwards())
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:
@@ -181,6 +184,16 @@ class Kvm(Brand):
         with self.gate.closed_for(moves):
             self._mover.move(moves, self.observe().nfs if any(m.planned for m in moves) else ())
 
+    def _forward(self, forwards: Mapping[str, Forward]) -> Mapping[str, str]:
+        def in_use() -> set[str]:
+            return {mount.address for mount in self._tables().mounts if mount.options.is_tcp}
+
+        before = self._firewall.forwards()
+        self._mover.redirector.forward(forwards, in_use)
+        if before.keys() != forwards.keys():
+            self.gate.keep(prepare=True)
+        return self._firewall.forwards()
+
     def _reclaim_locks(self, mount: Mount, root: bytes) -> bool:
         return self._mover.locking.reclaim(mount, root, self.insight.evidence)
 
@@ -193,10 +206,18 @@ class Kvm(Brand):
 
     def uninstall(self) -> None:
         self._firewall.fence((), ())
+        if self._firewall.forwards():
+            self._forward({})
         self._free_addresses()
 
     def leftovers(self) -> Sequence[str]:
-        return [
+        forwards = [
+            f"{address} stays forwarded to {target or 'nowhere'}, whatever its name gives, until "
+            "guestinit runs again; `guestinit clean` ends that"
+            for address, target in self._firewall.forwards().items()
+            if target != address
+        ]
+        return forwards + [
             f"{mount.mountpoint} reaches {mount.address} by a redirect, and would hang after a "
             "firewall reload until guestinit runs again; a remount ends that"
             for mount in self.observe().nfs

@@ -48,6 +48,8 @@ class Mover:
         # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
         # after a repoint no delegation could be recalled.
         called_back = {mount.address for mount in mounts if mount.minor_version and can_redirect}
+        # A forward's redirect must lead where its mounts are.
+        called_back |= self.firewall.forwards().keys() if can_redirect else set()
         called_back -= {m.address for m in repointable.values() if m.group != m.first_address}
         called_back -= {m.address for m in repointable.values() if not m.route.is_whole}
 

@@ -17,6 +17,7 @@ from guestinit.model import (
     is_address,
 )
 from guestinit.plan.data import Claim
+from guestinit.plan.forward import name_for
 
 _LONGEST_NAME = 200
 
@@ -34,8 +35,10 @@ def followed(
     config: Config, wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]
 ) -> Iterator[Volume]:
     taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
-    for mount in unlisted(wanted, table, claims) if config.follow.enabled else ():
-        if (host := name_behind(mount, config.follow)) and not is_excluded(mount, config.follow):
+    settings = config.follow
+    for mount in unlisted(wanted, table, claims) if settings.enabled or settings.forward else ():
+        own = name_behind(mount, settings) if settings.enabled else ""
+        if (host := name_for(mount, settings.forward) or own) and not is_excluded(mount, settings):
             name = _volume_name(mount, taken)
             volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
             yield volume.pinned(config.pins.get(name))

@@ -8,6 +8,7 @@ from guestinit.config import Config, Entry
 from guestinit.inputs.text import InputError, load_objects, trim
 from guestinit.inputs.volumes import merge
 from guestinit.model import LOCAL, Listing, Problem, Wanted
+from guestinit.plan.forward import forwarded
 from guestinit.sources.metadata import LIST_KEYS
 from guestinit.sources.record import Record
 
@@ -16,6 +17,7 @@ def list_wanted(config: Config, record: Record) -> Wanted:
     layers = _layers(config, record)
     wanted = merge(layers, config.pins)
     volumes = (each._replace(on_stale=each.on_stale or config.on_stale) for each in wanted.volumes)
+    volumes = (forwarded(each, config.follow.forward) for each in volumes)
     local = merge([(LOCAL, config.volumes)], {})
     placed = (
         each.name for some in (local.volumes, local.invalid) for each in some if each.mountpoint
