@@ -69,6 +69,10 @@ def examine(config: Config) -> list[Check]:
     for address in status["addresses"]:
         is_well, detail = address["state"] == "attached", address["reason"] or address["state"]
         checks.append(Check(f"address {address['address']}", is_well, detail, "guestinit refresh"))
+    for forward in status["forwards"]:
+        name, fault = f"forward {forward['address']}", forward["reason"]
+        detail = fault or f"new mounts go to {forward['target']}, for {forward['name']}"
+        checks.append(Check(name, not fault, detail, forward["next"]))
     # The daemon has problems of its own, such as a configuration that it refused.
     problems += status["problems"] if status["daemon"] else []
     faults = dict.fromkeys((problem["subject"], problem["message"]) for problem in problems)

@@ -6,7 +6,7 @@ from contextlib import suppress
 import click
 
 from guestinit import brands
-from guestinit.agent import control, daemon
+from guestinit.agent import control, daemon, early
 from guestinit.cli import driving, output, progress, report
 from guestinit.cli.common import json_option, load, require_root, timeout_option
 from guestinit.errors import GuestinitError
@@ -19,7 +19,8 @@ from guestinit.volumes.shutdown import unmount_all
 
 @click.command()
 @timeout_option(30)
-def boot(timeout: float) -> None:
+@click.option("--forwards", is_flag=True, help="Only set up [follow.forward], and mount nothing.")
+def boot(timeout: float, forwards: bool) -> None:
     """Mount what can be mounted, within a time limit.
 
     Init calls this. Volumes mount in parallel. Those that are not ready in time are left to the
@@ -29,6 +30,12 @@ def boot(timeout: float) -> None:
     Example:
       guestinit boot --timeout 10
     """
+    if forwards:
+        config = load("forward addresses")
+        found = early.forward(config, timeout) if config.follow.forward else []
+        output.say(*(f"{each['address']}: {each['reason']}" for each in found if each["reason"]))
+        output.exit_if_unwell(any(each["reason"] for each in found))
+        return
     result = driving.carry_out(load("mount volumes"), "mounting volumes", timeout, command="boot")
     # Init starts the daemon next, so its absence is not worth a warning.
     report.finish({**result, "daemon": True})

@@ -56,6 +56,9 @@ def show(report: Status) -> None:
         output.table([("VOLUME", "STATE", "ADDRESS", "MOUNTPOINT", "ORIGIN"), *volumes], coloured=1)
     else:
         output.say("No volumes are known.")
+    if forwards := [(f["address"], f["name"], f["target"]) for f in report.get("forwards", ())]:
+        output.say("")
+        output.table([("FORWARDED", "NAME", "NEW MOUNTS GO TO"), *forwards])
     if report["addresses"]:
         output.say("")
         show_addresses(report["addresses"])
@@ -89,6 +92,11 @@ def _troubles(report: Status) -> Iterator[str]:
     for address in report["addresses"]:
         if address["reason"]:
             yield f"{address['address']}: {address['reason']}"
+    for forward in report.get("forwards", ()):
+        if forward["reason"]:
+            yield f"{forward['address']}: {forward['reason']}"
+        if forward["next"]:
+            yield f"  next: {forward['next']}"
     for problem in report["problems"]:
         if problem["message"] not in told:
             yield f"{problem['subject']}: {problem['message']}"

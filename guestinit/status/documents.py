@@ -56,6 +56,15 @@ class VolumeStatus(TypedDict):
     unprotected: Optional[str]
 
 
+class ForwardStatus(TypedDict):
+    address: str
+    name: str
+    target: Optional[str]
+    cause: Optional[str]
+    reason: Optional[str]
+    next: Optional[str]
+
+
 class ProblemStatus(TypedDict):
     subject: str
     message: str
@@ -86,6 +95,7 @@ class Status(TypedDict):
     daemon: bool
     age: Optional[float]
     servers: dict[str, int]
+    forwards: list[ForwardStatus]
 
 
 class Verification(TypedDict):
@@ -193,11 +203,13 @@ def status(
     found: list[ProblemStatus],
     report: "MetadataReport",
     table: MountTable,
+    forwards: Sequence[ForwardStatus] = (),
 ) -> Status:
     """As of now, and with no daemon."""
     is_well = (
         not any(map(needs_attention, volumes))
         and all(address["state"] == "attached" for address in addresses)
+        and not any(forward["reason"] for forward in forwards)
         and not (found or report.error)
     )
     return Status(
@@ -220,6 +232,7 @@ def status(
         daemon=False,
         age=0.0,
         servers=dict(Counter(mount.address for mount in table.nfs)),
+        forwards=list(forwards),
     )
 
 
@@ -300,6 +313,9 @@ def explanation(
                 "outcome": outcome,
             }
         )
+    notes = [*candidates.notes] if candidates else []
+    if decision.mount and (first := decision.mount.first_address) in observed.table.forwards:
+        notes.append(f"{first} is forwarded, so it follows the name under [follow.forward]")
     upcoming = (due := decision.action) and f"{due.kind} ({due.address}), at the next pass"
     return {
         "format": FORMAT,
@@ -307,7 +323,7 @@ def explanation(
         "wanted": wanted_volume(decision.volume) if decision.volume else None,
         "sources": listings,
         "candidates": rows,
-        "notes": list(candidates.notes) if candidates else [],
+        "notes": notes,
         "warnings": [{"detail": warning.detail, "fix": warning.fix}] if warning else [],
         "next": entry["next"] or upcoming or "nothing: it stays as it is",
     }

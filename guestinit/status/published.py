@@ -13,6 +13,7 @@ from guestinit.status.documents import Status
 FILE = "status.json"
 HEARTBEAT = 15  # seconds after which a daemon writes it again, changed or not
 _DEAD_AFTER = 4 * HEARTBEAT
+_UNLISTED: dict[str, object] = {"servers": {}, "forwards": []}  # by an earlier release
 # A volume's fields that the file lacks, if an earlier release wrote it.
 _UNSAID = {
     **dict.fromkeys(["stranded_locks", "overdue", "followed"], False),
@@ -37,7 +38,7 @@ def read(config: Config, machine: Machine) -> Optional[Status]:
     fields = Store(config.run_dir, machine.boot).read(FILE, dict) or {}
     try:
         volumes = [{**_UNSAID, **volume} for volume in fields["volumes"]]
-        status: Status = decode(Status, {"servers": {}, **fields, "volumes": volumes})
+        status: Status = decode(Status, {**_UNLISTED, **fields, "volumes": volumes})
         stamp: _Stamp = decode(_Stamp, fields)
     except WRONG_SHAPE:
         return None

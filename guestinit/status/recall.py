@@ -9,9 +9,10 @@ from guestinit.config import Config
 from guestinit.model import Machine
 from guestinit.plan import Decision, Observed, plan
 from guestinit.plan.data import Notes
+from guestinit.plan.forward import Fault, Line, Trouble
 from guestinit.runtime.jobs import Jobs
 from guestinit.sources.gather import Caller, Sources
-from guestinit.status import documents
+from guestinit.status import documents, forwards
 from guestinit.status.documents import Status, VolumeStatus
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.wanted import complete
@@ -38,7 +39,13 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
     for volume in volumes:
         if volume["pending"]:  # and nobody is there to make the move
             volume["overdue"] = True
-    status = documents.status(brand.name, volumes, addresses.statuses, problems, report, table)
+    lines = (
+        Line(at, name, fault=Fault(Trouble.NO_DAEMON)) for at, name in config.follow.forward.items()
+    )
+    forwarded = forwards.statuses(lines, table, decisions)
+    status = documents.status(
+        brand.name, volumes, addresses.statuses, problems, report, table, forwarded
+    )
     return {**status, "age": last["age"] if last else None}
 
 

@@ -153,6 +153,11 @@ STANDINGS = {
         "this volume to that server; to free the address, {way}",
         "{way}",
     ),
+    "forwarded": Wording(
+        "address-taken",
+        "{address} is forwarded, so a mount of it would reach another server",
+        "give {name} another address, or take {address} out of [follow.forward]",
+    ),
     "vacated": Wording(
         "address-taken",
         "the kernel still files it under {address}, where another server answers, so a new mount "

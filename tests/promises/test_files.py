@@ -175,6 +175,7 @@ def test_the_whole_status(folder, config, monkeypatch):
     monkeypatch.setattr(time, "monotonic", lambda: written["written"])
     status = published.read(config, GUEST)
     assert written.pop("volumes")[0].items() <= status.pop("volumes")[0].items()
+    assert status.pop("forwards") == []
     assert status == {key: written[key] for key in written.keys() - {"owner", "pid", "written"}}
 
 
