@@ -132,7 +132,7 @@ remove_services() {
     case $init in
     systemd)
         inside systemctl --quiet --root=/ disable guestinit.service
-        for unit in guestinit guestinit-boot guestinit-relay guestinit-wait@; do
+        for unit in guestinit guestinit-boot guestinit-forward guestinit-relay guestinit-wait@; do
             rm -f "$root/etc/systemd/system/$unit.service"
         done
         if $live; then systemctl daemon-reload; fi

@@ -7,14 +7,15 @@ printf '127.0.0.1 localhost guest\n::1 localhost\n' >/etc/hosts
 rm -f /etc/resolv.conf
 echo 'nameserver 192.0.2.53' >/etc/resolv.conf
 : >/etc/fstab
-mkdir -p /etc/guestinit guestinit.service.d guestinit-boot.service.d
+mkdir -p /etc/guestinit
 
 printf '#!/usr/bin/python3\nfrom guestinit.__main__ import main\n\nmain()\n' >/usr/bin/guestinit
 chmod +x /usr/bin/guestinit
 ln -s /usr/bin/guestinit /usr/local/bin/
 echo /opt/lab >/usr/lib/python3/dist-packages/lab.pth
 
-for unit in guestinit guestinit-boot; do
+for unit in guestinit guestinit-boot guestinit-forward; do
+    mkdir -p $unit.service.d
     printf '[Unit]\nConditionPathExists=!/run/lab/hold\n' >$unit.service.d/lab.conf
 done
 
