@@ -46,6 +46,15 @@ groups:
           summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} has stranded locks"
           description: "guestinit status names the holder. They are freed once it lets go."
 
+      - alert: GuestinitVolumeUnprotected
+        expr: guestinit_volume_unprotected == 1
+        for: 15m
+        labels:
+          severity: warning
+        annotations:
+          summary: "Volume {{ $labels.volume }} on {{ $labels.instance }} is unprotected"
+          description: "It works, and would hang if it moved. guestinit status gives the reason."
+
       - alert: GuestinitVolumeLeftPaused
         expr: guestinit_volume_state{state="paused"} == 1
         for: 6h

@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from guestinit.plan import Decision
+from guestinit.plan.causes import why
 from guestinit.status import metrics
 from guestinit.status.documents import volume_status
 
@@ -79,18 +80,31 @@ def test_an_outage_that_passes_through_several_states_alerts_and_a_quick_move_do
         ("slow", "moving"): "0 0 0 1 0",
         ("quick", "moving"): "0 0 0 1 0",
     }
-    firing = 'ALERTS{alertstate="firing"}'
+    series = {
+        f'guestinit_volume_state{{volume="{name}",state="{state}"}}': line
+        for (name, state), line in states.items()
+    }
+    assert_alerts_for("slow", series, "4m", tmp_path)
+
+
+@needs_promtool
+def test_a_mount_that_stays_unprotected_alerts(tmp_path):
+    udp = Decision("udp", "/udp", "mounted", unprotected=why("quote", text="it uses UDP"))
+    text = metrics.render({**REPORT, "volumes": [REPORT["volumes"][0], volume_status(udp)]})
+    samples = (line.split() for line in text.splitlines() if line.startswith("guestinit_volume_"))
+    assert_alerts_for("udp", {name: f"{value}x20" for name, value in samples}, "20m", tmp_path)
+
+
+def assert_alerts_for(volume, series, after, tmp_path):
+    """One alert is firing by then, and for no other volume. The series have a value a minute."""
     scenario = {
         "interval": "1m",
-        "input_series": [
-            {"series": f'guestinit_volume_state{{volume="{name}",state="{state}"}}', "values": line}
-            for (name, state), line in states.items()
-        ],
+        "input_series": [{"series": name, "values": line} for name, line in series.items()],
         "promql_expr_test": [
             {
-                "expr": f"count by (volume) ({firing})",
-                "eval_time": "4m",
-                "exp_samples": [{"labels": '{volume="slow"}', "value": 1}],
+                "expr": 'count by (volume) (ALERTS{alertstate="firing"})',
+                "eval_time": after,
+                "exp_samples": [{"labels": f'{{volume="{volume}"}}', "value": 1}],
             }
         ],
     }
