@@ -17,6 +17,7 @@ from guestinit.errors import GuestinitError
 from guestinit.model import is_address
 from guestinit.runtime import names
 from guestinit.runtime.store import read_text
+from guestinit.sources.dns import resolved
 from guestinit.sources.dns.authority import Authority
 from guestinit.sources.dns.query import Reply, Server, ask, in_order
 
@@ -74,9 +75,15 @@ class Resolver:
         found = self._as_the_system(name, source, earlier)
         is_news = found.addresses and found.addresses != earlier
         is_hidden = found.name and found.may_be_cached and not is_news
-        if is_urgent and is_hidden and self._settings.authoritative and self._servers:
-            return found._replace(newer=self._authority.addresses(found.name, self._in_turn()[0]))
-        return found
+        if not (is_urgent and is_hidden and self._settings.authoritative and self._servers):
+            return found
+        if newer := self._authority.addresses(found.name, self._in_turn()[0]):
+            return found._replace(newer=newer)
+        # A private zone, as a VPN or a cloud gives to one link, often names no servers of its own.
+        if resolved.STUB in self._servers or "resolve" in _services(self._nsswitch, name):
+            resolved.refresh(found.name)
+            found = self._as_the_system(name, source, earlier)
+        return found._replace(newer=newer)
 
     def samples(self, found: Resolved, kind: str) -> Iterator[Optional[Sample]]:
         """Makes one query for each item, which is None if a cache may have answered it."""
