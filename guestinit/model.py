@@ -282,6 +282,7 @@ class MountTable(NamedTuple):
     recovering: frozenset[str] = frozenset()  # devices whose locks may yet turn out to be lost
     vacancies: tuple[Vacancy, ...] = ()
     forwards: Mapping[str, str] = {}  # by forwarded address: where a new mount of it goes
+    trunks: Mapping[str, tuple[str, ...]] = {}  # by device: other addresses that its calls go to
 
 
 class Holder(NamedTuple):

@@ -27,6 +27,7 @@ from guestinit.linux import (
     nfsfs,
     nfsmount,
     subscriptions,
+    trunks,
 )
 from guestinit.linux.stalls import Stalls
 from guestinit.model import (
@@ -135,6 +136,7 @@ class Kvm(Brand):
         ports.learn(self.root)
         table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
+        table = table._replace(trunks=trunks.find(self.root, table.nfs))
         vacancies = self.gate.vacancies(table.nfs)
         return table._replace(vacancies=vacancies, forwards=self._firewall.forwards())
 

@@ -13,6 +13,7 @@ from guestinit.plan.fence import fences, wait_behind
 from guestinit.plan.follow import Follower
 from guestinit.plan.locks import mind_locks
 from guestinit.plan.pending import mind_announcements
+from guestinit.plan.stragglers import mind_stragglers
 
 __all__ = ["Action", "Claim", "Decision", "Observed", "Plan", "plan"]
 
@@ -34,7 +35,8 @@ def plan(wanted: Wanted, observed: Observed) -> Plan:
     fenced = fences(facts, decisions)
     closed = {fence.address for fence in fenced if fence.is_closed}
     explained = (vacated.explain(facts, mind_announcements(facts, d)) for d in decisions)
-    held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in explained)
+    minded = (mind_stragglers(facts, decision) for decision in explained)
+    held = tuple(_hold(facts, wait_behind(decision, closed)) for decision in minded)
     return Plan(held, tuple(facts.questions), fenced)
 
 

@@ -118,6 +118,11 @@ STANDINGS = {
         "{listed.source} lists {address}, but it cannot be followed: {obstacle}",
         "keep {here} until {remounting} has taken it there",
     ),
+    "straggler": Wording(
+        "unprotected",
+        "one of its connections cannot be moved, and calls on it may hang: {found}",
+        "keep that address, or bring it back, until {remounting} has ended the connection",
+    ),
     # Its move
     "moving": Wording("moving", "{how}"),
     "redirect lost": Wording("redirect-lost", "{how}"),
@@ -236,6 +241,9 @@ PHRASES = {
     "paused companion": "it shares its connection with {other}, which is paused",
     "referred": "its server has referred it to {address}:{export}; list that by name",
     "security": "it uses sec={flavour}, and its server will prove nothing with sec=sys",
+    "trunks": "with max_connect or trunkdiscovery, some of its calls go to {addresses}",
+    "unreserved locks": "with noresvport, a redirect would leave its version 3 lock calls behind",
+    "locks go to": "with noresvport, its lock calls still go to {address}",
     "filed": "the kernel still files {other} under that address",
     "waits for resume": "{other} is paused, so the move would wait for `guestinit resume`",
     "waits for unpin": "{other} is pinned, so the move would wait for `guestinit unpin {other}`",
