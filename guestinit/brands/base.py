@@ -222,6 +222,9 @@ class Brand(Mounter):
     def let_go(self) -> None:
         """Ends what must not outlive this process."""
 
+    def end_redirects(self) -> None:
+        """Those that their mounts can do without."""
+
     def uninstall(self) -> None:
         """Undoes what it keeps outside the mount table, other than what a mount needs."""
 

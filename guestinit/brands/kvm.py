@@ -206,6 +206,10 @@ class Kvm(Brand):
         child.call(f"flushing {mount.mountpoint}", timeout, libc.sync_file_system, mount.mountpoint)
         return True
 
+    def end_redirects(self) -> None:
+        self._mover.repoint_the_redirected(self.observe().nfs)
+        self._free_addresses()
+
     def uninstall(self) -> None:
         self._firewall.fence((), ())
         if self._firewall.forwards():

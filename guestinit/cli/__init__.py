@@ -32,6 +32,7 @@ COMMANDS = {
     **{name: f"passes:{name}" for name in ("boot", "run", "relay", "shutdown")},
     "import-fstab": "looking:import_fstab",
     "clean": "cleaning:clean",
+    "leave": "leaving:leave",
     "operator": "operator:command",
 }
 

@@ -102,6 +102,21 @@ class Mover:
         recoveries = [jobs.submit(partial(self._recover_replies, move)) for move in finished]
         futures.wait(recoveries, _FIRST_RESENDS)
 
+    def repoint_the_redirected(self, mounts: Sequence[Mount]) -> None:
+        """But for those that may need their callbacks: a lost lock is worse than a hang."""
+        rules = self.firewall.redirects() if self.repointer.is_supported() else {}
+        for old, rule in rules.items():
+            group = [mount for mount in mounts if mount.route.via == old]
+            seen = [mount for mount in group if mount.mountpoint]
+            is_called_back = any(m.minor_version if m in seen else m.version == 4 for m in group)
+            is_caught = rule.target in rules or old in self.firewall.forwards()
+            if seen and not (is_called_back or is_caught or ":" in old):
+                moves = [Move(tuple(m._replace(address=old) for m in group), rule.target)]
+                with hold.held(self.firewall, group, partial(self._traffic, group)):
+                    self.repointer.move(moves, self._kernels())
+                confirm.await_io(moves)
+                self.repointer.confirm(moves)
+
     def reconnect(self, mount: Mount) -> None:
         servers = {(mount.route.via or mount.address, mount.port)}
         old = sockets.established(servers)
