@@ -1,6 +1,6 @@
 #!/bin/bash
 # Builds one package. targets.mk sets COMMIT, VERSION, SOURCE_DATE_EPOCH and TOOLS.
-# Usage: build.sh wheel|sdist|deb|bundle|rpm OUTPUT [INPUT]
+# Usage: build.sh wheel|sdist|deb|bundle|bundled_deb|rpm OUTPUT [INPUT]
 set -euo pipefail
 umask 022
 export TZ=UTC LC_ALL=C.UTF-8 PYTHONDONTWRITEBYTECODE=1
@@ -33,9 +33,11 @@ sdist() {
 }
 
 deb() {
+    local suffix=${1:-}
     tar -xf "$input"
     cd "$name"
     cp -r "$here/debian" .
+    cp "$here/alerts.yml" debian
     for service in guestinit guestinit-boot guestinit-relay; do
         # Under systemd, these functions hand a script's job to the unit.
         sed '/^### END INIT INFO/a . /lib/lsb/init-functions' brands/kvm/sysvinit/$service \
@@ -43,7 +45,7 @@ deb() {
     done
     sed -i "1a Maintainer: $(commit '%an <%ae>')" debian/control
     printf 'guestinit (%s) unstable; urgency=medium\n\n  * Built from commit %s.\n\n -- %s  %s\n' \
-        "$VERSION" "$(commit %H | cut -c-12)" "$(commit '%an <%ae>')" \
+        "$VERSION$suffix" "$(commit %H | cut -c-12)" "$(commit '%an <%ae>')" \
         "$(date -R -d "@$SOURCE_DATE_EPOCH")" >debian/changelog
     # Debian's Python, whichever comes first for the user.
     export PATH=/usr/sbin:/usr/bin:/sbin:/bin
@@ -52,6 +54,9 @@ deb() {
     lintian --fail-on error,warning ../*.deb
     mv ../*.deb "$output"
 }
+
+# From the bundle. Its version is the lower, so that the other deb is an upgrade.
+bundled_deb() { DEB_BUILD_PROFILES=pkg.guestinit.bundled deb "~bundled"; }
 
 bundle() {
     archive "$COMMIT" | tar -x
@@ -71,6 +76,7 @@ bundle() {
 
 rpm() {
     cp "$input" bundle.tar.gz
+    cp "$here/rpm/python.sh" .
     {
         cat "$here/rpm/guestinit.spec"
         printf '\n%%changelog\n* %s %s - %s-1\n- Built from commit %s\n' \

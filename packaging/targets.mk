@@ -10,6 +10,7 @@ BUILD = build/packaging
 WHEEL = $(DIST)/guestinit-$(VERSION)-py3-none-any.whl
 SDIST = $(DIST)/guestinit-$(VERSION).tar.gz
 DEB = $(DIST)/guestinit_$(VERSION)_all.deb
+BUNDLED_DEB = $(DIST)/guestinit-$(VERSION)-bundled.deb
 BUNDLE = $(DIST)/guestinit-$(VERSION)-bundle.tar.gz
 RPM = $(DIST)/guestinit-$(VERSION)-1.noarch.rpm
 KVM = $(DIST)/guestinit-$(VERSION)-kvm
@@ -22,12 +23,13 @@ build = SOURCE_DATE_EPOCH=$$(git log -1 --format=%ct $(COMMIT)) VERSION=$(VERSIO
 as_root = $(if $(SUDO),$(SUDO) --preserve-env=HOME$(comma)http_proxy$(comma)GUESTINIT_LAB_CACHE)
 comma = ,
 
-.PHONY: wheel sdist deb bundle rpm scripts image-kvm image-lx always
-.PHONY: test-images test-deb test-oldest test-versions
+.PHONY: wheel sdist deb deb-bundled bundle rpm scripts image-kvm image-lx always
+.PHONY: test-images test-deb test-debians test-oldest test-versions
 
 wheel: $(WHEEL)
 sdist: $(SDIST)
 deb: $(DEB)
+deb-bundled: $(BUNDLED_DEB)
 bundle: $(BUNDLE)
 rpm: $(RPM)
 image-kvm: $(KVM).raw $(DIST)/install-image.sh
@@ -58,6 +60,10 @@ $(DEB): $(SDIST) $(wildcard packaging/debian/*)
 
 $(BUNDLE): $(WHEEL) packaging/bundle.lock $(wildcard packaging/bundle/*)
 	$(build) bundle $@ $<
+
+$(BUNDLED_DEB): $(BUNDLE) $(wildcard packaging/debian/*)
+	$(call needs,debhelper dh-python lintian)
+	$(build) bundled_deb $@ $<
 
 $(RPM): $(BUNDLE) $(wildcard packaging/rpm/*)
 	$(call needs,rpm rpmlint)
@@ -97,7 +103,8 @@ $(BUILD)/released.deb:
 	cp $(BUILD)/released/dist/*.deb $@
 
 test-images: $(BUILD)/released.deb
-test-images: setup sdist deb bundle rpm image-kvm image-lx $(BUILD)/node_modules/imgmanifest
+test-images: setup sdist deb deb-bundled bundle rpm image-kvm image-lx
+test-images: $(BUILD)/node_modules/imgmanifest
 	$(call needs,ovmf)
 	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \
 		$(BIN)/pytest tests/images -v --durations=10 $(ARGS)
@@ -105,6 +112,11 @@ test-images: setup sdist deb bundle rpm image-kvm image-lx $(BUILD)/node_modules
 test-deb: setup deb
 	$(as_root) env GUESTINIT_TEST_IMAGES=$(COMMIT) \
 		$(BIN)/pytest tests/images/test_packages.py -k test_the_deb
+
+test-debians: setup deb deb-bundled
+	for suite in bullseye bookworm trixie; do \
+		GUESTINIT_LAB_SUITE=$$suite $(BIN)/pytest -v tests/lab/test_quick_start.py || exit; \
+	done
 
 test-oldest: setup $(SDIST)
 	$(BIN)/python packaging/matrix.py --oldest $(SDIST) $(BUILD)/matrix $(ARGS)

@@ -217,7 +217,7 @@ install() {
 uninstall() {
     has $HOME_DIR/init || fail "no bundle is installed in $home"
     daemon stop
-    if $live && [ "$brand" = lx ]; then "$home/guestinit" relay --list || true; fi
+    if $live; then "$home/guestinit" leave || true; fi
     remove_services
     remove_links
     rm -rf "$home"

@@ -2,6 +2,8 @@
 # It uses no distribution's macros, and build.sh adds the changelog.
 %global home %{_prefix}/lib/guestinit
 %global units %{_prefix}/lib/systemd/system
+# RHEL 8's python3 is 3.6, and it has later ones beside that.
+%global python (python3 >= 3.9 or python3.12 or python3.11 or python39)
 %global _buildhost reproducible
 %global use_source_date_epoch_as_buildtime 1
 %global clamp_mtime_to_source_date_epoch 1
@@ -14,10 +16,11 @@ Summary:        Mounts NFS volumes and follows them when they move
 Group:          System Environment/Daemons
 License:        MPL-2.0 AND Apache-2.0 AND BSD-3-Clause AND ISC AND MIT
 Source0:        bundle.tar.gz
+Source1:        python.sh
 BuildArch:      noarch
 AutoReqProv:    no
-Requires:       python3 >= 3.9
-Requires(post): python3 >= 3.9
+Requires:       %{python}
+Requires(post): %{python}
 Recommends:     iproute, nfs-utils, nftables
 Suggests:       python3-cryptography
 Provides:       %{bundled}
@@ -39,9 +42,10 @@ mkdir -p %{buildroot}/etc/guestinit/conf.d
 cp -r lib %{buildroot}%{home}
 # Some of the libraries' modules begin as scripts do, and none is run as one.
 find %{buildroot}%{home} -name '*.py' -exec sed -i '1{/^#!/d}' {} +
-{ echo '#!/usr/bin/python3 -I'; cat launcher.py; } >%{buildroot}%{home}/guestinit
-chmod 755 %{buildroot}%{home}/guestinit
-ln -s ../lib/guestinit/guestinit %{buildroot}%{_bindir}/guestinit
+cp launcher.py %{buildroot}%{home}/guestinit
+install -m 755 %{SOURCE1} %{buildroot}%{home}/python
+printf '#!/bin/sh\nexec %{home}/python %{home}/guestinit "$@"\n' >%{buildroot}%{_bindir}/guestinit
+chmod 755 %{buildroot}%{_bindir}/guestinit
 cp brands/kvm/systemd/* %{buildroot}%{units}
 cp -r share %{buildroot}%{_prefix}
 mv %{buildroot}%{_datadir}/zsh/vendor-completions %{buildroot}%{_datadir}/zsh/site-functions
@@ -49,7 +53,7 @@ gzip -9n %{buildroot}%{_mandir}/man1/*
 
 # Stopping or restarting the services unmounts nothing.
 %post
-/usr/bin/python3 -I -m compileall -q -f %{home}/lib || :
+%{home}/python -m compileall -q -f %{home}/lib || :
 if [ "$1" -eq 1 ]; then
     systemctl --quiet --no-reload enable guestinit.service || :
 fi
@@ -62,10 +66,8 @@ fi
 if [ "$1" -eq 0 ]; then
     if [ -d /run/systemd/system ]; then
         systemctl stop guestinit.service guestinit-boot.service || :
-    fi
-    # A relay is left running, since files are open through it. This says so.
-    if [ -d /run/guestinit-relay ]; then
-        guestinit relay --list || :
+        # This names the mounts that still need it.
+        %{_bindir}/guestinit leave || :
     fi
     systemctl --quiet --no-reload disable guestinit.service || :
     find %{home} -path '*/__pycache__*' -delete || :

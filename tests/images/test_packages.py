@@ -7,7 +7,7 @@ import subprocess
 import pytest
 
 from guestinit import __version__
-from tests.images.built import BUNDLE, CHECKOUT, DEB, NAME, RPM, SDIST, WHEEL
+from tests.images.built import BUNDLE, BUNDLED_DEB, CHECKOUT, DEB, NAME, RPM, SDIST, WHEEL
 
 VERSION = f"guestinit {__version__}\n"
 LEFT = "find /etc /opt /usr /var/lib/guestinit /var/svc -name '*guestinit*' 2>/dev/null || true"
@@ -18,9 +18,10 @@ ENABLED = "systemctl is-enabled guestinit guestinit-boot"
 @pytest.mark.timeout(900)
 def test_another_build_gives_the_same_bytes(tmp_path):
     settings = [f"DIST={tmp_path}", f"COMMIT={os.environ['GUESTINIT_TEST_IMAGES']}"]
-    make = ["make", "-C", CHECKOUT, *settings, "wheel", "sdist", "deb", "bundle", "rpm"]
+    targets = ["wheel", "sdist", "deb", "deb-bundled", "bundle", "rpm"]
+    make = ["make", "-C", CHECKOUT, *settings, *targets]
     subprocess.run(make, check=True, umask=0o077, env={**os.environ, "TZ": "Asia/Tokyo"})
-    names = [path.name for path in (WHEEL, SDIST, DEB, BUNDLE, RPM)]
+    names = [path.name for path in (WHEEL, SDIST, DEB, BUNDLED_DEB, BUNDLE, RPM)]
     assert filecmp.cmpfiles(tmp_path, WHEEL.parent, names, shallow=False) == (names, [], [])
 
 
@@ -39,7 +40,23 @@ def test_the_deb_installs_in_a_chroot_and_purges(debian):
     assert debian.inside(LEFT).stdout == ""
 
 
-def test_the_rpm_installs_upgrades_and_erases(debian):
+def test_the_bundled_deb_needs_only_python_and_gives_way_to_the_other(debian):
+    debian.inside(
+        "cp -a /usr/lib/python3/dist-packages /tmp; rm -r /usr/lib/python3/dist-packages/*"
+    )
+    debian.inside(f"apt-get install -y /dist/{BUNDLED_DEB.name}; guestinit --help")
+    assert debian.inside(ENABLED).stdout.split() == ["enabled", "enabled"]
+    assert list(debian.path("/usr/share/guestinit/lib/pyroute2/__pycache__").iterdir())
+    debian.inside(f"cp -a /tmp/dist-packages /usr/lib/python3; apt-get install -y /dist/{DEB.name}")
+    assert debian.inside("guestinit --version").stdout == VERSION
+    assert not debian.path("/usr/share/guestinit").exists()
+
+
+@pytest.mark.parametrize("has_old_python3", [False, True], ids=["as RHEL 9", "as RHEL 8"])
+def test_the_rpm_installs_upgrades_and_erases(debian, has_old_python3):
+    if has_old_python3:
+        debian.write("/usr/bin/python3.6", "#!/bin/sh\nexit 1\n")
+        debian.inside("ln -sf python3.6 /usr/bin/python3")
     rpm = f"rpm --root {debian.root} --nodeps"
     debian.outside(f"{rpm} --install {RPM}; {rpm} --upgrade --force {RPM}")
     assert debian.inside("guestinit --version").stdout == VERSION
