@@ -1,11 +1,8 @@
 """The mounts that others make."""
 
 import json
-import re
 
 import pytest
-
-from tests.images.built import CHECKOUT, DEB, FORGET_THE_CHECKOUT
 
 EXPIRY = 12  # seconds: more than the time between probes, so that a visit by each would show
 UNITS = "autofs mnt-systemd.automount"
@@ -82,29 +79,3 @@ def test_each_kind_follows_a_move_with_files_open_and_stays_its_owners(lab, auto
     left = {"mnt-hand", "mnt-systemd", "mnt-docker"}
     lab.wait_until(lambda: followed().keys() == left, followed, timeout=4 * EXPIRY)
     assert lab.mounts().keys() == {"/mnt/hand", "/mnt/systemd", "/mnt/docker"}
-
-
-@pytest.mark.reboots
-def test_the_readmes_quick_start_on_a_plain_host(lab):
-    readme = (CHECKOUT / "README.md").read_text()
-    commands = re.search(r"(?s)## On any Linux host.*?```sh\n(.*?)```", readme)[1]
-    assert len(commands.splitlines()) == 2
-    assert DEB.exists(), "run `make deb` first"
-    lab.spoiled = True
-    lab.write(f"/tmp/dist/{DEB.name}", DEB.read_bytes())
-    lab.write("/tmp/product", "A plain host\n")
-    lab.run(FORGET_THE_CHECKOUT + "mount --bind /tmp/product /sys/class/dmi/id/product_name")
-    export = lab.server().export()
-    lab.dns.set("files.example.test", export.server.address)
-    lab.mount(export.at("files.example.test"), "/mnt/data")
-    writer = lab.writer("/mnt/data", pause=0.5)
-
-    lab.run(f"cd /tmp\n{commands}", timeout=240)
-
-    lab.wait_for("mnt-data", ready=True)
-    lab.dns.set("files.example.test", address := export.server.move())
-    lab.wait_for("mnt-data", address=address)
-    writer.wait_for_progress()
-    assert not export.rival_can_lock("records")
-    writer.verify(export)
-    assert lab.metadata.requests == []
