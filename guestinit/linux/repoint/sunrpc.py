@@ -40,6 +40,8 @@ def repoint(
     switches: Path, targets: Mapping[str, str], vacated: Collection[sockets.Server]
 ) -> None:
     """Sends each transport to its target, and ends the connections to `vacated` servers. Blocks."""
+    # With noresvport, nothing else tells the lock manager's connection from another program's.
+    vacated = {*vacated, *(peer for name in targets for peer in _peer(switches / name))}
     writes = [jobs.submit(partial(_rewrite, switches / name, to)) for name, to in targets.items()]
     # A write that finds its transport locked, by connecting or just by sending, sleeps until a
     # connection is made or ends. It may then find it locked again.
@@ -65,6 +67,12 @@ def restart_connecting(switches: Path, addresses: Container[str]) -> set[str]:
         elif "CONNECTING" in state:
             _rewrite(switches / name, address)
     return locked
+
+
+def _peer(transport: Path) -> list[sockets.Server]:
+    """None, where the kernel does not tell its port."""
+    ports = re.findall("dst_port=([0-9]+)", read_text(transport / "xprt_info"))
+    return [(read_text(transport / "dstaddr").strip("\0\n"), int(port)) for port in ports]
 
 
 def _count(switches: Path, addresses: Container[str], field: str) -> Optional[int]:
