@@ -1,10 +1,11 @@
-"""The guest's end of the channel: one JSON call a line, each answered on a thread of its own."""
+"""The guest's end of the channel: one JSON call a line, none of which waits for another."""
 
 import binascii
 import contextlib
 import fcntl
 import json
 import os
+import queue
 import re
 import select
 import signal
@@ -136,6 +137,13 @@ CALLS = {
 }
 
 
+def answer(call):
+    try:
+        return {"id": call["id"], "value": CALLS[call["name"]](*call["arguments"])}
+    except Exception as error:
+        return {"id": call["id"], "error": repr(error)}
+
+
 def open_port():
     while True:
         with contextlib.suppress(OSError, IndexError):
@@ -152,16 +160,27 @@ def main():
             replies.write(json.dumps(message).encode() + b"\n")
             replies.flush()
 
-    def answer(call):
-        try:
-            send({"id": call["id"], "value": CALLS[call["name"]](*call["arguments"])})
-        except Exception as error:
-            send({"id": call["id"], "error": repr(error)})
+    # Under emulation, starting a thread costs more than most calls do.
+    resting = []
+
+    def serve(inbox):
+        while True:
+            reply = answer(inbox.get())
+            resting.append(inbox)
+            send(reply)
+
+    def hand_over(call):
+        if resting:
+            inbox = resting.pop()
+        else:
+            inbox = queue.SimpleQueue()
+            threading.Thread(target=serve, args=[inbox]).start()
+        inbox.put(call)
 
     send({"booted": True})
     for line in os.fdopen(port, "rb", closefd=False):
         with contextlib.suppress(ValueError):
-            threading.Thread(target=answer, args=[json.loads(line)]).start()
+            hand_over(json.loads(line))
 
 
 if __name__ == "__main__":
