@@ -119,7 +119,10 @@ class Export:
         return f"umount -l {shlex.quote(self.path)}\nrm -f {self.disk}\n"
 
     def attach(self):
-        """`mount` reuses a disk's loop device, so two nodes share one file system."""
+        """`mount` reuses a disk's loop device, so two nodes share one file system.
+
+        Without barriers a sync ends in the disk's file, and spares the guest's own disk.
+        """
         path, create = shlex.quote(self.path), ""
         if not self.disk:
             self.disk = new_disk()
@@ -128,6 +131,6 @@ class Export:
         self.server.run(f"""
             mkdir -p {DISKS} {path}
             {create}
-            mount -t ext4 -o loop,noinit_itable {self.disk} {path}
+            mount -t ext4 -o loop,noinit_itable,nobarrier {self.disk} {path}
             {self.server.export_script(self)}
         """)

@@ -100,8 +100,10 @@ class Lab(Guest):
         They are back before the guest's network counts as up. `hard` skips the shutdown.
         Without `wait`, it returns while init is still starting services.
         """
-        disks = [export.on_disk() for server in self.servers for export in server.exports]
-        self.run(["sync", "--file-system", *disks, "/"])
+        exports = [export for server in self.servers for export in server.exports]
+        for export in exports:  # from now on, what is synced must outlive the guest
+            export.server.run(["mount", "-o", "remount,barrier", export.path])
+        self.run(["sync", "--file-system", *(export.on_disk() for export in exports), "/"])
         self.spawn("sleep 0.2; " + ("echo b >/proc/sysrq-trigger" if hard else REBOOT))
         self.machine.wait_for_power_off(timeout)
         self._spare_servers.clear()

@@ -21,6 +21,11 @@ KERNEL_OPTIONS = (
     "loglevel=4 audit=0 no_timer_check tsc=reliable cryptomgr.notests init_on_alloc=0 nokaslr "
     # With fixed addresses, emulation translates a library once and not for every process.
     "norandmaps systemd.show_status=yes systemd.log_color=no SYSTEMD_COLORS=0 "
+    # Accounting and checks that nothing here reads, and flushes that QEMU would ignore.
+    "psi=0 cgroup.memory=nokmem,nosocket hardened_usercopy=off randomize_kstack_offset=off "
+    "rootflags=nobarrier "
+    # Every listing of sockets walks this table.
+    "thash_entries=1024 "
     # Under emulation the kernel sometimes locks up. A panic ends QEMU, so nobody waits for it.
     "softlockup_panic=1"
 )

@@ -12,6 +12,7 @@ mkdir -p /etc/guestinit
 printf '#!/usr/bin/python3\nfrom guestinit.__main__ import main\n\nmain()\n' >/usr/bin/guestinit
 chmod +x /usr/bin/guestinit
 ln -s /usr/bin/guestinit /usr/local/bin/
+rm -f /usr/lib/python3/dist-packages/distutils-precedence.pth # which every import would consult
 echo /opt/lab >/usr/lib/python3/dist-packages/lab.pth
 
 for unit in guestinit guestinit-boot guestinit-forward; do
