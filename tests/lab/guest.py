@@ -45,6 +45,11 @@ def script(command):
     return textwrap.dedent(command) if isinstance(command, str) else shlex.join(map(str, command))
 
 
+def launcher(command):
+    """What the listener starts. Words after `exec` need no shell."""
+    return [str(word) for word in command[1:]] if command[:1] == ["exec"] else script(command)
+
+
 class Guest:
     """A command is a script for `sh -e`, or a list of words.
 
@@ -57,9 +62,9 @@ class Guest:
         self._logs = itertools.count()
 
     def run(self, command, check=True, timeout=60, lasting=False):
-        command = script(command)
-        result = Result(*self.call("run", command, timeout, lasting, timeout=timeout + 30))
-        output = f"{command}\n{result.stdout}{result.stderr}"
+        reply = self.call("run", launcher(command), timeout, lasting, timeout=timeout + 30)
+        result = Result(*reply)
+        output = f"{script(command)}\n{result.stdout}{result.stderr}"
         if result.returncode is None:
             raise TimeoutError(f"still running after {timeout} s: {output}")
         if check and result.returncode:
@@ -68,7 +73,7 @@ class Guest:
 
     def spawn(self, command, lasting=False):
         log = f"/run/lab/{next(self._logs)}.log"
-        return Process(self, self.call("spawn", script(command), log, lasting), log)
+        return Process(self, self.call("spawn", launcher(command), log, lasting), log)
 
     def read_bytes(self, path, offset=0):
         """None if there is no such file."""

@@ -25,7 +25,7 @@ def encode(data):
 
 def start(command, output, errors, lasting):
     process = subprocess.Popen(
-        ["/bin/sh", "-ec", command],
+        ["/bin/sh", "-ec", command] if isinstance(command, str) else command,
         stdout=output,
         stderr=errors,
         env=ENVIRONMENT,
