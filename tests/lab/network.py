@@ -31,9 +31,9 @@ def placed(address):
     raise LabError(f"{address} is in none of the lab's subnets")
 
 
-def ip(*commands):
+def ip(*commands, options=""):
     """Many `ip` commands for the price of one process."""
-    return "\n".join(["ip -batch - <<END", *commands, "END\n"])
+    return "\n".join([f"ip {options}-batch - <<END", *commands, "END\n"])
 
 
 class Namespace:
@@ -116,13 +116,15 @@ class Network:
 
     def repair(self):
         """Undoes what a test did to the guest's firewall, addresses and routes."""
+        addresses = [f"address flush dev {name} scope global" for name in ("eth0", "lo")]
+        rules = [f"rule flush priority {priority} protocol kernel" for priority in (49, 50, 51)]
         self.guest.run(
             "nft flush ruleset\n"
             "[ -e /sys/class/net/eth0 ]\n"
-            + ip(*(f"address flush dev {name} scope global" for name in ("eth0", "lo")))
-            + ip("neighbour flush all", "neighbour flush nud permanent")
-            + f"for v in 4 6; do ip -$v route flush table {deadends.TABLE} 2>/dev/null || true; "
-            + "for p in 49 50 51; do ip -$v rule flush priority $p protocol kernel; done; done\n"
+            + ip(*addresses, "neighbour flush all", "neighbour flush nud permanent")
+            + f"for v in 4 6; do ip -$v route flush table {deadends.TABLE} 2>/dev/null || true\n"
+            + ip(*rules, options="-$v ")
+            + "done\n"
             + self._settings("eth0")
         )
 

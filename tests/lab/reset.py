@@ -3,9 +3,8 @@
 import shlex
 import time
 
-from tests.lab.daemon import CURSOR, UNITS
+from tests.lab.daemon import CGROUP, CURSOR, UNITS
 from tests.lab.exports import DISKS
-from tests.lab.servers import Linux
 from tests.lab.waiting import wait_until
 
 # Mounts that the system makes on demand.
@@ -23,9 +22,12 @@ def reset(lab):
     lab.network.repair()
     drop_mounts(lab)
 
+    # Linux's servers share one count of session memory, which any start zeroes. If sessions end
+    # after that, new ones get a single slot, with which a client deadlocks as it recovers.
     for server in lab.servers:
         server.clear()
-    forget_sessions([server for server in lab.servers if isinstance(server, Linux)])
+    for server in lab.servers:
+        server.start(grace=False)
     if lab.network.has_second:
         lab.network.remove_second()
     lab.network.used.clear()
@@ -42,21 +44,12 @@ def reset(lab):
     """)
 
 
-def forget_sessions(servers):
-    """They share one count of session memory, which any start zeroes. If sessions end after that,
-    new ones get a single slot, with which a client deadlocks as it recovers."""
-    for server in servers:
-        server.stop()
-    for server in servers:
-        server.start(grace=False)
-
-
 def stop_processes(lab):
     lab.call("kill_started")
     # Killed first, so that no unit waits for a dead server as it stops.
     lab.run(
         f"""
-        systemctl kill -s KILL guestinit.service || true
+        [ ! -d {CGROUP} ] || echo 1 >{CGROUP}/cgroup.kill || systemctl kill -s KILL guestinit || :
         systemctl stop --job-mode=ignore-dependencies {UNITS}
         [ ! -d /run/guestinit-relay ] || systemctl stop guestinit-relay
         systemctl reset-failed {UNITS}

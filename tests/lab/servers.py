@@ -198,13 +198,17 @@ class Server:
         self._is_hidden = self._is_slowed = False
 
     def clear(self):
-        """Makes it fit for the next test."""
-        self.set_addresses([])
-        self.former_addresses.clear()
-        self.lease, self.grace = LEASE, GRACE
+        """Stops it, and makes it fit to be started for the next test."""
         exports, self.exports = self.exports, []
-        self.run(self.clear_script() + "".join(e.discard_script() for e in reversed(exports)))
-        self.set_up()
+        addresses, self.addresses, self.former_addresses = self.addresses, [], []
+        self.lease, self.grace, self._set_up = LEASE, GRACE, (LEASE, None)
+        self.run(
+            ip(*(f"address delete {placed(address)}" for address in addresses))
+            + self.clear_script()
+            + "".join(export.discard_script() for export in reversed(exports))
+            + self._naming_script()
+        )
+        self.running = False
 
 
 class Linux(Server):
@@ -251,7 +255,7 @@ class Linux(Server):
         return {f"{who}:{export.path}": more for who, more in [("*", ""), *export.restrictions]}
 
     def clear_script(self):
-        return f"exportfs -ua\n{self.END_GRACE}\n"
+        return f"exportfs -ua\n{self.END_GRACE}\necho 0 >/proc/fs/nfsd/threads\n"
 
     def stop(self):
         """Stops nfsd and lockd, which forget opens and locks. The address refuses connections."""
@@ -316,7 +320,7 @@ class Program(Server):
             wait_until(lambda: ready in process.output(), process.output)
 
     def clear_script(self):
-        self.withdraw(None)
+        self.stop()
         return "rm -rf /var/lib/nfs/ganesha /var/lib/nfs/sm*/*\n"
 
 
