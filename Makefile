@@ -12,8 +12,12 @@ SUDO = $(if $(filter 0,$(shell id -u)),,sudo)
 .PHONY: test lint test-host test-lab test-slow test-kernels demo soak bench setup packages
 .NOTPARALLEL:
 
-# One after another: beside two emulated guests, the other tests would starve.
-test: lint test-host test-oldest test-deb test-lab
+# The image is built beside the steps that use one core and have no deadlines. The rest go one
+# after another: beside two emulated guests, the other tests would starve.
+test: setup
+	$(BIN)/python -m tests.lab image & \
+		$(MAKE) lint $(BIN)/promtool test-deb; status=$$?; wait $$! && exit $$status
+	$(MAKE) test-host test-oldest test-lab
 
 lint: .venv/installed
 	$(BIN)/ruff check
