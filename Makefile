@@ -34,6 +34,9 @@ test-lab: setup deb
 	$(BIN)/pytest -m "lab and not slow" --numprocesses $(GUESTS) --maxschedchunk 1 \
 		-v --instafail --durations=15 $(ARGS)
 
+# These have the host to themselves.
+test-slow test-kernels: export GUESTINIT_LAB_CPUS ?= 2
+
 test-slow: setup
 	$(BIN)/pytest -m slow -v --instafail --durations=15 $(ARGS)
 

@@ -28,8 +28,8 @@ done"""
 class Lab(Guest):
     wait_until = staticmethod(wait_until)
 
-    def __init__(self, image):
-        self.machine = Machine(image)
+    def __init__(self, image, processors=2):
+        self.machine = Machine(image, processors)
         super().__init__(self.machine)
         self.network = Network(self)
         self.dns = Dns(self.network)

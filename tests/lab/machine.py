@@ -63,12 +63,22 @@ def host_lock(alone=False):
         yield
 
 
-def qemu(image, accelerator):
+def share_of_processors():
+    """For a guest beside another. With more than the host can run at once, one processor spins
+    while it waits for another that is not running."""
+    if forced := os.environ.get("GUESTINIT_LAB_CPUS"):
+        if forced not in ("1", "2"):
+            raise LabError(f"GUESTINIT_LAB_CPUS must be 1 or 2, not {forced!r}")
+        return int(forced)
+    return 2 if len(os.sched_getaffinity(0)) >= 2 * len(SLOTS) else 1
+
+
+def qemu(image, accelerator, processors=2):
     processor = "host" if accelerator == "kvm" else "qemu64,+rdrand"
     return [
         *("setpriv", "--pdeathsig", "KILL", "qemu-system-x86_64"),
         *("-nodefaults", "-no-user-config", "-display", "none", "-nic", "none"),
-        *("-accel", accelerator, "-cpu", processor, "-smp", "2", "-m", "1536"),
+        *("-accel", accelerator, "-cpu", processor, "-smp", str(processors), "-m", "1536"),
         *("-kernel", image / "vmlinuz"),
     ]
 
@@ -108,7 +118,8 @@ def newest_console():
 class Machine:
     """Power it on from the main thread: QEMU is killed when the thread that started it ends."""
 
-    def __init__(self, image):
+    def __init__(self, image, processors=2):
+        self.processors = processors
         self.accelerator = choose_accelerator(image)
         self.console_log = new_console_log()
         self._folder = Path(tempfile.mkdtemp(prefix="guestinit-lab-"))
@@ -152,7 +163,7 @@ class Machine:
         ]
         with theirs:
             self._process = subprocess.Popen(
-                qemu(self._image, self.accelerator) + devices,
+                qemu(self._image, self.accelerator, self.processors) + devices,
                 stdin=subprocess.DEVNULL,
                 pass_fds=[theirs.fileno()],
             )

@@ -9,7 +9,7 @@ from _pytest.runner import runtestprotocol
 
 from tests.lab.image import ensure_image
 from tests.lab.lab import Lab
-from tests.lab.machine import host_lock, newest_console
+from tests.lab.machine import host_lock, newest_console, share_of_processors
 from tests.lab.waiting import LabError, say
 
 
@@ -28,17 +28,17 @@ class Keeper:
         except LabError as error:
             self.failure = error
 
-    def clean_lab(self):
+    def clean_lab(self, processors=2):
         if self.failure:
             raise self.failure
-        if self.lab and not self.lab.spoiled:
+        if self.lab and not self.lab.spoiled and self.lab.machine.processors >= processors:
             try:
                 self.lab.reset()
                 return self.lab
             except (LabError, TimeoutError) as error:
                 say(f"booting a new guest, as the reset failed: {error}")
         self.discard()
-        self.lab = Lab(self.image)
+        self.lab = Lab(self.image, processors)
         return self.lab
 
     def has_locked_up(self):
@@ -82,6 +82,7 @@ class AfterALockup:
 def pytest_configure(config):
     config.addinivalue_line("markers", "lab: runs in the lab's guest; set by the `lab` fixture")
     config.addinivalue_line("markers", "reboots: loses the guest's spare servers, so it runs last")
+    config.addinivalue_line("markers", "parallel: needs a guest with two processors")
     config.addinivalue_line("markers", "slow: left to `make test-slow`, to keep `make test` short")
     config.addinivalue_line("markers", "core: also run on other kernels, by `make test-kernels`")
     config.stash[KEEPER] = Keeper()
@@ -98,7 +99,8 @@ def pytest_collection_modifyitems(items):
         if "lab" in item.fixturenames:
             item.add_marker("lab")
     # Last, so that nobody waits for the lock while host tests run.
-    items.sort(key=lambda item: [bool(item.get_closest_marker(m)) for m in ("lab", "reboots")])
+    last = ("lab", "parallel", "reboots")
+    items.sort(key=lambda item: [bool(item.get_closest_marker(name)) for name in last])
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)
@@ -123,6 +125,7 @@ def pytest_runtest_makereport(item, call):
 
 @pytest.fixture
 def lab(request):
-    lab = request.config.stash[KEEPER].clean_lab()
+    processors = 2 if request.node.get_closest_marker("parallel") else share_of_processors()
+    lab = request.config.stash[KEEPER].clean_lab(processors)
     request.node.user_properties.append(("kernel", lab.read("/proc/sys/kernel/osrelease").strip()))
     return lab

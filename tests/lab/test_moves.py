@@ -155,6 +155,7 @@ def test_without_nftables_an_idle_mount_makes_a_planned_move(lab, scenario, no_n
     assert set(transports(lab)) == {volume.server.address}
 
 
+@pytest.mark.parallel
 def test_and_one_that_never_rests_waits_for_its_address_to_go(lab, scenario, no_nftables):
     """Nothing holds back its calls, so some writes meet a transport that is sending. The daemon's
     deadline and retry would hide one that is never woken, so most moves are made without it."""
