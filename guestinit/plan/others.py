@@ -37,7 +37,7 @@ def followed(
     taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
     settings = config.follow
     for mount in unlisted(wanted, table, claims) if settings.enabled or settings.forward else ():
-        own = name_behind(mount, settings) if settings.enabled else ""
+        own = name_behind(mount, settings, table) if settings.enabled else ""
         if (host := name_for(mount, settings.forward) or own) and not is_excluded(mount, settings):
             name = _volume_name(mount, taken)
             volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
@@ -65,9 +65,11 @@ def made_with(mount: Mount) -> str:
     return mount.host or mount.first_address or mount.address
 
 
-def name_behind(mount: Mount, settings: FollowSettings) -> str:
+def name_behind(mount: Mount, settings: FollowSettings, table: MountTable) -> str:
+    """An engine's record beats the source, whose host the kernel ignores."""
     host = made_with(mount)
-    return settings.names.get(host, "") if is_address(host) else host
+    in_source = "" if is_address(host) else host
+    return settings.names.get(host) or table.names.get(mount.device, in_source)
 
 
 def is_excluded(mount: Mount, settings: FollowSettings) -> bool:

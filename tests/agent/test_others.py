@@ -134,3 +134,23 @@ def test_probes_grow_with_the_servers_and_every_mount_is_proven_before_a_move(ho
     host.move_server(A, B)
     assert host.run() == ["move"] and first.client.address == B
     assert len({question.export for question in asked if question.address == B}) == 40
+
+
+def test_one_line_serves_the_mounts_of_every_address_that_its_name_goes_on_to_have(host):
+    host.config = host.config._replace(follow=FollowSettings(True, names={"192.0.2.1": NAME}))
+    host.serve("stranger", "192.0.2.99")
+    host.attach("/mnt/unrelated", "192.0.2.99", "/data")
+    for old, new in [(A, B), (B, C)]:
+        mount = host.attach("/mnt/data", old, "/data")
+        host.run(60)
+        assert names(host) == ["mnt-data"]
+        host.kill()  # so that only the note can tell what the name gave
+        host.move_server(old, new)
+        assert host.run() == ["move"] and mount.client.address == new
+        host.mounts.remove(mount)
+        host.run(60)
+
+    host.serve("heir", A)
+    host.attach("/mnt/heir", A, "/data")
+    host.run(60)
+    assert names(host) == []
