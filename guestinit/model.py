@@ -283,6 +283,7 @@ class MountTable(NamedTuple):
     vacancies: tuple[Vacancy, ...] = ()
     forwards: Mapping[str, str] = {}  # by forwarded address: where a new mount of it goes
     trunks: Mapping[str, tuple[str, ...]] = {}  # by device: other addresses that its calls go to
+    names: Mapping[str, str] = {}  # by device: the name that a container engine looked up for it
 
 
 class Holder(NamedTuple):

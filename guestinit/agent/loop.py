@@ -51,6 +51,7 @@ from guestinit.volumes.dispatcher import Dispatcher
 from guestinit.volumes.fencer import Fencer
 from guestinit.volumes.forwarder import Forwarder
 from guestinit.volumes.identities import Identities
+from guestinit.volumes.names import Names
 from guestinit.volumes.prober import IDLE_PROBE, Prober
 from guestinit.volumes.scribe import Scribe
 from guestinit.volumes.upkeep import Upkeep
@@ -72,6 +73,7 @@ class Agent:
         self.events = events = Events(config.state_dir, machine.identity)
         self.sources = self._open_sources()
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
+        self.names = Names(config, machine)
         self.journal = Journal(Store(config.run_dir, machine.boot), events)
         self.outages = Outages(events.add, self.journal.waited)
         self.fencer = Fencer(brand, jobs)
@@ -330,10 +332,12 @@ class Agent:
     def _replan(self, act: bool) -> None:
         listed, before = self.sources.wanted(), (self.wanted, self.observed)
         lookups = forward.lookups(self.config.follow.forward)
-        if listed is not self._listed:
-            self._listed = listed
-            self.wanted = complete(self.config, self.brand, listed, self._table, self.claims)
-            self.sources.follow((*(v for v in self.wanted.volumes if v.is_followed), *lookups))
+        has_news = self.names.learn(self.config.follow, self._table, self.sources.candidates)
+        if has_news or listed is not self._listed:
+            self._listed, config = listed, self.names.added_to(self.config)
+            self.wanted = complete(config, self.brand, listed, self._table, self.claims)
+            followed = (volume for volume in self.wanted.volumes if volume.is_followed)
+            self.sources.follow((*followed, *lookups, *self.names.sought))
             if self._caller is Caller.RESCUE:
                 self.wanted = Wanted(complete=False)
             if rescued := self._rescued():
@@ -414,6 +418,7 @@ class Agent:
             self.identities.keep_only({decision.name for decision in self.plan.decisions})
         self.identities.keep_mounted(self._table.nfs)
         self.identities.save()
+        self.names.save()
         findings = {q: self.prober.findings.get(q) for q in self.plan.questions}
         self.scribe.follow(findings, self._table.nfs)
 

@@ -14,6 +14,7 @@ from guestinit.errors import GuestinitError
 from guestinit.linux import (
     abilities,
     changes,
+    docker,
     evidence,
     gate,
     holders,
@@ -107,6 +108,7 @@ class Kvm(Brand):
         self.insight: _Insight = _Insight(root, self._tables)
         self.locks = LockRecovery(self._reclaim_locks, self._free_locks)
         self._namespaces = namespaces.Namespaces(root / "proc")
+        self._docker = docker.Records()
         store = Store(config.run_dir, self.machine().boot)
         self._mover = mover.Mover(root, store, self.insight.stalls, self._tables)
         self._nfsmount: nfsmount.Sections = {}
@@ -137,8 +139,8 @@ class Kvm(Brand):
         table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
         table = table._replace(trunks=trunks.find(self.root, table.nfs))
-        vacancies = self.gate.vacancies(table.nfs)
-        return table._replace(vacancies=vacancies, forwards=self._firewall.forwards())
+        vacancies, names = self.gate.vacancies(table.nfs), self._docker.names(table.nfs)
+        return table._replace(vacancies=vacancies, forwards=self._firewall.forwards(), names=names)
 
     def wakeups(self) -> Mapping[int, int]:
         if self._mount_changes is None:

@@ -141,20 +141,19 @@ def _volumes(agent: Agent, status: Status) -> Iterator[Check]:
 
 def _others(agent: Agent) -> Iterator[Check]:
     """The mounts that are no volume's, and that no volume would take along."""
-    settings = agent.config.follow
-    seeing_all = agent.config._replace(follow=settings._replace(enabled=True))
-    table = brands.load(seeing_all).observe()
+    settings, table = agent.names.added_to(agent.config).follow, agent.observed.table
     taken_along = {d.mount.group for d in agent.plan.decisions if d.mount and d.mount.group}
     unlisted = others.unlisted(agent.wanted, table, agent.claims.by_path)
     silent, successor = unwatched.silences(unlisted), cache(partial(_successor, agent.config))
     for mount in unlisted:
+        host = others.name_behind(mount, settings, table)
         if mount in silent:
-            yield _hung(mount, silent[mount], successor(mount.host, mount.address))
+            yield _hung(mount, silent[mount], successor(host, mount.address))
             continue
         if mount.group in taken_along or others.is_excluded(mount, settings):
             continue
         steps = [] if settings.enabled else ["`enabled = true` under [follow]"]
-        if not others.name_behind(mount, settings):
+        if not host:
             steps.append(f'`"{others.made_with(mount)}" = "ITS NAME"` under [follow.names]')
         if steps:
             detail = f"unprotected: it will hang if {others.made_with(mount)} moves"
@@ -171,7 +170,7 @@ def _hung(mount: Mount, silence: str, new: str) -> Check:
 def _successor(config: Config, host: str, old: str) -> str:
     """Another address of the same family, if the name that a mount was made with gives one."""
     with suppress(GuestinitError):
-        found = moving.addresses_of(config, host) if host and not is_address(host) else ()
+        found = moving.addresses_of(config, host) if host else ()
         return next((new for new in found if new != old and (":" in new) == (":" in old)), "")
     return ""
 

@@ -15,6 +15,7 @@ from guestinit.sources.gather import Caller, Sources
 from guestinit.status import documents, forwards
 from guestinit.status.documents import Status, VolumeStatus
 from guestinit.volumes.claims import Claims
+from guestinit.volumes.names import Names
 from guestinit.volumes.wanted import complete
 
 
@@ -23,7 +24,7 @@ def recall(config: Config, brand: Brand, machine: Machine, last: Optional[Status
     sources = Sources(config, machine, brand.transport(), Caller.COMMAND, unused, check_list)
     report = sources.report()
     table = brand.survey()
-    claims = Claims(config, machine)
+    claims, config = Claims(config, machine), Names(config, machine).added_to(config)
     wanted = complete(config, brand, sources.wanted(), table, claims)
     observed = Observed(table, notes=Notes(claims.by_path, claims.aliases), paused=config.paused)
     decisions = plan(wanted, observed).decisions
