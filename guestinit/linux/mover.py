@@ -39,6 +39,7 @@ class Mover:
 
     def place(self, mounts: Sequence[Mount], strategy: str) -> tuple[Mount, ...]:
         """Gives the kernel's mounts their groups, and the addresses that they really reach."""
+        given, mounts = mounts, [mount for mount in mounts if mount.first_address]
         repointable: dict[tuple[str, str], Mount] = {}
         if strategy in ("auto", "repoint") and self.repointer.is_supported():
             grouped = self.repointer.group([m for m in mounts if ":" not in m.address])
@@ -70,7 +71,7 @@ class Mover:
                 route = route._replace(condition="torn")
             return mount._replace(address=rule.target, route=route)
 
-        return tuple(placed(mount) if mount.options.is_tcp else mount for mount in mounts)
+        return tuple(placed(m) if m.options.is_tcp and m.first_address else m for m in given)
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
@@ -207,7 +208,8 @@ class Mover:
             resend.recover(counters, partial(self.reconnect, mounts[0]))
 
     def _kernels(self) -> Sequence[Mount]:
-        return self._tables().mounts
+        """Those of our own network namespace."""
+        return [mount for mount in self._tables().mounts if mount.first_address]
 
 
 def _devices(move: Move) -> set[str]:

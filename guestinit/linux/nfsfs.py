@@ -16,6 +16,8 @@ _SUPERBLOCK = re.compile(
     r"^v([0-9]) +([0-9a-f]{32}|[0-9a-f]{8}) +([0-9a-f]+) +([0-9]+:[0-9]+) +([0-9a-f]+):([0-9a-f]+)",
     re.MULTILINE,
 )
+_DEVICE = re.compile(rb"^[0-9]+ [0-9]+ ([0-9]+:[0-9]+) ", re.MULTILINE)
+_FOREIGN = "it was made in another network namespace"
 
 
 class Superblock(NamedTuple):
@@ -29,47 +31,56 @@ class Tables(NamedTuple):
     mounts: Sequence[Mount]  # at the addresses that the kernel believes in
     others: Mapping[str, str]
     superblocks: Mapping[str, Superblock]
+    devices: frozenset[str] = frozenset()  # of all the file systems in our mount table
 
 
 def read_tables(root: Path) -> Tables:
-    table = (root / "proc/self/mountinfo").read_bytes()
-    return parse_tables(table, read_text(root / "proc/fs/nfsfs/volumes"))
+    table, listing = (root / "proc/self/mountinfo").read_bytes(), root / "proc/fs/nfsfs/volumes"
+    tables = parse_tables(table, volumes := read_text(listing))
+    if all(mount.first_address for mount in tables.mounts):
+        return tables
+    # A long list can skip a line if it changes as it is read, and no redirect must be lost to that.
+    return parse_tables(table, f"{volumes}\n{read_text(listing)}")
 
 
-@lru_cache(maxsize=1)  # they seldom change
+@lru_cache(maxsize=2)  # they seldom change
 def parse_tables(mount_table: bytes, volumes: str) -> Tables:
     """The NFS mounts that we can see, then the superblocks that we cannot."""
     superblocks = parse_volumes(volumes)
     seen, others, *_ = parse_mounts(mount_table, superblocks)
-    devices = {mount.device for mount in seen}
+    devices = frozenset(map(os.fsdecode, _DEVICE.findall(mount_table)))
     now_at = {(mount.version, mount.first_address): mount.address for mount in seen}
     hidden = (
         _placed(Mount("", "", "", device), block, now_at.get(block[:2], block.first_address))
         for device, block in superblocks.items()
         if device not in devices
     )
-    return Tables((*seen, *hidden), others, superblocks)
+    return Tables((*seen, *hidden), others, superblocks, devices)
 
 
 def parse_mounts(mount_table: bytes, superblocks: Mapping[str, Superblock]) -> MountTable:
+    """One with no superblock among our network namespace's has its client in another, out of reach
+    of our firewall and sysfs. It gets no first address."""
+
     def complete(line: mountinfo.Line, mount: Mount) -> Mount:
         # After a move only `addr` is new: the source keeps the old address.
         address = line.options.get("addr", mount.address)
-        fallback = Superblock(4 if line.fstype == "nfs4" else 3, address, NFS_PORT, (0, 0))
+        foreign = Superblock(4 if line.fstype == "nfs4" else 3, "", NFS_PORT, (0, 0))
         options = mount.options._replace(
             noresvport="noresvport" in line.options,
             local_locks=line.options.get("local_lock") == "all",
+            obstacle=mount.options.obstacle if line.device in superblocks else _FOREIGN,
         )
         minor_version = int(line.options.get("vers", "").partition(".")[2] or 0)
         mount = mount._replace(minor_version=minor_version, options=options)
-        return _placed(mount, superblocks.get(line.device, fallback), address)
+        return _placed(mount, superblocks.get(line.device, foreign), address)
 
     return mountinfo.table(mountinfo.parse(os.fsdecode(mount_table)), complete)
 
 
 def parse_volumes(text: str) -> dict[str, Superblock]:
-    """`/proc/fs/nfsfs/volumes` by device. It has those of every mount namespace, and those that
-    were unmounted lazily."""
+    """`/proc/fs/nfsfs/volumes` by device. It has those of our network namespace, whichever mount
+    namespace shows them, and those that were unmounted lazily."""
     return {
         device: Superblock(
             int(version),

@@ -38,6 +38,8 @@ def followed(
     settings = config.follow
     for mount in unlisted(wanted, table, claims) if settings.enabled or settings.forward else ():
         own = name_behind(mount, settings, table) if settings.enabled else ""
+        if settings.enabled and mount.options.obstacle:  # it is shown as unprotected all the same
+            own = own or made_with(mount)
         if (host := name_for(mount, settings.forward) or own) and not is_excluded(mount, settings):
             name = _volume_name(mount, taken)
             volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
