@@ -107,7 +107,7 @@ class Kvm(Brand):
         ports.learn(root)
         self.insight: _Insight = _Insight(root, self._tables)
         self.locks = LockRecovery(self._reclaim_locks, self._free_locks)
-        self._namespaces = namespaces.Namespaces(root / "proc")
+        self._namespaces = namespaces.Namespaces(root)
         self._docker = docker.Records()
         store = Store(config.run_dir, self.machine().boot)
         self._mover = mover.Mover(root, store, self.insight.stalls, self._tables)
@@ -130,7 +130,7 @@ class Kvm(Brand):
         return "none"
 
     def observe(self) -> MountTable:
-        mounts, others, _ = self._tables()
+        mounts, others, *_ = self._tables()
         return MountTable(self._mover.place(mounts, self.config.strategy), others)
 
     def survey(self) -> MountTable:

@@ -61,7 +61,7 @@ class Locking:
         """Notes what has become of its mounts' locks, and adds that to it."""
         noted = self._filed
         table = read()
-        lasting = self._table.look(table.nfs)
+        lasting = self._table.look(filter(_is_of_our_network, table.nfs))
         devices = {lock.device for lock in lasting}
         locked = {
             m.device: self._whose([lock for lock in lasting if lock.device == m.device], m.version)
@@ -168,7 +168,7 @@ class Locking:
 
         An unlock that a move cut off leaves no trace here, so any use of locks counts.
         """
-        mounts = _locking(mounts)
+        mounts = _locking(filter(_is_of_our_network, mounts))
         have_locked = cache(partial(self._have_locked, mounts))
         clients = {mount.first_address: mount for mount in mounts}
         with self._noting:
@@ -290,6 +290,10 @@ def _ends(address: str) -> _Ends:
 
 def _is_lost(ends: _Ends) -> bool:
     return bool(ends.guest) and not routes.is_local(ends.guest)
+
+
+def _is_of_our_network(mount: Mount) -> bool:
+    return bool(mount.first_address)
 
 
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:
