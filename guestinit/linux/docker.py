@@ -33,7 +33,7 @@ class Records:
         volumes = {
             (mount.device, mount.first_address, match[1])
             for mount in mounts
-            if (match := _MOUNTPOINT.fullmatch(mount.mountpoint))
+            if (match := _MOUNTPOINT.fullmatch(mount.last_mountpoint))
         }
         if new := sorted(volumes - self._read):
             try:

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import hold, mountstats, nfsfs, sockets
+from guestinit.linux import detached, hold, mountstats, nfsfs, sockets
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import State
@@ -40,10 +40,10 @@ class Mover:
     def place(self, mounts: Sequence[Mount], strategy: str) -> tuple[Mount, ...]:
         """Gives the kernel's mounts their groups, and the addresses that they really reach."""
         given, mounts = mounts, [mount for mount in mounts if mount.first_address]
-        repointable: dict[tuple[str, str], Mount] = {}
+        repointable: dict[Mount, Mount] = {}
         if strategy in ("auto", "repoint") and self.repointer.is_supported():
-            grouped = self.repointer.group([m for m in mounts if ":" not in m.address])
-            repointable = {(mount.device, mount.mountpoint): mount for mount in grouped}
+            ipv4 = [mount for mount in mounts if ":" not in mount.address]
+            repointable = dict(zip(ipv4, self.repointer.group(ipv4)))
         rules = self.firewall.redirects()
         can_redirect = strategy in ("auto", "redirect") and self.firewall.is_installed
         # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
@@ -56,7 +56,7 @@ class Mover:
 
         def placed(mount: Mount) -> Mount:
             rule = rules.get(mount.address)
-            other = repointable.get((mount.device, mount.mountpoint))
+            other = repointable.get(mount)
             is_preferred = rule or mount.address in called_back
             # A redirect needs a route to the address that the kernel believes in.
             if other and not (is_preferred and routes.source_for(mount.address)):
@@ -92,7 +92,7 @@ class Mover:
                 self.repointer.move(repointed, self._kernels())
             if redirected:
                 self.redirector.point(redirected, self._hurry)
-        confirm.await_io(moves)
+        confirm.await_io([detached.within_reach(self._root / "proc", move) for move in moves])
         self.repointer.confirm(repointed)
         if redirected:
             self.redirector.confirm(redirected)
@@ -168,10 +168,11 @@ class Mover:
     def _divide(self, moves: Sequence[Move]) -> tuple[dict[str, Move], list[Move]]:
         """The redirects by original address, and the repoints."""
         mounts, redirected, repointed = self._kernels(), {}, []
-        believed = {m.device: m.address for m in mounts if m.mountpoint}
+        believed = {m.device: m.address for m in mounts if m.is_shown}
         for move in moves:
-            original = believed.get(move.mounts[0].device, move.mounts[0].address)
-            if move.mounts[0].route.via:
+            first = move.mounts[0]
+            original = believed.get(first.device, first.route.via or first.address)
+            if first.route.via:
                 redirected[original] = move
             elif move.address == original or move.address not in self.firewall.redirects():
                 members = (
@@ -192,7 +193,7 @@ class Mover:
         clients = {
             (m.first_address, m.version, m.minor_version): m.mountpoint
             for m in mounts
-            if m.mountpoint
+            if m.is_shown
         }
         counters = mountstats.counters(self._root / "proc", set(clients.values()))
         believed = {mount.route.via or mount.address for mount in mounts}

@@ -5,7 +5,7 @@ import zlib
 from collections.abc import Container, Iterator, Mapping
 from fnmatch import fnmatchcase
 
-from guestinit.config import Config, FollowSettings
+from guestinit.config import Config, FollowSettings, is_paused
 from guestinit.model import (
     FOLLOWED,
     RESCUED,
@@ -34,16 +34,30 @@ def unlisted(wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]) -> 
 def followed(
     config: Config, wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]
 ) -> Iterator[Volume]:
+    """One that is detached comes after any that has taken its place, and so its name."""
     taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
-    settings = config.follow
-    for mount in unlisted(wanted, table, claims) if settings.enabled or settings.forward else ():
-        own = name_behind(mount, settings, table) if settings.enabled else ""
-        if settings.enabled and mount.options.obstacle:  # it is shown as unprotected all the same
-            own = own or made_with(mount)
-        if (host := name_for(mount, settings.forward) or own) and not is_excluded(mount, settings):
-            name = _volume_name(mount, taken)
-            volume = Volume(name, host, mount.export, mount.mountpoint, mount.mode, (), FOLLOWED)
-            yield volume.pinned(config.pins.get(name))
+    entries = {(volume.mountpoint, volume.export): volume for volume in wanted.volumes}
+    for mount in sorted(unlisted(wanted, table, claims), key=lambda mount: mount.is_detached):
+        name, path = _volume_name(mount, taken), mount.mountpoint
+        if entry := entries.get((mount.last_mountpoint, mount.export)):  # it was that volume's
+            if is_paused(entry.name, config.paused):
+                continue
+            volume = entry._replace(name=name, mountpoint=path, listed_origin=FOLLOWED)
+        elif host := _host_to_follow(mount, config.follow, table):
+            volume = Volume(name, host, mount.export, path, mount.mode, (), FOLLOWED)
+            volume = volume.pinned(config.pins.get(name))
+        else:
+            continue
+        taken.add(name)
+        yield volume._replace(on_stale="report") if mount.is_detached else volume
+
+
+def _host_to_follow(mount: Mount, settings: FollowSettings, table: MountTable) -> str:
+    """One that no name could protect is taken without, so that the status says why."""
+    host = name_for(mount, settings.forward)
+    if settings.enabled and not host:
+        host = name_behind(mount, settings, table) or (mount.options.obstacle and mount.address)
+    return "" if is_excluded(mount, settings) else host
 
 
 def with_rescued(
@@ -80,13 +94,15 @@ def is_excluded(mount: Mount, settings: FollowSettings) -> bool:
 
 
 def _owners_path(mount: Mount) -> str:
-    return mount.mountpoint.partition("/root")[2] or "/" if mount.namespace else mount.mountpoint
+    path = mount.last_mountpoint
+    return path.partition("/root")[2] or "/" if mount.namespace else path
 
 
 def _volume_name(mount: Mount, taken: Container[str]) -> str:
     """`/mnt/data` is `mnt-data`. A checksum is added where two paths could share a name."""
-    path = f"/ns{mount.namespace}{_owners_path(mount)}" if mount.namespace else mount.mountpoint
+    path = (mount.namespace and f"/ns{mount.namespace}") + _owners_path(mount)
     name = re.sub(r"[^A-Za-z0-9_.]+", "-", path).strip("-")[-_LONGEST_NAME:].lstrip("-")
     if name and name.replace("-", "/") == path[1:] and name not in taken:
         return name
-    return f"{name or 'root'}-{zlib.crc32(path.encode(errors='surrogateescape')):08x}"
+    longer = f"{name or 'root'}-{zlib.crc32(path.encode(errors='surrogateescape')):08x}"
+    return f"{longer}-{mount.device.partition(':')[2]}" if longer in taken else longer

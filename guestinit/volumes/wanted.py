@@ -4,7 +4,7 @@ import os
 
 from guestinit.brands.base import Brand
 from guestinit.config import Config
-from guestinit.model import MountTable, Wanted
+from guestinit.model import DETACHED, MountTable, Wanted
 from guestinit.plan import others
 from guestinit.volumes import mountpoints
 from guestinit.volumes.claims import Claims
@@ -19,4 +19,6 @@ def complete(
     found = others.followed(config, wanted, table, claims.by_path)
     staging = str(brand.staging)  # in our namespace, or in one that /proc leads to
     theirs = (each for each in found if not os.path.dirname(each.mountpoint).endswith(staging))
-    return wanted._replace(volumes=(*ours, *theirs))
+    # A new version 4 mount would wait for a detached one's client, so that one's move comes first.
+    volumes = sorted((*ours, *theirs), key=lambda each: not each.mountpoint.startswith(DETACHED))
+    return wanted._replace(volumes=tuple(volumes))

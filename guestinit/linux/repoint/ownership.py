@@ -75,11 +75,12 @@ def owned(
 
 def _locate(mount: Mount, transports: Mapping[str, str], transfers: Transfers) -> Mount:
     """The kernel shows only the first address of a mount that is not in our table."""
-    if mount.mountpoint or mount.address != mount.first_address:
+    if mount.is_shown or mount.address != mount.first_address:
         return mount
     if transfer := transfers.get(mount.first_address):
         return mount._replace(address=transports[min(transfer.transports)])
-    return mount if mount.address in transports.values() else mount._replace(address=ELSEWHERE)
+    is_there = mount.address in transports.values()
+    return mount if is_there else mount._replace(mountpoint="", address=ELSEWHERE)
 
 
 def _transfer(mount: Mount, transfers: Transfers) -> Optional[Transfer]:

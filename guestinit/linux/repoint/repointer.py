@@ -33,7 +33,7 @@ class Repointer:
         """Changes no note, since `mounts` may be from before another thread's move."""
         with self._lock:
             moved = self._transfers or any(
-                m.address != m.first_address or not m.mountpoint for m in mounts
+                m.address != m.first_address or not m.is_shown for m in mounts
             )
             transports = sunrpc.transports(self._switches) if moved else {}
             transfers = ownership.prune(self._transfers, mounts, transports)
