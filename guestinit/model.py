@@ -28,6 +28,9 @@ OWN_FIREWALL = "this guest's own firewall blocks it"
 
 ANY_SOURCE = "*"  # in place of a mount's "host:/export"
 
+# With a device and its last mountpoint, it stands for a mount that is in use and in no mount table.
+DETACHED = "/proc/detached/"
+
 ADDRESSES_KEY, NICS_KEY = "guestinit:addresses", "sdc:nics"
 
 # When a busy volume gets a relay: never, once its address has gone, or for any move.
@@ -206,7 +209,7 @@ class Machine(NamedTuple):
 
 
 class Options(NamedTuple):
-    """Those of a mount's options that guestinit must mind."""
+    """Those of a mount's options that guestinit must mind. They are stored by position."""
 
     is_tcp: bool = True
     security: str = "sys"
@@ -248,6 +251,18 @@ class Mount(NamedTuple):
     @property
     def group(self) -> str:
         return self.route.group
+
+    @property
+    def is_detached(self) -> bool:
+        return self.mountpoint.startswith(DETACHED)
+
+    @property
+    def is_shown(self) -> bool:
+        return bool(self.mountpoint) and not self.is_detached
+
+    @property
+    def last_mountpoint(self) -> str:
+        return re.sub(f"^{DETACHED}[0-9:]+", "", self.mountpoint)
 
     @property
     def is_redirected(self) -> bool:

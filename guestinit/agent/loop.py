@@ -304,7 +304,8 @@ class Agent:
         """At each look as well as each plan, since a look that finds nothing leads to no plan."""
         if any(fence.is_closed for fence in self.plan.fences):  # each look renews them
             self._observe_due = min(self._observe_due, time.monotonic() + IDLE_PROBE)
-        if any(decision.locks.awaited for decision in self.plan.decisions):
+        # The kernel tells neither of a lock's release nor of a detached mount's end.
+        if any(d.locks.awaited or (d.mount and d.mount.is_detached) for d in self.plan.decisions):
             self._observe_due = min(self._observe_due, time.monotonic() + _LOCK_POLL)
 
     def _is_at_rest(self) -> bool:
@@ -343,6 +344,7 @@ class Agent:
             if rescued := self._rescued():
                 by_path = self.claims.by_path
                 self.wanted = others.with_rescued(self.wanted, self._table, by_path, rescued)
+            self.identities.hand_down(self.wanted.volumes, self._table.nfs)
         volumes, claims = self.wanted.volumes, self.claims
         self.observed = Observed(
             self._table,

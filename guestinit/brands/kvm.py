@@ -14,6 +14,7 @@ from guestinit.errors import GuestinitError
 from guestinit.linux import (
     abilities,
     changes,
+    detached,
     docker,
     evidence,
     gate,
@@ -63,7 +64,8 @@ class _Insight(Insight):
         self._changes = changes.Changes(root)
 
     def tally(self, mount: Mount) -> Optional[Tally]:
-        return None if mount.namespace else self.stalls.tally(mount.mountpoint)
+        is_counted = not (mount.namespace or mount.is_detached)
+        return self.stalls.tally(mount.mountpoint) if is_counted else None
 
     def evidence(
         self, mounts: Sequence[Mount], silent_since: Optional[float] = None
@@ -110,6 +112,7 @@ class Kvm(Brand):
         self._namespaces = namespaces.Namespaces(root)
         self._docker = docker.Records()
         store = Store(config.run_dir, self.machine().boot)
+        self._detached = detached.Detached(store)
         self._mover = mover.Mover(root, store, self.insight.stalls, self._tables)
         self._nfsmount: nfsmount.Sections = {}
         self._mount_changes: Optional[int] = None
@@ -136,6 +139,7 @@ class Kvm(Brand):
     def survey(self) -> MountTable:
         self._nfsmount = nfsmount.read(self.root)
         ports.learn(self.root)
+        self._detached.note(self._tables())
         table = self._mover.locking.survey(self.observe)
         self.insight.gathered.keep_only(table.nfs)
         table = table._replace(trunks=trunks.find(self.root, table.nfs))
@@ -165,8 +169,10 @@ class Kvm(Brand):
     def unmount(self, mount: Mount, force: bool = False) -> None:
         with suppress(GuestinitError):  # afterwards nothing would show that they are stranded
             self._free_locks(mount)
+        self._detached.forget(mount)
         if force:
             mounting.force_off(mount.mountpoint)
+            self._detached.forget(mount)  # a survey may have come meanwhile
         else:
             mounting.unmount(mount.mountpoint, libc.UMOUNT_NOFOLLOW)
         with suppress(GuestinitError, OSError):  # `survey` and `tidy` try again
@@ -242,6 +248,7 @@ class Kvm(Brand):
         try:
             mounting.clear(self.staging, nfsfs.read_tables(self.root).mounts)
         finally:  # a stage that is in use must not keep a redirect alive
+            self._detached.save()
             self._mover.tidy()
             self.gate.keep(prepare=True)
             self._mover.redirector.prepare(table.nfs)
@@ -282,4 +289,4 @@ class Kvm(Brand):
             self._mover.keep_redirects()
 
     def _tables(self) -> nfsfs.Tables:
-        return self._namespaces.reveal(nfsfs.read_tables(self.root))
+        return self._detached.restore(self._namespaces.reveal(nfsfs.read_tables(self.root)))

@@ -100,7 +100,7 @@ class Facts:
     def is_enough(self, mount: Mount, finding: Finding, is_same_server: bool) -> bool:
         """Whether a mount may go along. Of one that we cannot see, there is no evidence but its
         open files, so it goes without any only to another address of its running server."""
-        is_excused = is_same_server and (not mount.mountpoint or mount in self.submounts)
+        is_excused = is_same_server and (not mount.is_shown or mount in self.submounts)
         return finding.verdict.is_acceptable if is_excused else finding.verdict is Verdict.SAME
 
     def claim_on(self, mount: Mount) -> Optional[Claim]:

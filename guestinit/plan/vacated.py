@@ -20,7 +20,7 @@ def admitted(vacancy: Vacancy, occupant: Occupant, ours: frozenset[str]) -> set[
     mean the moved server. `ours` are the mountpoints for which guestinit chose the address."""
     if occupant is not Occupant.NOBODY:
         return {ANY_SOURCE} if occupant is Occupant.SAME else set()
-    theirs = (m for m in vacancy.mounts if m.mountpoint and m.mountpoint not in ours)
+    theirs = (m for m in vacancy.mounts if m.is_shown and m.mountpoint not in ours)
     sources = {nfs_source(m.host, m.export) for m in theirs if m.host in ("", vacancy.address)}
     return sources | {f"{source}/" for source in sources}
 

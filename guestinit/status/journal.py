@@ -88,7 +88,9 @@ class Journal:
         here, said = decision.mount.address if decision.mount else "", words(decision)
         why = said.reason or ""
         if decision.is_followed and decision.origin != RESCUED:
-            yield "followed", "", f"{decision.mountpoint} was mounted by somebody else"
+            is_detached = decision.mount and decision.mount.is_detached
+            how = "was unmounted while in use" if is_detached else "was mounted by somebody else"
+            yield "followed", "", f"{decision.mountpoint} {how}"
         if decision.unprotected:
             yield "unprotected", "", say(decision.unprotected)
         if decision.state == "unreachable" or (decision.state == "waiting" and decision.trouble):

@@ -124,6 +124,15 @@ class Identities:
         self.learn(volume.name, volume.export, identity, None)
         self._instances[_place(volume.name, address)] = identity.instance
 
+    def hand_down(self, volumes: Sequence[Volume], mounts: Sequence[Mount]) -> None:
+        """A mount that was detached may go by a new name, and needs its receipts as before."""
+        detached = {mount.mountpoint: mount.device for mount in mounts if mount.is_detached}
+        earlier = {(k.device, k.export): k for k in self._known.values() if k.boot == self._boot}
+        for volume in (each for each in volumes if each.mountpoint in detached):
+            key, own = (detached[volume.mountpoint], volume.export), self._known.get(volume.name)
+            if key in earlier and not (own and (own.boot, own.device) == (self._boot, key[0])):
+                self._known[volume.name] = earlier[key]
+
     def learn_instance(self, mount: Mount, address: str, instance: Instance) -> None:
         self._instances[_place(mount.device, address)] = instance
 
