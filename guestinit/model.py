@@ -480,6 +480,7 @@ class Finding(NamedTuple):
     is_same_server: bool = False  # still running, and so with the mount's opens and locks
     instance: Optional[Instance] = None  # that has just proved itself
     threat: Threat = Threat.NONE
+    is_dead: bool = False  # the mount's folder or export has gone from a server that has others
 
     @property
     def answer(self) -> Answer:

@@ -7,7 +7,8 @@ from typing import NamedTuple, Optional
 from guestinit.model import Finding, Identity, Mount, Rescue, Verdict
 from guestinit.nfs import receipts, remembered
 from guestinit.nfs.arrears import Arrears, are_met
-from guestinit.nfs.dialect import Dialect
+from guestinit.nfs.deleted import is_deleted
+from guestinit.nfs.dialect import Dialect, GoneError
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
 from guestinit.nfs.proof import Cached, Proof
@@ -30,7 +31,12 @@ class Knowledge(NamedTuple):
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
     """While the mount's own address answers, another server is compared with that."""
-    finding = _weigh(dialect, signs, mount, known)
+    try:
+        finding = _weigh(dialect, signs, mount, known)
+    except GoneError as error:  # on version 4.0 it may be known only by its path
+        finding = Finding(Verdict.REFUSED, str(error))
+    if finding.verdict in (Verdict.DIFFERENT, Verdict.REFUSED):
+        return finding._replace(is_dead=is_deleted(dialect, mount, known.notes or known.evidence()))
     if known.rescue and finding.answer == "same-data":
         finding = _objection(dialect, mount, known, known.rescue) or finding
     is_clear = finding.answer in ("same-server", "another-volume")

@@ -14,14 +14,18 @@ _ANSWERS = (errno.EACCES, errno.EPERM, errno.ENOENT, errno.ENOTDIR)
 
 
 def await_io(moves: Sequence[Move], timeout: float = _CONFIRM_TIMEOUT) -> None:
-    paths = [min((m.mountpoint for m in move.mounts if m.mountpoint), key=len) for move in moves]
-    child.call(f"I/O on {paths[0]}", timeout, _touch, paths)
+    paths = [sorted((m.mountpoint for m in each.mounts if m.mountpoint), key=len) for each in moves]
+    child.call(f"I/O on {paths[0][0]}", timeout, _touch, paths)
 
 
-def _touch(paths: Sequence[str]) -> None:
-    for path in paths:
-        try:
-            os.statvfs(path)  # never comes from a cache
-        except OSError as error:
-            if error.errno not in _ANSWERS:
-                raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None
+def _touch(groups: Sequence[Sequence[str]]) -> None:
+    for paths in groups:
+        for path in paths:
+            try:
+                os.statvfs(path)  # never comes from a cache
+            except OSError as error:
+                if error.errno == errno.ESTALE and path != paths[-1]:  # it went along dead
+                    continue
+                if error.errno not in _ANSWERS:
+                    raise GuestinitError(f"I/O on {path} fails: {error.strerror}") from None
+            break

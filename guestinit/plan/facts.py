@@ -188,7 +188,8 @@ class Facts:
     def _listed_at(self, group: str, address: str) -> list[Volume]:
         if (group, address) not in self._listed:
             mounts = (m for m in self.groups[group].values() if group or m.address == address)
-            volumes = filter(None, map(self.volume_of, mounts))
+            living = (m for m in mounts if not ((f := self.finding_on(m, address)) and f.is_dead))
+            volumes = filter(None, map(self.volume_of, living))
             is_leaving = address in self.observed.leaving
             listed = [] if is_leaving else [v for v in volumes if self.lists(v, address)]
             self._listed[group, address] = listed

@@ -9,7 +9,7 @@ from functools import cache, partial
 from typing import NamedTuple, Optional, Union
 
 from guestinit.model import Candidate, Mount, Threat, Verdict, Volume, Why, former, is_address
-from guestinit.plan import actions, staying
+from guestinit.plan import actions, leftovers, staying
 from guestinit.plan.causes import says, why
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts, where
@@ -89,7 +89,8 @@ def _switching(case: "_Case") -> _Outcome:
     is_planned = case.answering and not case.is_doubted
     move = actions.Move(new.address, case.lead(new), members, is_planned, case.is_same_server)
     if is_planned and not case.is_same_server:
-        move = move._replace(proofs=tuple(case.facts.about(m, new.address) for m in members))
+        living = (v for m in members for v in leftovers.proven_views(case.facts, m, new.address))
+        move = move._replace(proofs=tuple(case.facts.about(m, new.address) for m in living))
     elif not case.is_same_server:
         move = move._replace(needs_calm=case.threat is Threat.ASLEEP)
     return case.going(new, move)
@@ -204,7 +205,8 @@ def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passa
         volume = facts.volume_of(member)
         if finding and not facts.is_enough(member, finding, is_same_server):
             refusal = why("companion", other=where(member), address=address, detail=finding.detail)
-            return _Passage(obstacle=refusal)
+            if not (is_dead := leftovers.is_no_obstacle(facts, member, address, is_same_server)):
+                return _Passage(awaited=True) if is_dead is None else _Passage(obstacle=refusal)
         if volume and facts.is_paused(volume.name):
             return _Passage(obstacle=why("paused companion", other=where(member)))
     return _Passage()

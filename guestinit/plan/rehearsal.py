@@ -19,6 +19,7 @@ from guestinit.model import (
 from guestinit.plan.causes import Fault, fault, why
 from guestinit.plan.data import Observed
 from guestinit.plan.facts import Facts, export_question, where
+from guestinit.plan.leftovers import is_no_obstacle
 from guestinit.plan.locks import in_the_way
 
 
@@ -58,8 +59,10 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     is_live |= is_relayed and observed.busy.get(mount.mountpoint, False)
     others = facts.sharing(mount)[1:] if is_live else []
     is_same_server = bool((proof := facts.finding_on(mount, address)) and proof.is_same_server)
+    dead = {other: is_no_obstacle(facts, other, address, is_same_server) for other in others}
+    others = [other for other in others if not dead[other]]
     own, *rest = tried = [_try_mount(facts, m, address, is_same_server) for m in (mount, *others)]
-    if own is None or None in tried:
+    if own is None or None in (*tried, *dead.values()):
         return Rehearsal(tuple(facts.questions))
     action: Optional[Literal["move", "remount"]] = "move" if address != mount.address else None
     if own.has_new_handles or (action and not is_live):

@@ -305,11 +305,14 @@ class Prober:
         """True if an answer has changed."""
         server = self._servers[probe.target]
         found = _findings(probe, outcome)
+        is_right = any(finding.verdict is Verdict.SAME for finding in found.values())
         silences = (finding for finding in found.values() if finding.verdict is Verdict.SILENT)
         silence = None if server.has_answered else next(silences, None)  # of the host itself
         # A question that was dropped and raised again meanwhile is not out.
         out = [q for q in probe.questions if q in self._inquiries and self._inquiries[q].is_out]
         answers = {q: finding for q in out if (finding := found.get(q) or silence)}
+        if probe.target.watching:
+            answers = {q: self._with_its_fate(q, f, is_right) for q, f in answers.items()}
         failed = {
             question.mount: finding.verdict
             for question, finding in answers.items()
@@ -335,6 +338,12 @@ class Prober:
             if self._brand.relay and is_clear and not any(self._inquiries[q].is_owed for q in out):
                 self._vouch_for(server.address, probe.started)
         return any(news)
+
+    def _with_its_fate(self, question: Question, finding: Finding, is_right: bool) -> Finding:
+        """A mount that the right server has disowned stays dead once that server has gone."""
+        was_dead = (before := self.findings.get(question)) and before.is_dead
+        is_dead = was_dead or (is_right and finding.verdict is Verdict.DIFFERENT)
+        return finding._replace(is_dead=is_dead and not finding.verdict.is_acceptable)
 
     def _learn(self, probe: _Probe, question: Question, finding: Finding, asked: int) -> bool:
         """Keeps one of the `asked` answers, and says whether it is news."""

@@ -350,8 +350,9 @@ class Kernel:
         for waiting in blocked:
             self._submit(*waiting)
 
-    def _touch(self, paths):
+    def _touch(self, groups):
         self._step("touch")
+        paths = [first for first, *_ in groups]
         for mount in (mount for mount in self.mounts if mount.path in paths):
             for transport in (each for each in mount.transports if each.port == NFS):
                 if self.is_held(transport) or not self._peer(transport):
