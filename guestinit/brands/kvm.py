@@ -196,7 +196,8 @@ class Kvm(Brand):
 
     def _forward(self, forwards: Mapping[str, Forward]) -> Mapping[str, str]:
         def in_use() -> set[str]:
-            return {mount.address for mount in self._tables().mounts if mount.options.is_tcp}
+            ours = (mount for mount in self._tables().mounts if mount.first_address)
+            return {mount.address for mount in ours if mount.options.is_tcp}
 
         before = self._firewall.forwards()
         self._mover.redirector.forward(forwards, in_use)

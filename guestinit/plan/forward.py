@@ -64,7 +64,8 @@ def name_for(mount: Mount, forward: Mapping[str, str]) -> str:
 
 def mounts_of(address: str, table: MountTable) -> Sequence[Mount]:
     """Those that connect to this address, or else those that were repointed from it."""
-    mounts = [mount for mount in table.nfs if mount.options.is_tcp and is_address(mount.address)]
+    ours = (mount for mount in table.nfs if mount.first_address)  # of our network namespace
+    mounts = [mount for mount in ours if mount.options.is_tcp and is_address(mount.address)]
     connecting = [mount for mount in mounts if (mount.route.via or mount.address) == address]
     return connecting or [mount for mount in mounts if mount.first_address == address]
 
