@@ -92,7 +92,7 @@ class Mover:
                 self.repointer.move(repointed, self._kernels())
             if redirected:
                 self.redirector.point(redirected, self._hurry)
-        confirm.await_io([detached.within_reach(self._root / "proc", move) for move in moves])
+        self._await_io(moves)
         self.repointer.confirm(repointed)
         if redirected:
             self.redirector.confirm(redirected)
@@ -115,7 +115,7 @@ class Mover:
                 moves = [Move(tuple(m._replace(address=old) for m in group), rule.target)]
                 with hold.held(self.firewall, group, partial(self._traffic, group)):
                     self.repointer.move(moves, self._kernels())
-                confirm.await_io(moves)
+                self._await_io(moves)
                 self.repointer.confirm(moves)
 
     def reconnect(self, mount: Mount) -> None:
@@ -143,6 +143,9 @@ class Mover:
     def keep_redirects(self) -> None:
         """Those that a mount needs, and no others."""
         self.redirector.keep_only({mount.address for mount in self._kernels()})
+
+    def _await_io(self, moves: Sequence[Move]) -> None:
+        confirm.await_io([detached.within_reach(self._root / "proc", move) for move in moves])
 
     def _look_last(self, move: Move) -> None:
         """A look counts only if the old server did nothing meanwhile. It may have, with no hold or

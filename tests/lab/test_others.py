@@ -79,3 +79,24 @@ def test_each_kind_follows_a_move_with_files_open_and_stays_its_owners(lab, auto
     left = {"mnt-hand", "mnt-systemd", "mnt-docker"}
     lab.wait_until(lambda: followed().keys() == left, followed, timeout=4 * EXPIRY)
     assert lab.mounts().keys() == {"/mnt/hand", "/mnt/systemd", "/mnt/docker"}
+
+
+@pytest.mark.slow
+def test_one_line_of_names_lasts_through_moves_and_new_mounts(lab):
+    export, name = lab.server().export(), "files.example.test"
+    lab.dns.set(name, export.server.address)
+    lab.configure(f'[follow]\nenabled = true\nnames."{export.server.address}" = "{name}"\n')
+    lab.daemon.start()
+    for turn in range(3):
+        lab.mount(export.source, "/mnt/data", "vers=3,nolock")
+        writer = lab.writer("/mnt/data", pause=0.5, lock=False)
+        lab.wait_for("mnt-data", ready=True)
+        if turn == 2:  # so that only its note tells what the name gave
+            lab.daemon.stop()
+        lab.dns.set(name, export.server.move())
+        lab.daemon.start()
+        lab.wait_for("mnt-data", address=export.server.address)
+        writer.wait_for_progress()
+        writer.verify(export)
+        lab.run("umount -i /mnt/data")
+        lab.wait_for("mnt-data", None)
