@@ -58,14 +58,20 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
 
 def _by_arrears(dialect: Dialect, mount: Mount, known: Knowledge) -> Optional[Finding]:
     """Where neither the receipts nor a late enough change speak for it, the kernel's times must."""
-    arrears = known.arrears()
-    if not (arrears and arrears.due() and (kernel := known.evidence())):
-        return None
-    root = kernel.root or (known.notes.root if known.notes else None)
-    if are_met(Export(dialect, mount.export, root), arrears, kernel.witnesses):
+    if mount.is_detached:  # no count tells how far its receipts trail, and no path leads into it
+        known = known._replace(recall=None)
+    elif _has_caught_up(dialect, mount, known):
         return None
     objection = _objection(dialect, mount, known, Rescue(()))
     return objection._replace(needs_word=True) if objection else None
+
+
+def _has_caught_up(dialect: Dialect, mount: Mount, known: Knowledge) -> bool:
+    arrears = known.arrears()
+    if not (arrears and arrears.due() and (kernel := known.evidence())):
+        return True
+    root = kernel.root or (known.notes.root if known.notes else None)
+    return are_met(Export(dialect, mount.export, root), arrears, kernel.witnesses)
 
 
 def _objection(

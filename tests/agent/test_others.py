@@ -4,7 +4,9 @@ import pytest
 
 from guestinit.config import FollowSettings
 from guestinit.errors import ConfigError
+from guestinit.model import DETACHED
 from guestinit.nfs.server import Server
+from tests.agent.world import Kernel
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
 NAME = "files.test"
@@ -154,3 +156,19 @@ def test_one_line_serves_the_mounts_of_every_address_that_its_name_goes_on_to_ha
     host.attach("/mnt/heir", A, "/data")
     host.run(60)
     assert names(host) == []
+
+
+@pytest.mark.parametrize("is_older", [False, True])
+def test_a_detached_mount_is_held_to_the_kernels_times(host, is_older, monkeypatch):
+    monkeypatch.setattr(Kernel, "tally", lambda *_: None)
+    mount = mounted(host, f"{DETACHED}0:50/mnt/data")
+    host.run()
+    host.kill()
+    copy = mount.disk.snapshot()
+    mount.disk.touch("file")
+    cached = mount.disk.kernel("file")
+    mount.cached = cached._replace(witnesses=(cached.witnesses[0]._replace(is_outdated=False),))
+    del host.servers[A]
+    host.servers[B], host.names[NAME] = {"/data": copy if is_older else mount.disk}, B
+    assert host.run() == ([] if is_older else ["move"])
+    assert host.status("mnt-data")["cause"] == ("older-copy" if is_older else None)
