@@ -6,11 +6,12 @@ import fcntl
 import os
 import signal
 import struct
+from collections.abc import Collection
 from typing import NamedTuple, Optional
 
 from guestinit.runtime import folders
 
-MNT_FORCE, MNT_DETACH, UMOUNT_NOFOLLOW = 0x1, 0x2, 0x8
+MNT_FORCE, MNT_DETACH, MNT_EXPIRE, UMOUNT_NOFOLLOW = 0x1, 0x2, 0x4, 0x8
 
 _libc = ctypes.CDLL(None, use_errno=True)
 _AT_FDCWD = -100
@@ -21,10 +22,13 @@ _STATX_WANTED = 0x8 | 0x10 | 0x20 | 0x100  # uid, gid, atime and inode number
 _STATX_TYPE, _STATX_CTIME = 0x1, 0x80
 _STATX = struct.Struct("=I16xII4xQ24xqI20xqI28xII")
 _Buffer = ctypes.c_char * 256
-_MS_BIND, _MS_REC, _MS_SLAVE = 0x1000, 0x4000, 0x80000
+_MS_REMOUNT, _MS_BIND, _MS_REC, _MS_STRICTATIME = 0x20, 0x1000, 0x4000, 0x1000000
+_PROPAGATION = {"unbindable": 0x20000, "private": 0x40000, "slave": 0x80000, "shared": 0x100000}
+_MOUNT_FLAGS = {"ro": 0x1, "nosuid": 0x2, "nodev": 0x4, "noexec": 0x8, "nosymfollow": 0x100}
+_MOUNT_FLAGS |= {"noatime": 0x400, "nodiratime": 0x800, "relatime": 0x200000}
 _CLONE_FS, _CLONE_NEWNS = 0x200, 0x20000
 _OPEN_TREE, _MOVE_MOUNT = 428, 429  # system calls of Linux 5.2, which few C libraries wrap
-_OPEN_TREE_CLONE, _BOTH_BY_DESCRIPTOR = 0x1, 0x4 | 0x40
+_OPEN_TREE_CLONE, _BOTH_BY_DESCRIPTOR, _BENEATH = 0x1, 0x4 | 0x40, 0x200
 _PR_SET_PDEATHSIG = 1
 _MOST_HANDLE_BYTES = 128
 _FLAGS_IOCTL = ctypes.sizeof(ctypes.c_long) << 16 | ord("f") << 8
@@ -81,7 +85,7 @@ def cover_root(mountpoint: str) -> int:
     """For a child. Returns a mount namespace of its own, with that mount on top of its root."""
     hide_mounts()
     namespace = os.open("/proc/self/ns/mnt", os.O_RDONLY)
-    _check(_libc.mount(os.fsencode(mountpoint), b"/", None, ctypes.c_ulong(_MS_BIND), None), "/")
+    mount(mountpoint, "/", flags=_MS_BIND)
     return namespace
 
 
@@ -93,10 +97,43 @@ def join(namespace: int) -> None:
 
 def bind(source: str, folder: str) -> None:
     with folders.opened(folder, to_read=False) as descriptor:
-        target = b"/proc/self/fd/%d" % descriptor
-        _check(
-            _libc.mount(os.fsencode(source), target, None, ctypes.c_ulong(_MS_BIND), None), folder
-        )
+        mount(source, f"/proc/self/fd/{descriptor}", flags=_MS_BIND)
+
+
+def mount(source: str, path: str, kind: str = "", options: str = "", flags: int = 0) -> None:
+    names = os.fsencode(source), os.fsencode(path), kind.encode()
+    data = os.fsencode(options) or None
+    _check(_libc.mount(*names, ctypes.c_ulong(flags), data), path)
+
+
+def set_flags(path: str, names: Collection[str]) -> None:
+    """Those of one mount and not of its file system, as the mount table spells them."""
+    flags = sum(_MOUNT_FLAGS.get(name, 0) for name in names)
+    flags |= 0 if "noatime" in names or "relatime" in names else _MS_STRICTATIME
+    mount("", path, flags=_MS_REMOUNT | _MS_BIND | flags)
+
+
+def set_propagation(path: str, kind: str) -> None:
+    mount("", path, flags=_PROPAGATION[kind])
+
+
+def can_attach() -> bool:
+    """Whether this kernel makes mounts by descriptor."""
+    try:
+        os.close(_open_tree("/", 0))
+    except OSError:
+        return False
+    return True
+
+
+def clone_mount(descriptor: int) -> int:
+    """A bind of it, which is in no namespace until it is attached."""
+    return _open_tree("", _OPEN_TREE_CLONE | _AT_EMPTY_PATH, descriptor)
+
+
+def attach(clone: int, place: int, beneath: bool = False) -> None:
+    flags = _BOTH_BY_DESCRIPTOR | (_BENEATH if beneath else 0)
+    _check(_libc.syscall(_MOVE_MOUNT, clone, b"", place, b"", flags), "move_mount")
 
 
 def hide_mounts() -> None:
@@ -106,7 +143,7 @@ def hide_mounts() -> None:
     """
     os.close(_open_tree("/", 0))
     _check(_libc.unshare(_CLONE_NEWNS), "unshare")
-    _check(_libc.mount(None, b"/", None, ctypes.c_ulong(_MS_REC | _MS_SLAVE), None), "/")
+    mount("", "/", flags=_MS_REC | _PROPAGATION["slave"])
 
 
 def bind_for(thread: str, source: str, folder: str) -> None:
@@ -117,7 +154,7 @@ def bind_for(thread: str, source: str, folder: str) -> None:
     os.fchdir(root)  # which need not be the namespace's
     os.chroot(".")
     with folders.opened(folder, to_read=False) as descriptor:
-        _check(_libc.syscall(_MOVE_MOUNT, tree, b"", descriptor, b"", _BOTH_BY_DESCRIPTOR), folder)
+        attach(tree, descriptor)
 
 
 def unmount(path: str, flags: int = 0) -> None:
@@ -126,7 +163,7 @@ def unmount(path: str, flags: int = 0) -> None:
 
 
 def mount_bpffs(path: str) -> None:
-    _check(_libc.mount(b"bpf", os.fsencode(path), b"bpf", ctypes.c_ulong(0), b"mode=700"), path)
+    mount("bpf", path, "bpf", "mode=700")
 
 
 def bpf(command: int, attributes: bytes) -> int:
@@ -159,8 +196,8 @@ def set_immutable(directory: str, immutable: bool) -> None:
                 raise
 
 
-def _open_tree(path: str, flags: int) -> int:
-    tree: int = _libc.syscall(_OPEN_TREE, _AT_FDCWD, os.fsencode(path), flags | os.O_CLOEXEC)
+def _open_tree(path: str, flags: int, at: int = _AT_FDCWD) -> int:
+    tree: int = _libc.syscall(_OPEN_TREE, at, os.fsencode(path), flags | os.O_CLOEXEC)
     _check(tree, path)
     return tree
 

@@ -10,8 +10,8 @@ NFS_TYPES = ("nfs", "nfs4")
 
 # LX escapes nothing, so a mountpoint or a source may hold blanks. What follows the mountpoint has
 # a fixed shape in both dialects, and marks its end.
-_HEAD = re.compile(r"[0-9]+ [0-9]+ ([0-9]+:[0-9]+) ([^ ]+) (?=/)")
-_MIDDLE = re.compile(r" (r[ow])(?:,[^ ]*)?(?: [a-z_]+:[0-9]+| unbindable)* - ([^ ]+) ")
+_HEAD = re.compile(r"([0-9]+) ([0-9]+) ([0-9]+:[0-9]+) ([^ ]+) (?=/)")
+_MIDDLE = re.compile(r" (r[ow](?:,[^ ]*)?)((?: [a-z_]+:[0-9]+| unbindable)*) - ([^ ]+) ")
 _ESCAPE = re.compile(r"\\([01][0-7][0-7])")
 
 
@@ -24,6 +24,10 @@ class Line(NamedTuple):
     source: str
     options: Mapping[str, str]  # the superblock's; "" for a flag
     time: int = 0  # when it was mounted, in seconds since 1970, which only illumos tells
+    number: int = 0
+    parent: int = 0  # the number of the mount that it is on
+    flags: tuple[str, ...] = ()  # its own options, such as "ro" and "nosuid"
+    propagation: tuple[str, ...] = ()  # "shared", "master" and the like, without their groups
 
 
 def parse(text: str) -> list[Line]:
@@ -39,13 +43,17 @@ def parse(text: str) -> list[Line]:
         options = _options(listed)
         lines.append(
             Line(
-                device=head[1],
-                root=unescape(head[2]),
+                device=head[3],
+                root=unescape(head[4]),
                 mountpoint=unescape(row[head.end() : middle.start()]),
-                mode="ro" if "ro" in options else middle[1],
-                fstype=middle[2],
+                mode="ro" if "ro" in options else middle[1][:2],
+                fstype=middle[3],
                 source=unescape(source),
                 options=options,
+                number=int(head[1]),
+                parent=int(head[2]),
+                flags=tuple(middle[1].split(",")),
+                propagation=tuple(tag.partition(":")[0] for tag in middle[2].split()),
             )
         )
     return lines
@@ -58,6 +66,7 @@ def _options(listed: str) -> Mapping[str, str]:
 
 def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> MountTable:
     """`complete` adds what its kernel knows of each NFS mount."""
+    lines = _bottom_up(lines)
     top, mounts = {line.mountpoint: line for line in lines}, []
     for line in (line for line in lines if line.fstype in NFS_TYPES):
         host, export = split_source(line.source)
@@ -72,6 +81,17 @@ def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> Mo
         mounts.append(complete(line, mount))
     others = {line.mountpoint: line.fstype for line in lines if line.fstype not in NFS_TYPES}
     return MountTable(tuple(mounts), others)
+
+
+def _bottom_up(lines: Sequence[Line]) -> list[Line]:
+    """Oldest first, but for a mount that was put beneath an older one."""
+    ordered: list[Line] = []
+    on_top_of: dict[tuple[int, str], Line] = {}
+    for line in lines:
+        cover = on_top_of.get((line.number, line.mountpoint)) if line.number else None
+        ordered.insert(ordered.index(cover) if cover else len(ordered), line)
+        on_top_of[line.parent, line.mountpoint] = line
+    return ordered
 
 
 def split_source(source: str) -> tuple[str, str]:

@@ -18,9 +18,9 @@ from guestinit.nfs import server
 from guestinit.runtime import child, folders, jobs, names, programs
 from guestinit.runtime.store import read_text
 
-_MOUNT_TIMEOUT = 25
+MOUNT_TIMEOUT = 25
 _UNMOUNT_TIMEOUT = 10
-_FORCE_FOR = 5
+FORCE_FOR = 5
 PROGRAM_FIX = "install nfs-common (Debian, Ubuntu) or nfs-utils"
 _KERNEL_FIX = "install the kernel's nfs, nfsv3 and nfsv4 modules"
 
@@ -64,21 +64,31 @@ def mount(volume: Volume, address: str, offer: Offer, staging: Path) -> None:
     """mount.nfs takes a path, in which a user who owns a folder on the way could put a symlink.
     Such a volume is mounted in `staging`, and from there on its folder's descriptor."""
     path, task = volume.mountpoint, f"mounting {volume.mountpoint}"
-    source = nfs_source(_host(volume, address, offer), volume.export)
-    chosen = options(volume, offer)
-    if offer.mountd_port and volume.option("proto") is None:  # there is no portmapper to say so
-        chosen.append("proto=tcp6" if ":" in address else "proto=tcp")
-    if child.call(task, _MOUNT_TIMEOUT, folders.is_roots, path):
-        return _mount_nfs(source, path, ",".join(chosen), task)
+    if child.call(task, MOUNT_TIMEOUT, folders.is_roots, path):
+        return mount_on(path, volume, address, offer)
+    source, chosen = _request(volume, address, offer)
     if offer.locks and (offer.version == 3 or not offer.is_checked) and "nolock" not in chosen:
         with suppress(GuestinitError):  # or mount.nfs would, and it would keep the namespace alive
-            child.run(["start-statd"], _MOUNT_TIMEOUT, task)
+            child.run(["start-statd"], MOUNT_TIMEOUT, task)
     caller = os.path.realpath("/proc/thread-self")
     unseen = partial(_mount_unseen, source, path, ",".join(chosen), staging, caller)
     if not jobs.submit(unseen).result():
         with staged(source, ",".join(chosen), staging) as stage:
-            child.call(task, _MOUNT_TIMEOUT, libc.bind, stage, path)
+            child.call(task, MOUNT_TIMEOUT, libc.bind, stage, path)
     return None
+
+
+def mount_on(path: str, volume: Volume, address: str, offer: Offer) -> None:
+    source, chosen = _request(volume, address, offer)
+    _mount_nfs(source, path, ",".join(chosen), f"mounting {volume.mountpoint}")
+
+
+def _request(volume: Volume, address: str, offer: Offer) -> tuple[str, list[str]]:
+    """The source and the options."""
+    chosen = options(volume, offer)
+    if offer.mountd_port and volume.option("proto") is None:  # there is no portmapper to say so
+        chosen.append("proto=tcp6" if ":" in address else "proto=tcp")
+    return nfs_source(_host(volume, address, offer), volume.export), chosen
 
 
 def _mount_unseen(source: str, path: str, listed: str, staging: Path, caller: str) -> bool:
@@ -89,7 +99,7 @@ def _mount_unseen(source: str, path: str, listed: str, staging: Path, caller: st
     except OSError:
         return False
     with staged(source, listed, staging) as stage:
-        child.call(f"mounting {path}", _MOUNT_TIMEOUT, libc.bind_for, caller, stage, path)
+        child.call(f"mounting {path}", MOUNT_TIMEOUT, libc.bind_for, caller, stage, path)
     return True
 
 
@@ -107,13 +117,17 @@ def _host(volume: Volume, address: str, offer: Offer) -> str:
 @contextmanager
 def staged(source: str, listed: str, staging: Path, root: Path = Path("/")) -> Iterator[str]:
     """A mount that lasts for a moment, in a folder of root's own."""
-    staging.mkdir(mode=0o700, parents=True, exist_ok=True)
-    stage = tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=staging)
+    stage = make_stage(staging)
     try:
         _mount_nfs(source, stage, listed, f"mounting {source}", root)
         yield stage
     finally:
         _remove_stage(stage)
+
+
+def make_stage(staging: Path) -> str:
+    staging.mkdir(mode=0o700, parents=True, exist_ok=True)
+    return tempfile.mkdtemp(prefix=f"{os.getpid()}-", dir=staging)
 
 
 def clear(staging: Path, mounts: Sequence[Mount]) -> None:
@@ -136,7 +150,7 @@ def unmount(mountpoint: str, flags: int, timeout: float = _UNMOUNT_TIMEOUT) -> N
 def force_off(mountpoint: str) -> None:
     """Forcing fails only the calls that are under way. A holder makes more as it closes its files,
     and nothing could fail those once the mount is detached."""
-    flags, deadline = libc.MNT_FORCE | libc.UMOUNT_NOFOLLOW, time.monotonic() + _FORCE_FOR
+    flags, deadline = libc.MNT_FORCE | libc.UMOUNT_NOFOLLOW, time.monotonic() + FORCE_FOR
     while time.monotonic() < deadline:
         with suppress(BusyError):
             return unmount(mountpoint, flags)
@@ -150,7 +164,7 @@ def _mount_nfs(source: str, path: str, listed: str, task: str, root: Path = Path
     argv = [mount_nfs, source, path, "-n", "-o", listed]
     # A version 4 mount takes some thirty round trips, which tells on a long link.
     round_trip = server.round_trips.get(mountinfo.split_source(source)[0], 0)
-    result = child.run(argv, _MOUNT_TIMEOUT * round(1 + 2 * round_trip), task, libc.die_with_parent)
+    result = child.run(argv, MOUNT_TIMEOUT * round(1 + 2 * round_trip), task, libc.die_with_parent)
     if result.status and "No such device" in result.output:
         raise GuestinitError(f"this kernel has no NFS client: {_KERNEL_FIX}")
     if result.status:

@@ -1,6 +1,6 @@
 """What the planner can ask for. Each has its `kind`, since tuples of two types can be equal."""
 
-from typing import Literal, NamedTuple, Union
+from typing import Literal, NamedTuple, Optional, Union
 
 from guestinit import model
 
@@ -15,6 +15,14 @@ class Mount(NamedTuple):
     kind: Literal["mount"] = "mount"
 
 
+class InPlace(NamedTuple):
+    """How a mount with dead handles is replaced wherever it is shown, with no moment between."""
+
+    spared: tuple[model.Mount, ...] = ()  # binds of it that are not this volume's to replace
+    # Once it need not be idle, the question to which its root must still be refused.
+    last_look: Optional[model.Question] = None
+
+
 class Remount(NamedTuple):
     address: str
     why: model.Why
@@ -24,6 +32,7 @@ class Remount(NamedTuple):
     replaces: str = ""
     force: bool = False
     spares_hooks: bool = False  # its services could not drain, and a relay can be had instead
+    in_place: Optional[InPlace] = None
     kind: Literal["remount"] = "remount"
 
 

@@ -13,6 +13,7 @@ from guestinit.plan import actions, leftovers, staying
 from guestinit.plan.causes import says, why
 from guestinit.plan.data import Decision
 from guestinit.plan.facts import Facts, where
+from guestinit.plan.health import DEAD_AFTER
 from guestinit.plan.move import TRANSITIONS, Event, Stage, after
 
 _Outcome = Union[Event, Decision]
@@ -197,6 +198,7 @@ class _Passage(NamedTuple):
 def _weigh_group(facts: Facts, group: str, only_at: str, address: str) -> _Passage:
     """Everything on the transports goes along, ours or not, so each must be known there."""
     members = (m for m in facts.groups[group].values() if only_at in ("", m.address))
+    members = (m for m in members if not facts.is_replaced(m))
     findings = {m: facts.ask_about_mount(m, address) for m in members}
     if None in findings.values():
         return _Passage(awaited=True)
@@ -233,11 +235,40 @@ def _finish_the_move(case: _Case) -> Optional[Decision]:
 def _renew(case: _Case) -> Optional[Decision]:
     if not (address := _renewed_at(case)):
         return None
-    action = actions.Remount(address, why("renewed"), case.mount, renews=True)
+    in_place = _in_place(case, address)
+    if case.volume.is_followed and not in_place:
+        return None
+    action = actions.Remount(address, why("renewed"), case.mount, renews=True, in_place=in_place)
     renewing = case.standing.because("new handles", address=address)._replace(action=action)
+    if in_place and not in_place.last_look:
+        renewing = renewing.also("once dead", seconds=DEAD_AFTER)
     if address == case.mount.address:
         return renewing.also("once idle")._replace(state="stale")
     return renewing._replace(state="moving")
+
+
+def _in_place(case: _Case, address: str) -> Optional[actions.InPlace]:
+    """Not for a mount that works, nor while the kernel would send the new one after a moved one."""
+    facts, mount = case.facts, case.mount
+    if case.answering or not facts.observed.means.can_heal or address in facts.filed_under:
+        return None
+    binds = (m for m in facts.mount_at.values() if m.device == mount.device and m != mount)
+    owned = ((bind, volume) for bind in binds if (volume := facts.volume_of(bind)))
+    spared = (bind for bind, each in owned if not each.is_followed or facts.is_paused(each.name))
+    last_look = facts.about(mount, address) if _is_dead(case, address) else None
+    return actions.InPlace(tuple(spared), last_look)
+
+
+def _is_dead(case: _Case, address: str) -> bool:
+    """Whether its open files are lost for certain. A server that is starting refuses them for a
+    while, and one that is silent may have them, for as long as the sources name it."""
+    facts, mount, here = case.facts, case.mount, case.here
+    found = facts.candidates(case.volume).found
+    named = {c.address for c in found if c.live} or {c.address for c in found}
+    findings = [facts.finding_on(mount, each) for each in named]
+    is_gone = here and here.has_lasted and (here.lacks_root or here.verdict is Verdict.SILENT)
+    is_refused = all(each and each.lacks_root and each.has_lasted for each in findings)
+    return bool(is_gone and is_refused and address in named)
 
 
 def _renewed_at(case: _Case) -> Optional[str]:
@@ -251,7 +282,7 @@ def _renewed_at(case: _Case) -> Optional[str]:
     for address, finding in findings.items():
         is_refused = finding and finding.verdict is Verdict.DIFFERENT
         if is_refused and facts.accepts_new_handles(volume, address):
-            export = facts.ask_about_export(volume, address)
+            export = facts.ask_about_export(volume.as_in(case.mount), address)
             # A server that is starting refuses every handle, until it has its exports.
             if export and export.offer and export.verdict is not Verdict.SAME:
                 return address

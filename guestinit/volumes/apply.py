@@ -8,7 +8,18 @@ from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.errors import BusyError, GuestinitError, HungError
-from guestinit.model import Finding, Identity, Mount, Move, Offer, Question, Verdict, Volume, listed
+from guestinit.model import (
+    Finding,
+    Identity,
+    Mount,
+    Move,
+    Offer,
+    Question,
+    Renewal,
+    Verdict,
+    Volume,
+    listed,
+)
 from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.server import Server
 from guestinit.plan import Action, actions
@@ -137,15 +148,18 @@ class Performer:
                 raise HungError(f"{error}: it may hold data that cannot be written") from error
 
     def _remount(self, volume: Volume, action: actions.Remount) -> Done:
-        old = action.mount
-        versions = self._brand.versions
+        old, versions = action.mount, self._brand.versions
         if action.address != old.address or action.renews:  # nothing else is to change
             versions = tuple(dict.fromkeys((old.version, *versions)))
         # Nothing is taken down until there is something to put in its place.
         self._brand.require_mountable(volume.mountpoint)
         may_guess = action.asked or (action.address == old.address and not action.renews)
         examine = partial(self._examine, versions=versions, may_guess=may_guess)
-        finding = examine(volume, action.address, expected=None)
+        finding = examine(volume.as_in(old), action.address, expected=None)
+        if action.in_place:
+            again = partial(examine, volume, action.address, expected=finding.identity)
+            self._heal(volume, action, action.in_place, finding, again)
+            return Done(finding.identity)
         claim = self._claims.by_path.get(old.mountpoint)
         ours = action.asked or bool(claim and claim.covers(old))
         if action.asked:
@@ -171,6 +185,49 @@ class Performer:
             raise DisruptedError(f"{error}; it is mounted from {old.address} as before") from error
         return done
 
+    def _heal(
+        self,
+        volume: Volume,
+        action: actions.Remount,
+        how: actions.InPlace,
+        finding: Finding,
+        examine_again: Callable[[], Finding],
+    ) -> None:
+        assert finding.offer
+        renewal = Renewal(volume, action.mount, action.address, finding.offer, how.spared)
+
+        def heal_even_if_busy() -> None:
+            if volume.name in self._claims.stopped:  # that may have taken minutes
+                examine_again()
+            last = self._ask([how.last_look])[how.last_look] if how.last_look else None
+            self._replace(renewal._replace(is_dead=bool(last and last.lacks_root)))
+
+        try:
+            self._replace(renewal)
+        except BusyError:
+            if volume.hooks and volume.hooks.stop:
+                self._with_services_stopped(volume, heal_even_if_busy)
+            elif how.last_look:
+                heal_even_if_busy()
+            else:
+                raise
+
+    def _replace(self, renewal: Renewal) -> None:
+        volume, old, address, offer = renewal[:4]
+        path, claim = old.mountpoint, self._claims.by_path.get(old.mountpoint)
+        # A claim with no device covers either mount, so a kill leaves neither without an owner.
+        if claim and claim.covers(old):
+            self._claims.set(path, claim._replace(device=None))
+        self._brand.heal(renewal)
+        if (new := self._mount_at(path)) and new.device != old.device:
+            self._claims.set_replaced(old.device)
+            if not volume.is_followed:
+                self._claims.set_alias(path, _alias(volume, address, new, offer))
+            if claim and claim.covers(old):
+                self._claims.set(path, claim._replace(export=new.export, device=new.device))
+        elif new:
+            raise GuestinitError(f"{path} has the same root as a new mount would")
+
     def _vacate(self, volume: Volume, mount: Mount, force: bool) -> None:
         try:
             return self._unmount(mount, force=False)
@@ -180,10 +237,14 @@ class Performer:
                 return self._unmount(mount, force=True)
             if isinstance(error, HungError) or not (volume.hooks and volume.hooks.stop):
                 raise
+        return self._with_services_stopped(volume, partial(self._unmount, mount, force=False))
+
+    def _with_services_stopped(self, volume: Volume, work: Callable[[], None]) -> None:
+        """They stay stopped if it succeeds, until the plan has them started."""
         self._claims.set_stopped(volume.name, True)
         try:
             self._hook(volume, "stop")
-            self._unmount(mount, force=False)
+            work()
         except GuestinitError as error:
             self._start(volume)
             raise DisruptedError(f"{error}; it is still mounted, and was started again") from error

@@ -1,7 +1,7 @@
 """Our notes of the mounts that we made, since the kernel keeps no owner for a mount."""
 
 import threading
-from collections.abc import Container, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Optional
 
 from guestinit.config import Config
@@ -16,6 +16,7 @@ class _Stored(NamedTuple):
     claims: dict[str, Claim]
     stopped: frozenset[str]
     aliases: Mapping[str, Alias] = {}
+    replaced: frozenset[str] = frozenset()  # devices that only their dead files keep
 
 
 class Claims:
@@ -25,7 +26,7 @@ class Claims:
         self._store = Store(config.run_dir, machine.boot)
         self._lock = threading.Lock()
         stored = self._store.read(_CLAIMS, _Stored) or _Stored({}, frozenset())
-        self.by_path, self.stopped, self.aliases = stored
+        self.by_path, self.stopped, self.aliases, self.replaced = stored
 
     def set(self, mountpoint: str, claim: Optional[Claim]) -> None:
         with self._lock:
@@ -44,18 +45,25 @@ class Claims:
         with self._lock:
             self._write(self.by_path, self.stopped | {name} if stopped else self.stopped - {name})
 
+    def set_replaced(self, device: str) -> None:
+        with self._lock:
+            self.replaced |= {device}
+            self._write(self.by_path, self.stopped)
+
     def confirm(self, name: str, mount: Mount) -> None:
         """Completes a claim that a kill cut short, and follows a volume's change of name."""
         claim = self.by_path.get(mount.mountpoint)
         if claim and claim.covers(mount):
             self.set(mount.mountpoint, claim._replace(name=name, device=mount.device))
 
-    def keep_only(self, mountpoints: Container[str]) -> None:
+    def keep_only(self, mounts: Sequence[Mount], running: Iterable[str]) -> None:
         """Also writes the file again if it has been lost."""
+        mountpoints = {*running, *(mount.mountpoint for mount in mounts)}
         with self._lock:
+            self.replaced &= {mount.device for mount in mounts}
             self.aliases = {p: alias for p, alias in self.aliases.items() if p in mountpoints}
             self._write({p: c for p, c in self.by_path.items() if p in mountpoints}, self.stopped)
 
     def _write(self, claims: dict[str, Claim], stopped: frozenset[str]) -> None:
         self.by_path, self.stopped = claims, stopped
-        self._store.write(_CLAIMS, _Stored(claims, stopped, self.aliases))
+        self._store.write(_CLAIMS, _Stored(claims, stopped, self.aliases, self.replaced))

@@ -16,11 +16,11 @@ MNTTAB = "[2001:db8::1]:/data\t/mnt/team files\tnfs\tro,vers=4,xattr,dev=8b00003
 paths = st.text(st.characters(codec="utf-8", exclude_characters="\0"), max_size=20).map("/".__add__)
 
 
-def test_linux_escapes_are_undone_and_optional_fields_passed_over():
+def test_linux_escapes_are_undone_and_every_field_is_read():
     options = {"rw": "", "vers": "4.1"}
-    assert mountinfo.parse(LINUX) == [
-        mountinfo.Line("0:52", "/sub", "/mnt/a b", "ro", "nfs4", "h:/x y", options)
-    ]
+    (line,) = mountinfo.parse(LINUX)
+    assert line[:7] == ("0:52", "/sub", "/mnt/a b", "ro", "nfs4", "h:/x y", options)
+    assert line[-4:] == (91, 28, ("ro", "relatime"), ("shared", "master"))
 
 
 def test_lx_leaves_blanks_as_they_are():
