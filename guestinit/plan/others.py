@@ -15,6 +15,7 @@ from guestinit.model import (
     Wanted,
     ancestors,
     is_address,
+    storage_vm,
 )
 from guestinit.plan.data import Claim
 from guestinit.plan.forward import name_for
@@ -43,20 +44,24 @@ def followed(
             if is_paused(entry.name, config.paused):
                 continue
             volume = entry._replace(name=name, mountpoint=path, listed_origin=FOLLOWED)
-        elif host := _host_to_follow(mount, config.follow, table):
+        elif host := _host_to_follow(mount, config, table):
             volume = Volume(name, host, mount.export, path, mount.mode, (), FOLLOWED)
-            volume = volume.pinned(config.pins.get(name))
+            volume = volume._replace(on_stale=config.on_stale).pinned(config.pins.get(name))
         else:
             continue
         taken.add(name)
         yield volume._replace(on_stale="report") if mount.is_detached else volume
 
 
-def _host_to_follow(mount: Mount, settings: FollowSettings, table: MountTable) -> str:
-    """One that no name could protect is taken without, so that the status says why."""
+def _host_to_follow(mount: Mount, config: Config, table: MountTable) -> str:
+    """One is taken without a name to be healed where it is, or if none could protect it, so that
+    the status says why."""
+    settings = config.follow
     host = name_for(mount, settings.forward)
     if settings.enabled and not host:
-        host = name_behind(mount, settings, table) or (mount.options.obstacle and mount.address)
+        is_healed = config.on_stale == "remount" if config.on_stale else storage_vm(mount.export)
+        is_taken = mount.options.obstacle or (is_healed and mount.group)
+        host = name_behind(mount, settings, table) or (mount.address if is_taken else "")
     return "" if is_excluded(mount, settings) else host
 
 
