@@ -30,6 +30,8 @@ def without(decision: Decision, obstacle: Why) -> Decision:
 def mind_its_name(facts: Facts, decision: Decision, volume: Volume) -> Decision:
     """Whoever made the mount may have had another resolver."""
     candidates = facts.candidates(volume)
+    if volume.is_nameless and not decision.unprotected:
+        return without(decision, why("nameless", address=volume.host))
     if decision.unprotected or candidates.found or not candidates.notes:
         return decision
     return without(decision, why("quote", text=candidates.notes[0]))
