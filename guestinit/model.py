@@ -133,6 +133,11 @@ class Volume(NamedTuple):
     def is_followed(self) -> bool:
         return FOLLOWED in (self.origin, self.listed_origin)
 
+    @property
+    def is_nameless(self) -> bool:
+        """Somebody else's, which is watched only to be healed at the address that it has."""
+        return self.origin == FOLLOWED and is_address(self.host)
+
     def pinned(self, address: Optional[str]) -> "Volume":
         listed = self._replace(listed_host=self.host, listed_origin=self.origin)
         return listed._replace(host=address, origin=PIN) if address else self
@@ -140,6 +145,11 @@ class Volume(NamedTuple):
     def unpinned(self) -> "Volume":
         host, origin = self.listed_host or self.host, self.listed_origin or self.origin
         return self._replace(host=host, origin=origin, listed_host="", listed_origin="")
+
+    def as_in(self, mount: "Mount") -> "Volume":
+        """Somebody else's is reached as its mount reaches it."""
+        options = f"vers={mount.version}", f"port={mount.port}"
+        return self._replace(options=options) if self.is_followed else self
 
     def option(self, name: str) -> Optional[str]:
         """The option's value, "" for a flag, or None when it is not set."""
@@ -475,6 +485,8 @@ class Finding(NamedTuple):
     identity: Optional[Identity] = None  # what was learned of the volume there
     is_checked: bool = True  # False if the fault is in this guest, and says nothing of the server
     lacks_version: bool = False
+    lacks_root: bool = False  # it refuses the handle of the mount's root
+    has_lasted: bool = False  # a fault, for longer than a server takes to start
     needs_credentials: bool = False
     needs_word: bool = False  # a person's, that it has the very disk, would change the verdict
     is_same_server: bool = False  # still running, and so with the mount's opens and locks
@@ -498,6 +510,17 @@ class Move(NamedTuple):
     is_same_server: bool = False  # and not a restart, another node or a replica
     # For the last moment, when no more calls can reach the old server. It raises to stop the move.
     last_look: Optional[Callable[[], None]] = None
+
+
+class Renewal(NamedTuple):
+    """A new mount for one whose handles are refused."""
+
+    volume: Volume
+    mount: Mount
+    address: str
+    offer: Offer
+    spared: tuple[Mount, ...] = ()  # binds of it that stay as they are
+    is_dead: bool = False  # its open files are lost for certain, so it need not be idle
 
 
 class Fence(NamedTuple):

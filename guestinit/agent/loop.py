@@ -346,12 +346,13 @@ class Agent:
                 self.wanted = others.with_rescued(self.wanted, self._table, by_path, rescued)
             self.identities.hand_down(self.wanted.volumes, self._table.nfs)
         volumes, claims = self.wanted.volumes, self.claims
+        brand, noted = self.brand, self.identities.noted()
         self.observed = Observed(
             self._table,
             self._candidates(volumes),
             dict(self.prober.findings),
-            Notes(claims.by_path, claims.aliases, claims.stopped, self.identities.noted()),
-            Means(self.brand.versions, self.brand.firewall is not None, self.users.relaying),
+            Notes(claims.by_path, claims.aliases, claims.stopped, noted, claims.replaced),
+            Means(brand.versions, brand.firewall is not None, self.users.relaying, brand.can_heal),
             paused=self.config.paused,
             remounts=dict(self.remounts),
             looked_up=self._looked_up,
@@ -415,7 +416,7 @@ class Agent:
                 self.claims.confirm(volume.name, mount)
                 if decision.alias:
                     self.claims.set_alias(mount.mountpoint, decision.alias)
-        self.claims.keep_only({mount.mountpoint for mount in self._table.nfs} | running.keys())
+        self.claims.keep_only(self._table.nfs, running)
         if self.wanted.complete:
             self.identities.keep_only({decision.name for decision in self.plan.decisions})
         self.identities.keep_mounted(self._table.nfs)

@@ -22,6 +22,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Renewal,
     Tally,
     Vacancy,
     Volume,
@@ -38,6 +39,7 @@ class Mounter(ABC):
     """The kernel's NFS client."""
 
     versions: ClassVar[tuple[int, ...]]  # to try when a volume names none, in order
+    can_heal = False
 
     @abstractmethod
     def observe(self) -> MountTable:
@@ -65,6 +67,10 @@ class Mounter(ABC):
     @abstractmethod
     def describe(self, mount: Mount, name: str) -> Optional[Witness]:
         """The mount's root, or a name in it. For a child, since it may wait for the server."""
+
+    def heal(self, renewal: Renewal) -> None:
+        """Replaces a mount in place, wherever it is shown. Raises BusyError if it must wait."""
+        raise NotImplementedError
 
     def defaults(self, volume: Volume) -> tuple[str, ...]:
         """The options that the system's own settings would add to a mount of this volume. Quick."""

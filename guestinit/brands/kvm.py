@@ -18,6 +18,7 @@ from guestinit.linux import (
     docker,
     evidence,
     gate,
+    healing,
     holders,
     inodes,
     libc,
@@ -42,6 +43,7 @@ from guestinit.model import (
     MountTable,
     Move,
     Offer,
+    Renewal,
     Tally,
     Volume,
     Witness,
@@ -109,6 +111,7 @@ class Kvm(Brand):
         ports.learn(root)
         self.insight: _Insight = _Insight(root, self._tables)
         self.locks = LockRecovery(self._reclaim_locks, self._free_locks)
+        self.can_heal = libc.can_attach()
         self._namespaces = namespaces.Namespaces(root)
         self._docker = docker.Records()
         store = Store(config.run_dir, self.machine().boot)
@@ -161,10 +164,18 @@ class Kvm(Brand):
         return nfsmount.defaults(self._nfsmount, volume) if self._nfsmount else ()
 
     def mount(self, volume: Volume, address: str, offer: Offer) -> None:
+        self._expect_a_mount()
+        mounting.mount(volume, address, offer, self.staging)
+
+    def heal(self, renewal: Renewal) -> None:
+        self._expect_a_mount()
+        healing.heal(self.root / "proc", self.staging, renewal)
+        self._detached.forget(renewal.mount)
+
+    def _expect_a_mount(self) -> None:
         self._mover.forget_transports()
         with suppress(GuestinitError):  # a saved firewall may have brought back an old redirect
             self._mover.keep_redirects()
-        mounting.mount(volume, address, offer, self.staging)
 
     def unmount(self, mount: Mount, force: bool = False) -> None:
         with suppress(GuestinitError):  # afterwards nothing would show that they are stranded

@@ -53,7 +53,7 @@ class Proof:
         The server that we were talking to has lost nothing, so it is spared the last question.
         """
         if objection := self._objection_to_root():
-            return Finding(Verdict.DIFFERENT, objection)
+            return objection
         lineage = self._by_its_files() or self._by_its_root(cached)
         if is_same_server or not lineage.verdict.is_acceptable:
             return lineage._replace(is_same_server=is_same_server)
@@ -67,14 +67,15 @@ class Proof:
         # Somebody may have mounted another volume by hand, and version 4 promises to keep its fsid.
         return not self._moving and kernel.version == 4 and kernel.fsid != notes.fsid
 
-    def _objection_to_root(self) -> str:
+    def _objection_to_root(self) -> Optional[Finding]:
         root = self._root
         try:
             if root and self.export.top().fileid != root.fileid and not has_random_id(root.handle):
-                return "its root directory is another"
+                return Finding(Verdict.DIFFERENT, "its root directory is another")
         except GoneError:
-            return "it does not know the volume's root directory"
-        return ""
+            detail = "it does not know the volume's root directory"
+            return Finding(Verdict.DIFFERENT, detail, lacks_root=True)
+        return None
 
     def _by_its_files(self) -> Optional[Finding]:
         """None if they say nothing either way."""

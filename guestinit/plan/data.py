@@ -79,6 +79,7 @@ class Notes(NamedTuple):
     aliases: Mapping[str, Alias] = {}  # by mountpoint
     stopped: frozenset[str] = frozenset()  # volumes whose stop hook ran and start hook has not
     known: frozenset[str] = frozenset()  # the names under which a volume's identity is noted
+    replaced: frozenset[str] = frozenset()  # devices whose mounts we have healed
 
 
 class Means(NamedTuple):
@@ -87,6 +88,7 @@ class Means(NamedTuple):
     versions: tuple[int, ...] = (4, 3)
     can_fence: bool = False
     relaying: Relaying = "never"
+    can_heal: bool = False  # replace a mount in place
 
 
 class Observed(NamedTuple):

@@ -8,6 +8,7 @@ from guestinit.config import is_paused
 from guestinit.model import (
     PIN,
     PLATFORM_KEYS,
+    RESCUED,
     Candidates,
     Finding,
     Mount,
@@ -103,6 +104,10 @@ class Facts:
         is_excused = is_same_server and (not mount.is_shown or mount in self.submounts)
         return finding.verdict.is_acceptable if is_excused else finding.verdict is Verdict.SAME
 
+    def is_replaced(self, mount: Mount) -> bool:
+        """Whether only dead files keep it, so that it has nothing to lose."""
+        return not mount.is_shown and mount.device in self.observed.notes.replaced
+
     def claim_on(self, mount: Mount) -> Optional[Claim]:
         claim = self.observed.notes.claims.get(mount.mountpoint)
         return claim if claim and claim.covers(mount) else None
@@ -123,7 +128,10 @@ class Facts:
     def accepts_new_handles(self, volume: Volume, address: str) -> bool:
         """Whether an export that refuses our handles there is our volume all the same."""
         found = self.candidates(volume).found
-        if volume.is_followed or any(c.needs_proof and c.address == address for c in found):
+        may_replace = self.observed.means.can_heal and volume.origin != RESCUED
+        if volume.is_followed and not may_replace:
+            return False
+        if any(c.needs_proof and c.address == address for c in found):
             return False
         if storage_vm(volume.export):
             return volume.on_stale != "report"
@@ -189,7 +197,7 @@ class Facts:
         if (group, address) not in self._listed:
             mounts = (m for m in self.groups[group].values() if group or m.address == address)
             living = (m for m in mounts if not ((f := self.finding_on(m, address)) and f.is_dead))
-            volumes = filter(None, map(self.volume_of, living))
+            volumes = (v for v in map(self.volume_of, living) if v and not v.is_nameless)
             is_leaving = address in self.observed.leaving
             listed = [] if is_leaving else [v for v in volumes if self.lists(v, address)]
             self._listed[group, address] = listed

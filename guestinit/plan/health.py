@@ -7,10 +7,11 @@ from collections.abc import Iterable
 from enum import Enum, auto
 from typing import NamedTuple, Optional
 
-from guestinit.model import OVERDUE, Finding, Verdict
+from guestinit.model import LEASE, OVERDUE, Finding, Verdict
 from guestinit.runtime.backoff import in_proportion
 
 SILENT_AFTER = 0.7  # seconds without an acknowledgement
+DEAD_AFTER = LEASE  # seconds: longer than a server that is starting takes to export again
 _SOONEST, _SHARE = 0.3, 1 / 12  # the gap between probes of a silent server, by its silence
 _MOST_A_SECOND = 15  # probes of silent servers, which must leave time to prove their successors
 
@@ -98,6 +99,7 @@ class Inquiry(NamedTuple):
     is_owed: bool = True  # at once, and no other question can stand in for it
     is_out: bool = False
     connection: int = 0  # the count of the server's connections when it was last proven
+    alike_since: float = 0  # when the answers last changed
 
     @property
     def due(self) -> Optional[float]:
@@ -109,6 +111,17 @@ class Inquiry(NamedTuple):
 
     def failing_for(self, now: float) -> float:
         return 0 if self.fault_began is None else now - self.fault_began
+
+    def noting(self, before: Optional[Finding], finding: Finding, asked: float) -> "Inquiry":
+        was, now = (
+            before and (before.verdict, before.lacks_root),
+            (finding.verdict, finding.lacks_root),
+        )
+        return self if was == now else self._replace(alike_since=asked)
+
+    def has_lasted(self, asked: float) -> bool:
+        """Whether it has had one and the same fault for so long."""
+        return not self.is_well and asked - self.alike_since > DEAD_AFTER
 
     def owed(self) -> "Inquiry":
         return self._replace(is_owed=True)

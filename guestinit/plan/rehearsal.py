@@ -67,7 +67,7 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
     action: Optional[Literal["move", "remount"]] = "move" if address != mount.address else None
     if own.has_new_handles or (action and not is_live):
         action, own = "remount", _unless_taken(facts, own, address, mount)
-        if volume.is_followed and not own.cause:
+        if volume.is_followed and not (own.cause or own.has_new_handles):
             own = own._replace(cause="unprotected", detail=why("owner remounts"))
     warnings = tuple(_warnings(facts, volume, mount, address, action))
     return Rehearsal(tuple(facts.questions), (own, *filter(None, rest)), action, warnings)

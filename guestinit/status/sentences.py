@@ -128,6 +128,9 @@ STANDINGS = {
     "redirect lost": Wording("redirect-lost", "{how}"),
     "relayed": Wording("relayed", "it is relayed from {address} until it can be remounted"),
     "new handles": Wording("new-handles", f"{{address}}: {_NEW_HANDLES}, so it must be remounted"),
+    "once dead": Wording(
+        "", "that is done once it is idle, or its handles have been refused for {seconds} s"
+    ),
     "once idle": Wording("", "", "wait: it is remounted once it is idle"),
     "draining": Wording(
         "write-unanswered",
@@ -235,6 +238,7 @@ PHRASES = {
     # What keeps a mount from moving
     "only remounting": "this guest can move it only by remounting",
     "only its owner": "this guest could move it only by remounting, which is for its owner to do",
+    "nameless": "it was made by address; give {address} a name under [follow.names]",
     "owner remounts": "only its owner can remount it",
     "family": "a mount cannot change between IPv4 and IPv6",
     "companion": "it shares its connection with {other}, of which {address} says: {detail}",

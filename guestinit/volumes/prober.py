@@ -356,7 +356,10 @@ class Prober:
         if question.is_current and finding.verdict is Verdict.SAME:
             self._welcome(probe, question, finding, is_whole=asked == len(probe.questions))
         finding = finding._replace(identity=None, instance=None) if mount else finding
-        has_news |= self.findings.get(question) != finding
+        before, inquiry = self.findings.get(question), self._inquiries[question]
+        self._inquiries[question] = inquiry = inquiry.noting(before, finding, probe.started)
+        finding = finding._replace(has_lasted=inquiry.has_lasted(probe.started))
+        has_news |= before != finding
         self.findings[question] = finding
         return has_news
 

@@ -60,6 +60,7 @@ class World:
     def __init__(self):
         self.now = 1000.0
         self.boot = 1
+        self.can_heal = False
         self.servers = {}  # address: {export: Disk}
         self.clients = {}  # the server that gave each of our probes' client ids
         self.is_owed_a_change, self.writes = False, Writes()
@@ -112,7 +113,7 @@ class Kernel(Brand, Insight):
 
     def __init__(self, config, world, moves_live):
         super().__init__(config)
-        self.world, self.moves_live = world, moves_live
+        self.world, self.moves_live, self.can_heal = world, moves_live, world.can_heal
         self.insight, self._tallies = self, {}
         self.locks = LockRecovery(lambda *given: self.reclaim_locks(*given), self.free_locks)
 
@@ -207,6 +208,21 @@ class Kernel(Brand, Insight):
         world.mounts.remove(top)
         world.step("after unmount")
 
+    def heal(self, renewal):
+        """The old mount lives on, unseen, while it is busy."""
+        world = self.world
+        world.step("before heal")
+        old = world.top(renewal.mount.mountpoint)
+        if old.busy and not renewal.is_dead:
+            raise BusyError(f"{old.path} is in use")
+        if old.busy and old.disk in (each.get(old.export) for each in world.servers.values()):
+            world.harm.append(f"{old.path} was replaced while its open files were alive")
+        world.attach(old.path, renewal.address, old.export, old.ours).host = old.host
+        old.path = ""
+        if not old.busy:
+            world.mounts.remove(old)
+        world.step("after heal")
+
     def move(self, moves):
         world = self.world
         for move in moves:
@@ -216,7 +232,7 @@ class Kernel(Brand, Insight):
                 move.last_look()
             client = next(m.client for m in world.mounts if m.device == mounts[0].device)
             for mounted in (mounted for mounted in world.mounts if mounted.client is client):
-                if world.serves(address, mounted.export) is not mounted.disk:
+                if mounted.path and world.serves(address, mounted.export) is not mounted.disk:
                     world.harm.append(f"{mounted.path} was moved to another volume")
             client.address = address
             world.step("after move")
@@ -240,8 +256,8 @@ class Sources:
         return self._wanted
 
     def candidates(self, volume, in_outage=False):
-        if volume.origin == PIN:
-            return Candidates((Candidate(volume.host, PIN),))
+        if volume.origin == PIN or volume.is_nameless:
+            return Candidates((Candidate(volume.host, volume.origin),))
         address = self._names[volume.host if volume.is_followed else volume.name]
         listed = filter(None, (address, self.world.stand_bys.get(volume.name)))
         return Candidates(tuple(Candidate(a, "dns", not self.world.sources_fail) for a in listed))
