@@ -124,12 +124,26 @@ def _examine(
     if not (noted and noted.offer and noted.offer.is_checked):
         return noted
     if not (replacing and facts.volume_of(replacing)):
-        return noted
+        return _as_the_detached_know_it(facts, volume, address, noted)
     if (known := facts.ask_about_mount(replacing, address)) is None:
         return None
     is_open = noted.verdict is Verdict.UNPROVEN
     if known.verdict is Verdict.BEHIND or (is_open and (known.is_same_server or not noted.detail)):
         return noted._replace(verdict=known.verdict, detail=known.detail)
+    return noted
+
+
+def _as_the_detached_know_it(
+    facts: Facts, volume: Volume, address: str, noted: Finding
+) -> Optional[Finding]:
+    """A mount of it that was unmounted in use knows its latest writes too."""
+    place = volume.mountpoint, volume.export
+    for mount in (m for m in facts.observed.table.nfs if m.is_detached):
+        if (mount.last_mountpoint, mount.export) == place:
+            if (known := facts.ask_about_mount(mount, address)) is None:
+                return None
+            if known.verdict is Verdict.BEHIND:
+                return noted._replace(verdict=known.verdict, detail=known.detail)
     return noted
 
 

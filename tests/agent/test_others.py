@@ -172,3 +172,16 @@ def test_a_detached_mount_is_held_to_the_kernels_times(host, is_older, monkeypat
     host.servers[B], host.names[NAME] = {"/data": copy if is_older else mount.disk}, B
     assert host.run() == ([] if is_older else ["move"])
     assert host.status("mnt-data")["cause"] == ("older-copy" if is_older else None)
+
+
+def test_a_volume_is_not_mounted_from_a_copy_that_its_detached_mount_refuses(guest):
+    disk = guest.serve("data", A)
+    guest.want("data", A)
+    guest.run()
+    guest.kill()
+    (mount,), copy = guest.mounts, disk.snapshot()
+    disk.touch("file")
+    mount.path, mount.cached = DETACHED + mount.device + mount.path, disk.kernel("file")
+    del guest.servers[A]
+    guest.servers[B], guest.names["data"], guest.names["data.test"] = {"/data": copy}, B, B
+    assert guest.run() == [] and guest.status("data")["cause"] == "older-copy"

@@ -69,20 +69,24 @@ def test_dead_mounts_hold_up_no_live_one_and_a_detached_one_follows(lab):
 def test_a_volume_that_is_detached_in_an_outage_follows_and_is_mounted_again(
     lab, scenario, version
 ):
-    """With `follow` off, and the daemon stopped at the time. No receipt tells of the snapshot."""
+    """With `follow` off, and the daemon stopped at the time. On version 3 the kernel's times alone
+    tell of the snapshot."""
     volume = scenario.add(options=f"vers={version}", named=True)
     scenario.start(writers=False)
     writer = lab.writer(volume.mountpoint, pause=0.2, lock=False)
-    lab.daemon.stop()
+    if version == "3":
+        lab.daemon.stop()
     copy = lab.server().serve(volume.export.snapshot())
     copied_at = len(writer.syncs())
-    lab.wait_until(lambda: len(writer.syncs()) > copied_at + 5)
+    lab.wait_until(lambda: len(writer.syncs()) > copied_at + 25)
+    lab.daemon.stop()
     volume.server.remove_address()
     lab.run(["umount", "-l", "-i", "-c", volume.mountpoint])
 
     scenario.announce(volume, copy.server.address)
     lab.daemon.start()
-    assert lab.wait_for("mnt-data", "blocked")["cause"] in ("older-copy", "unproven")
+    for name in ("mnt-data", "data"):
+        lab.wait_for(name, "blocked", cause="older-copy")
 
     scenario.move(volume)
     writer.wait_for_progress()
