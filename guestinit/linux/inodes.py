@@ -4,33 +4,56 @@ A walk to them would wait for the server once the cache is a minute old. To open
 waits only if the kernel has forgotten it.
 """
 
+import re
 import stat
 import threading
 import time
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from pathlib import Path
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import evidence, libc
+from guestinit.linux import evidence, libc, mountstats
 from guestinit.model import Mount, Witness
 from guestinit.runtime import child
+from guestinit.runtime.store import read_text
 
-_TIMEOUT, _ANSWERED_IN = 10, 0.2  # seconds
+_TIMEOUT, _SETTLE = 10, 0.05  # seconds
+
+
+def has_forgotten(proc: Path) -> bool:
+    """Whether it has dropped anything from such caches since the boot, to free memory."""
+    return "\nslabs_scanned 0\n" not in read_text(proc / "vmstat")
+
+
+def unchanged(proc: Path) -> set[str]:
+    """The mountpoints through which nothing has been changed. A version 4 OPEN may make a file."""
+    return {
+        path
+        for path, section in dict(mountstats.sections(proc)).items()
+        if not mountstats.changes(section)
+        if b"\topts:\tro," in section or not re.search(rb" OPEN: [1-9]", section)
+    }
 
 
 def recall(
     mount: Mount, files: Collection[Witness], folders: Collection[Witness]
 ) -> Optional[Mapping[Witness, Witness]]:
     """Those that it remembers, each with its cached ctime. None if it cannot be asked."""
+    if not mount.is_shown or mount.namespace:
+        return None
     kinds = {**dict.fromkeys(files, stat.S_IFREG), **dict.fromkeys(folders, stat.S_IFDIR)}
     with suppress(GuestinitError, OSError):
         return child.call(f"recalling {mount.mountpoint}", _TIMEOUT, _recall, mount, kinds)
     return None
 
 
-def _recall(mount: Mount, kinds: Mapping[Witness, int]) -> dict[Witness, Witness]:
-    """For a child, whose exit ends the threads that wait."""
+def _recall(mount: Mount, kinds: Mapping[Witness, int]) -> Optional[dict[Witness, Witness]]:
+    """For a child, whose exit ends the threads that wait. The root shows that asking works."""
+    if (root := evidence.describe(mount)) is None:
+        return None
+    kinds = {**kinds, root: stat.S_IFDIR}
     found, namespace = {}, libc.cover_root(mount.mountpoint)
     asking = threading.Semaphore(0)
 
@@ -47,7 +70,16 @@ def _recall(mount: Mount, kinds: Mapping[Witness, int]) -> dict[Witness, Witness
     for thread in threads:
         thread.start()
         asking.acquire()
-    deadline = time.monotonic() + _ANSWERED_IN
-    for thread in threads:
-        thread.join(deadline - time.monotonic())
-    return found.copy()
+    # However slow the guest, each must have ended or be waiting for the server, and stay so.
+    waiting: list[threading.Thread] = []
+    while threads != waiting:
+        waiting = [thread for thread in threads if _is_blocked(thread)]
+        time.sleep(_SETTLE)
+        threads = [thread for thread in threads if thread.is_alive()]
+        waiting = [thread for thread in waiting if _is_blocked(thread)]
+    return found.copy() if found.pop(root, None) else None
+
+
+def _is_blocked(thread: threading.Thread) -> bool:
+    status = read_text(f"/proc/self/task/{thread.native_id}/stat")
+    return status.rpartition(") ")[2].startswith("D")

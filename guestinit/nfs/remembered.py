@@ -3,7 +3,7 @@
 Each is one that the mount's own server gave. The kernel does not tell which of a file's were
 committed, so only a person can say that an older one is due to a power cut. A version 4 write
 under a delegation, or a change to a folder, brings no time back: the kernel then only knows that
-its own is out of date.
+its own is out of date. Where the times leave a doubt, only the same running server will do.
 """
 
 import heapq
@@ -11,60 +11,83 @@ import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
-from typing import Optional
+from typing import NamedTuple, Optional
 
 from guestinit.model import ROOT_USER, Finding, Identity, Verdict, Witness
-from guestinit.nfs.dialect import FILE, FIRST_PAGE, FOLDER, Attributes
+from guestinit.nfs.dialect import FILE, FIRST_PAGE, FOLDER, Attributes, Dialect
 from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import RefusedError
 from guestinit.runtime.logs import span
 
 Recall = Callable[[Collection[Witness], Collection[Witness]], Optional[Mapping[Witness, Witness]]]
 
-_MOST_PAGES, _MOST_OF_A_KIND = 128, 128
-_LONGEST_WALK = 3  # seconds
+_AT_ONCE = 128  # files that the kernel is asked about, and the rest of their page
+_SEARCH, _SPOT_CHECK = 15, 3  # seconds: when the answer rests on it, and when it does not
 
 
-def objection(
-    export: Export,
-    kernel: Identity,
-    recall: Optional[Recall],
-    is_same_disk: bool,
-    has_our_client: Callable[[], bool],
-) -> Optional[Finding]:
+class Memory(NamedTuple):
+    """The kernel's, of one mount."""
+
+    recall: Recall
+    is_same_server: Callable[[Dialect], bool]
+    is_same_disk: bool  # on the operator's word
+    has_changed: bool  # this guest may have changed something through it
+    has_forgotten: bool  # the kernel may have dropped some files from its cache
+    has_notes: bool  # which speak for all but its last changes
+
+
+def objection(export: Export, kernel: Identity, memory: Memory) -> Optional[Finding]:
     """To a server that has shown the volume's lineage, and a root that is no older."""
-    files = kernel.witnesses
+    files, dialect = kernel.witnesses, export.dialect
+    is_vouched_for = memory.is_same_disk or memory.is_same_server(dialect)
     # To ask such a server about a delegated file would cost the guest its locks.
-    has_written = recall or any(file.writing for file in files)
-    is_touchy = has_written and export.dialect.calls_back_for_times()
+    has_written = memory.has_changed or any(file.writing for file in files)
+    is_touchy = has_written and dialect.calls_back_for_times()
     shown = _shown(export, [file for file in files if not (is_touchy and file.writing)])
-    closed = _closed(export, recall) if recall and not is_touchy else None
-    shown |= closed or {}
+    search = _Search(export, memory.recall)
+    # The kernel takes no handles where it gives none, as on version 4.0.
+    if kernel.root and not is_touchy and (has_written or not is_vouched_for):
+        search.run(_SPOT_CHECK if is_vouched_for or memory.has_notes else _SEARCH)
+    shown |= search.shown
     for file, there in shown.items():
-        if there.changed < file.changed and (there.kind == FOLDER or not is_same_disk):
+        if there.changed < file.changed and (there.kind == FOLDER or not memory.is_same_disk):
             lag = span((file.changed - there.changed) / 1e9)
             detail = f"{_name(file)} is {lag} older there than this guest last saw it"
             return Finding(Verdict.BEHIND, detail)
-    doubt = _doubt(export, kernel, shown)
-    if recall and closed is None:
-        doubt = doubt or "the files that this guest has changed and closed cannot be compared"
-    if doubt and not (is_same_disk or has_our_client()):
+    if is_vouched_for:
+        return None
+    top = {kernel.root: export.top()} if kernel.root else {}
+    is_compared = not (is_touchy or search.has_gap) if memory.has_notes else search.is_whole
+    if doubt := _doubt(kernel, memory, shown | top, is_compared):
         return Finding(Verdict.UNPROVEN, f"it could be an older copy: {doubt}")
     return None
 
 
-def _doubt(export: Export, kernel: Identity, shown: dict[Witness, Attributes]) -> str:
-    """On version 3 every change brings its time back."""
-    for file in (file for file in kernel.witnesses if file.writing):
-        if file not in shown:
+def _doubt(
+    kernel: Identity, memory: Memory, shown: Mapping[Witness, Attributes], is_compared: bool
+) -> str:
+    """Why a change could be missing there, though no time is older."""
+    for file in kernel.witnesses:
+        if file.writing and file not in shown:
             return f"{_name(file)} is open for writing, and its time there cannot be seen"
-        if kernel.version == 4 and file.is_outdated is not False:
-            return f"the kernel was not told when {_name(file)} was last written"
-    top = {kernel.root: export.top()} if kernel.root else {}
-    for file, there in (top | shown).items():
-        if kernel.version == 4 and file.is_outdated and there.changed == file.changed:
-            return f"{_name(file)} seems to have changed, and has not there"
+    # On version 3 every change brings its time back.
+    for file, there in shown.items() if kernel.version == 4 else ():
+        if _may_be_later(file, there, memory):
+            return f"the kernel was not told when {_name(file)} last changed"
+    if not is_compared:
+        return "not all of the files that this guest has used and closed can be compared"
+    if memory.has_changed and memory.has_forgotten and not memory.has_notes:
+        return "the kernel may have forgotten files that this guest changed"
     return ""
+
+
+def _may_be_later(file: Witness, there: Attributes, memory: Memory) -> bool:
+    """Whether this guest's last change to it may be later than the time that it has there."""
+    if file.writing:
+        return file.is_outdated is not False
+    if memory.has_notes:
+        return bool(file.is_outdated) and there.changed == file.changed
+    return memory.has_changed if file.is_outdated is None else file.is_outdated
 
 
 def _shown(export: Export, files: Sequence[Witness]) -> dict[Witness, Attributes]:
@@ -79,41 +102,53 @@ def _shown(export: Export, files: Sequence[Witness]) -> dict[Witness, Attributes
     return {file: there for file, there in pairs if there and there.fileid == file.fileid}
 
 
-def _closed(export: Export, recall: Recall) -> Optional[dict[Witness, Attributes]]:
-    """The kernel cannot list what it remembers, but can be asked about the server's handles. What
-    changed last before a copy was made is the likeliest to have changed again."""
-    entries = sorted(_listed(export).items(), key=lambda entry: -entry[1].changed)
-    asked: dict[int, dict[Witness, Attributes]] = {FILE: {}, FOLDER: {}}
-    for path, there in entries:
-        if there.kind in asked and len(asked[there.kind]) < _MOST_OF_A_KIND:
-            with suppress(RefusedError):
-                *_, handle = export.walk(path, ROOT_USER)
-                file = Witness(handle, there.fileid, path=os.path.join(export.path, path))
-                asked[there.kind][file] = there
-    shown = asked[FILE] | asked[FOLDER]
-    known = recall(asked[FILE], asked[FOLDER]) if shown else {}
-    return None if known is None else {cached: shown[file] for file, cached in known.items()}
+class _Search:
+    """The kernel cannot list what it remembers, but can be asked about the server's handles. It
+    keeps the folders above whatever it keeps, so no others need be listed."""
 
+    def __init__(self, export: Export, recall: Recall) -> None:
+        self.shown: dict[Witness, Attributes] = {}  # by the kernel's account of each
+        self._export, self._recall = export, recall
+        # The folders that changed last come first, and a large one's later pages last.
+        self._waiting = [(0, 0, "", FIRST_PAGE)]
+        self.has_gap = False
 
-def _listed(export: Export) -> dict[str, Attributes]:
-    """The folders that changed last come first, and a large one's later pages last."""
-    found: dict[str, Attributes] = {}
-    waiting, deadline = [(0, 0, "", FIRST_PAGE)], time.monotonic() + _LONGEST_WALK
-    for _ in range(_MOST_PAGES):
-        if not waiting or time.monotonic() > deadline:
-            break
-        pages, rank, folder, page = heapq.heappop(waiting)
-        with suppress(RefusedError):
-            *_, handle = export.walk(folder, ROOT_USER)
-            listing = export.listing(handle, page)
-            if listing.more:
-                heapq.heappush(waiting, (pages + 1, rank, folder, listing.more))
-            for name, entry in listing.entries.items():
-                path = os.path.join(folder, os.fsdecode(name))
-                found[path] = entry
-                if entry.kind == FOLDER:
-                    heapq.heappush(waiting, (0, -entry.changed, path, FIRST_PAGE))
-    return found
+    @property
+    def is_whole(self) -> bool:
+        return not (self._waiting or self.has_gap)
+
+    def run(self, seconds: float) -> None:
+        deadline = time.monotonic() + seconds
+        while self._waiting and time.monotonic() < deadline:
+            entries: dict[Witness, Attributes] = {}
+            while self._waiting and len(entries) < _AT_ONCE and time.monotonic() < deadline:
+                try:
+                    entries |= self._next_page()
+                except RefusedError:
+                    self.has_gap = True
+            self._compare(entries)
+
+    def _next_page(self) -> dict[Witness, Attributes]:
+        export, found = self._export, {}
+        pages, rank, folder, page = heapq.heappop(self._waiting)
+        *_, handle = export.walk(folder, ROOT_USER)
+        listing = export.listing(handle, page)
+        if listing.more:
+            heapq.heappush(self._waiting, (pages + 1, rank, folder, listing.more))
+        for name, there in listing.entries.items():
+            if there.kind in (FILE, FOLDER):
+                *_, handle = export.walk(path := os.path.join(folder, os.fsdecode(name)), ROOT_USER)
+                found[Witness(handle, there.fileid, path=os.path.join(export.path, path))] = there
+        return found
+
+    def _compare(self, entries: Mapping[Witness, Attributes]) -> None:
+        folders = {file for file, there in entries.items() if there.kind == FOLDER}
+        known = self._recall(entries.keys() - folders, folders) if entries else {}
+        self.has_gap |= known is None
+        for file, cached in (known or {}).items():
+            self.shown[cached] = entries[file]
+            if file in folders and (path := self._export.within(file.path)):
+                heapq.heappush(self._waiting, (0, -entries[file].changed, path, FIRST_PAGE))
 
 
 def _name(file: Witness) -> str:

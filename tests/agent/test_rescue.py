@@ -5,6 +5,7 @@ import pytest
 from guestinit.agent import loop, requests
 from guestinit.agent.publish import Publisher
 from guestinit.errors import GuestinitError
+from guestinit.nfs import remembered
 from guestinit.sources.gather import Caller
 from tests.agent.world import Kernel, Nfs
 from tests.cli.schemas import validate
@@ -32,6 +33,30 @@ def outcomes(outcome):
     return [mount["outcome"] for mount in outcome["mounts"]]
 
 
+@pytest.fixture(autouse=True)
+def cache(monkeypatch):
+    """What the kernel remembers of closed files, by handle. It has forgotten none."""
+    cached = {}
+
+    def recall(_, mount, files, folders):
+        asked = (each for each in (*files, *folders) if each.handle in cached)
+        return {each: cached[each.handle]._replace(path=each.path) for each in asked}
+
+    monkeypatch.setattr(Kernel, "recall", recall)
+    monkeypatch.setattr(Kernel, "has_forgotten", lambda _: False)
+    return cached
+
+
+def use(cache, disk, *paths, is_outdated=False):
+    for file in map(disk.witness, paths):
+        cache[file.handle] = file._replace(is_outdated=is_outdated)
+
+
+def with_our_client(monkeypatch):
+    monkeypatch.setattr(Kernel, "client_name", lambda *_: b"guest")
+    monkeypatch.setattr(Nfs, "has_client", lambda *_: True)
+
+
 @pytest.fixture
 def hung(guest):
     """A stock mount with a file open for writing. B has a copy from before its last write."""
@@ -46,7 +71,8 @@ def hung(guest):
 
 def remember(mount, **fields):
     kernel = mount.disk.kernel("file")
-    mount.cached = kernel._replace(witnesses=(kernel.witnesses[0]._replace(**fields),))
+    root, file = kernel.root._replace(is_outdated=False), kernel.witnesses[0]._replace(**fields)
+    mount.cached = kernel._replace(root=root, witnesses=(file,))
 
 
 def test_it_is_moved_once_and_then_forgotten(guest, hung):
@@ -83,11 +109,11 @@ def test_with_no_time_for_a_writer_only_the_server_that_has_our_client_will_do(
     guest, hung, monkeypatch, is_outdated
 ):
     remember(hung, changed=1, is_outdated=is_outdated)
-    monkeypatch.setattr(Kernel, "client_name", lambda *_: b"guest")
-    monkeypatch.setattr(Nfs, "has_client", lambda *_: True)
+    with_our_client(monkeypatch)
     guest.serve("other", B, "/other", 2)
     guest.attach("/mnt/other", B, "/other")  # which is why B has it
     assert move(guest, A, B)["cause"] == "unproven"
+    guest.mounts.pop()
     assert outcomes(move(guest, A, C)) == ["moved"]
 
 
@@ -104,25 +130,48 @@ def test_a_server_that_would_call_back_is_not_asked_for_a_writers_time(guest, hu
 
 
 @pytest.mark.parametrize("path", ["in/deep", "in/deep/closed"])
-def test_a_copy_that_lacks_a_change_to_something_closed(guest, hung, monkeypatch, path):
-    disk = hung.disk.make("in", "in/deep", "in/deep/closed")
+def test_a_copy_that_lacks_a_change_to_something_closed_among_many(guest, hung, cache, path):
+    disk = hung.disk.make("in", "in/deep", "in/deep/closed", *(f"in/{n}" for n in range(300)))
     guest.servers[B] = {"/data": disk.snapshot()}
     disk.touch(path)
-    times = {f.handle: f.changed for f in disk.files.values()}
+    use(cache, disk, "in", "in/deep", "in/deep/closed")
     remember(hung, is_outdated=False)
-
-    def recall(_, mount, files, folders):
-        return {each: each._replace(changed=times[each.handle]) for each in (*files, *folders)}
-
-    monkeypatch.setattr(Kernel, "has_changed", lambda *_: True)
-    monkeypatch.setattr(Kernel, "recall", recall)
     assert f"'/data/{path}' is" in move(guest, A, B)["reason"]
     assert outcomes(move(guest, A, C)) == ["moved"]
 
 
-def test_a_cache_that_cannot_be_read_proves_nothing(guest, hung, monkeypatch):
-    monkeypatch.setattr(Kernel, "has_changed", lambda *_: True)
-    assert move(guest, A, C)["cause"] == "unproven"
+def test_a_copy_with_only_the_first_of_two_changes_that_brought_no_time_back(guest, hung, cache):
+    use(cache, hung.disk.make("spool"), "spool", is_outdated=True)
+    remember(hung, is_outdated=False)
+    guest.servers[B] = {"/data": hung.disk.make("spool/first").snapshot()}
+    hung.disk.make("spool/second")
+    assert "not told when '/data/spool' last changed" in move(guest, A, B)["reason"]
+
+
+GAPS = {
+    "unreadable": (Kernel, "recall", lambda *_: None),
+    "forgotten": (Kernel, "has_forgotten", lambda _: True),
+    "too large": (remembered, "_SEARCH", 0),
+}
+
+
+@pytest.mark.parametrize("way_out", ["the same server", "the same disk"])
+@pytest.mark.parametrize("gap", GAPS)
+def test_a_cache_that_is_not_compared_whole_proves_nothing(guest, hung, monkeypatch, gap, way_out):
+    monkeypatch.setattr(*GAPS[gap])
+    refused = move(guest, A, C)
+    assert refused["cause"] == "unproven" and "--same-disk" in refused["next"]
+    if way_out == "the same server":
+        with_our_client(monkeypatch)
+    assert move(guest, A, C, same_disk=way_out == "the same disk")["ok"]
+
+
+def test_a_mount_that_changed_nothing_has_had_nothing_of_its_own_forgotten(
+    guest, hung, monkeypatch
+):
+    monkeypatch.setattr(*GAPS["forgotten"])
+    monkeypatch.setattr(Kernel, "unchanged", lambda _: ["/mnt/data"])
+    assert move(guest, A, C)["ok"]
 
 
 def test_none_goes_unless_all_can(guest, hung):
