@@ -226,6 +226,7 @@ class Options(NamedTuple):
     noresvport: bool = False  # it connects from any port, as other programs do
     local_locks: bool = False  # its server never hears of them
     obstacle: str = ""  # why it cannot be followed
+    mountd_port: int = 0  # at which it was made
 
 
 class Route(NamedTuple):

@@ -108,9 +108,13 @@ class Insight:
     def writes(self, mounts: Sequence[Mount]) -> Mapping[Mount, Writes]:
         return {}
 
-    def has_changed(self, mount: Mount) -> bool:
-        """Whether this guest is known to have changed anything through it."""
-        return False
+    def unchanged(self) -> Collection[str]:
+        """The mountpoints through which this guest is known to have changed nothing."""
+        return ()
+
+    def has_forgotten(self) -> bool:
+        """Whether it may have dropped files from its cache."""
+        return True
 
     def recall(
         self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]

@@ -85,9 +85,11 @@ class _Insight(Insight):
 
         return {mount: count(sections.get(mount.mountpoint, b"")) for mount in mounts}
 
-    def has_changed(self, mount: Mount) -> bool:
-        sections = mountstats.sections(self._root / "proc")
-        return any(mountstats.changes(each) for at, each in sections if at == mount.mountpoint)
+    def unchanged(self) -> Collection[str]:
+        return inodes.unchanged(self._root / "proc")
+
+    def has_forgotten(self) -> bool:
+        return inodes.has_forgotten(self._root / "proc")
 
     def recall(
         self, mount: Mount, files: Collection[Witness], folders: Collection[Witness]
@@ -95,7 +97,7 @@ class _Insight(Insight):
         return inodes.recall(mount, files, folders)
 
     def client_name(self, mount: Mount) -> bytes:
-        return nfsfs.client_name(self._root, mount.minor_version) if mount.minor_version else b""
+        return nfsfs.client_name(self._root, mount)
 
     def has_unanswered_change(self, mounts: Sequence[Mount]) -> bool:
         return self._changes.is_any_unanswered(mounts)

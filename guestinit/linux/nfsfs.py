@@ -70,6 +70,7 @@ def parse_mounts(mount_table: bytes, superblocks: Mapping[str, Superblock]) -> M
             noresvport="noresvport" in line.options,
             local_locks=line.options.get("local_lock") == "all",
             obstacle=mount.options.obstacle if line.device in superblocks else _FOREIGN,
+            mountd_port=int(line.options.get("mountport") or 0),
         )
         minor_version = int(line.options.get("vers", "").partition(".")[2] or 0)
         mount = mount._replace(minor_version=minor_version, options=options)
@@ -92,12 +93,14 @@ def parse_volumes(text: str) -> dict[str, Superblock]:
     }
 
 
-def client_name(root: Path, minor_version: int) -> bytes:
-    """What the kernel calls itself to servers, from version 4.1."""
+def client_name(root: Path, mount: Mount) -> bytes:
+    """What the kernel calls itself to a version 4 mount's server."""
     places = "sys/fs/nfs/net/nfs_client/identifier", "sys/module/nfs/parameters/nfs4_unique_id"
     given = (read_text(root / place) for place in places)
     unique = next((f"{each}/" for each in given if each not in ("", "(null)")), "")
-    return os.fsencode(f"Linux NFSv4.{minor_version} {unique}{os.uname().nodename}")
+    if not mount.minor_version:
+        return os.fsencode(f"Linux NFSv4.0 {os.uname().nodename}/{unique}{mount.first_address}")
+    return os.fsencode(f"Linux NFSv4.{mount.minor_version} {unique}{os.uname().nodename}")
 
 
 def _placed(mount: Mount, block: Superblock, address: str) -> Mount:

@@ -24,8 +24,7 @@ class Knowledge(NamedTuple):
     cached: Optional[Cached] = None
     consult: Evidence = lambda: None  # fresh notes from the mount's own server, if it answers
     rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
-    client_name: Callable[[], bytes] = bytes  # the kernel's, if no other mount has given it there
-    recall: Optional[remembered.Recall] = None  # for a mount that has made changes
+    memory: Callable[[], Optional[remembered.Memory]] = lambda: None
     arrears: Callable[[], Optional[Arrears]] = lambda: None  # where the kernel counts changes
 
 
@@ -38,7 +37,7 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
     if finding.verdict in (Verdict.DIFFERENT, Verdict.REFUSED):
         return finding._replace(is_dead=is_deleted(dialect, mount, known.notes or known.evidence()))
     if known.rescue and finding.answer == "same-data":
-        finding = _objection(dialect, mount, known, known.rescue) or finding
+        finding = _objection(dialect, mount, known) or finding
     is_clear = finding.answer in ("same-server", "another-volume")
     if is_clear and finding.verdict is not Verdict.RESTRICTED:
         return finding
@@ -58,11 +57,10 @@ def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Findi
 
 def _by_arrears(dialect: Dialect, mount: Mount, known: Knowledge) -> Optional[Finding]:
     """Where neither the receipts nor a late enough change speak for it, the kernel's times must."""
-    if mount.is_detached:  # no count tells how far its receipts trail, and no path leads into it
-        known = known._replace(recall=None)
-    elif _has_caught_up(dialect, mount, known):
+    # No count tells how far a detached mount's receipts trail.
+    if not mount.is_detached and _has_caught_up(dialect, mount, known):
         return None
-    objection = _objection(dialect, mount, known, Rescue(()))
+    objection = _objection(dialect, mount, known)
     return objection._replace(needs_word=True) if objection else None
 
 
@@ -74,17 +72,12 @@ def _has_caught_up(dialect: Dialect, mount: Mount, known: Knowledge) -> bool:
     return are_met(Export(dialect, mount.export, root), arrears, kernel.witnesses)
 
 
-def _objection(
-    dialect: Dialect, mount: Mount, known: Knowledge, rescue: Rescue
-) -> Optional[Finding]:
-    def has_our_client() -> bool:
-        name = known.client_name()
-        return bool(name) and dialect.has_client(name, mount.minor_version)
-
-    if (kernel := known.evidence()) is None:
+def _objection(dialect: Dialect, mount: Mount, known: Knowledge) -> Optional[Finding]:
+    if not ((kernel := known.evidence()) and (memory := known.memory())):
         return None
-    export = Export(dialect, mount.export, kernel.root)
-    return remembered.objection(export, kernel, known.recall, rescue.is_same_disk, has_our_client)
+    if mount.is_detached and memory.has_notes:  # no path leads into it, so its open files must do
+        memory = memory._replace(recall=lambda *_: {}, has_changed=False)
+    return remembered.objection(Export(dialect, mount.export, kernel.root), kernel, memory)
 
 
 def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:

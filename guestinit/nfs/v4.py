@@ -30,6 +30,7 @@ _READDIR, _READLINK, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 30, 35
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
 _DENIED, _GRACE, _MINOR_VERS_MISMATCH, _CONFIRMED = 10010, 10013, 10021, 1 << 31
 _NOT_PERMITTED, _NO_ENTRY, _NOT_SAME, _UPDATE = 1, 2, 10027, 1 << 30
+_CLID_INUSE, _NOBODY, _ILLUMOS_HANDLE = 10017, (65534, 65534), 32
 _MOST_LINKS, _PAGE_SIZE = 40, 1 << 15
 _CHANNEL = u32(0, 8192, 2 * _PAGE_SIZE, 1024, 8, 1, 0)
 _NO_CALLBACKS = u32(0) + opaque(b"tcp") + opaque(b"0.0.0.0.0.0") + u32(0)
@@ -177,6 +178,8 @@ class Version4(Dialect):
     def has_client(self, name: bytes, minor: int) -> bool:
         """An update with the wrong verifier is refused, in words that tell (RFC 8881, 18.35.4).
         A server that would not refuse it is found out with a name that nobody has."""
+        if not minor:
+            return self._is_in_use(name)
 
         def update(owner: bytes) -> int:
             request = _request(minor, u32(_EXCHANGE_ID) + owner + u32(_UPDATE, 0, 0))
@@ -270,6 +273,17 @@ class Version4(Dialect):
             with suppress(GuestinitError):
                 self._send(self._minor, u32(_DESTROY_SESSION) + session)
                 self._send(self._minor, u32(_DESTROY_CLIENTID) + self._client)
+
+    def _is_in_use(self, name: bytes) -> bool:
+        """Another user cannot take the name of a 4.0 client that has state (RFC 7530, 9.1.2).
+        Only Linux's server is asked, known by its handle. Another might take it for a reboot."""
+        with suppress(RefusedError, UnavailableError):
+            root = self._send(0, u32(_PUTROOTFH), u32(_GETFH)).opaque()
+            if root.startswith(b"\1\0") and len(root) < _ILLUMOS_HANDLE:
+                claim = _request(0, u32(_SETCLIENTID) + bytes(8) + opaque(name) + _NO_CALLBACKS)
+                reply = self.connection.call(NFS_PROGRAM, 4, _COMPOUND, claim, _NOBODY)
+                return reply.u32() == _CLID_INUSE
+        return False
 
     def _getattr(self, handle: bytes, user: User, *attributes: int) -> _Values:
         return _values(self._on(handle, user, u32(_GETATTR) + _bitmap(*attributes)))

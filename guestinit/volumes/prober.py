@@ -24,6 +24,7 @@ from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes import scribe
 from guestinit.volumes.identities import Identities
+from guestinit.volumes.memories import Memories
 
 IDLE_PROBE = 10  # seconds between probes of a server that is well
 _MOST_AT_ONCE = 128
@@ -230,10 +231,12 @@ class Prober:
         def evidence_for(question: Question) -> Optional[Identity]:
             return evidence().get(question.mount) if question.mount else None
 
-        findings, silence = {}, None
+        findings, silence, memories = {}, None, Memories(self._brand)
         try:
             for question, identity in remembered.items():
-                known = self._knowledge(question, identity, partial(evidence_for, question))
+                known = self._knowledge(
+                    question, identity, partial(evidence_for, question), memories
+                )
                 findings[question] = finding = silence or server.answer(question, known, timeout)
                 if finding.verdict is Verdict.SILENT and not server.has_answered:
                     silence = finding
@@ -243,7 +246,7 @@ class Prober:
         return findings
 
     def _knowledge(
-        self, question: Question, notes: Optional[Identity], evidence: Evidence
+        self, question: Question, notes: Optional[Identity], evidence: Evidence, memories: Memories
     ) -> Knowledge:
         if (mount := question.mount) is None:
             return Knowledge(notes)
@@ -253,11 +256,6 @@ class Prober:
             is_asked = mount.mountpoint and not self.health(mount.address).is_away
             return scribe.consult(self._brand, question, known) if is_asked else None
 
-        def client_name() -> bytes:
-            others = (m for m in self._brand.observe().nfs if m.version == 4)
-            has_met = any(question.address in (m.address, m.first_address) for m in others)
-            return b"" if has_met else self._brand.insight.client_name(mount)
-
         def arrears() -> Optional[Arrears]:
             if (tally := insight.tally(mount)) is None:
                 return None
@@ -265,14 +263,9 @@ class Prober:
             return Arrears(covered, tally._replace(writes=insight.writes([mount])[mount]), receipts)
 
         insight = self._brand.insight
-        has_changed = not question.rescue or insight.has_changed(mount)
-        recall = partial(insight.recall, mount) if has_changed else None
+        memory = partial(memories.of, mount, question.rescue)
         return known._replace(
-            consult=consult,
-            rescue=question.rescue,
-            client_name=client_name,
-            recall=recall,
-            arrears=arrears,
+            consult=consult, rescue=question.rescue, memory=memory, arrears=arrears
         )
 
     def _threat(self, asked: Mapping[Question, Optional[Identity]], silent_for: float) -> Threat:
