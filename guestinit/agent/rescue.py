@@ -6,27 +6,15 @@ from typing import Optional, TypedDict
 
 from guestinit.agent.loop import Agent
 from guestinit.errors import GuestinitError, HungError
-from guestinit.model import FOLLOWED, Finding, Mount, Rescue, Verdict
+from guestinit.model import FOLLOWED, Finding, Mount, Rescue, Verdict, Why
 from guestinit.plan import Decision
-from guestinit.plan.causes import fault
+from guestinit.plan.causes import fault, says, why
 from guestinit.status.documents import FORMAT
-from guestinit.status.sentences import say, words
+from guestinit.status.sentences import unmoved, words
 
 _PATIENCE = 2  # seconds for a new address to answer
 _RECOVERY = 1.5  # seconds in which the kernel reclaims its locks, or says that it cannot
 _HELD_BY_OTHERS = ("cannot-move", "shared-connection")
-_SAME_DISK = "only if it has the very disk that the old one had, as after a restart or a power cut"
-_STEPS = {
-    "no-answer": "check the new address, and that firewalls let this guest through",
-    "refused-export": "check the new address, and that it exports that path to this guest",
-    "missing-version": "turn on the mount's NFS version at the new address",
-    "another-volume": "find the address of this volume's own server",
-    "older-copy": f"find the server that has the latest data; {_SAME_DISK}, add --same-disk",
-    "fewer-rights": "export the volume at the new address with the options that it had",
-    "unproven": f"check the new address; {_SAME_DISK}, add --same-disk; if that will not do, "
-    "only unmounting and mounting it again can",
-    "cannot-move": "`guestinit doctor` says how this guest can move mounts",
-}
 
 
 class MountOutcome(TypedDict):
@@ -56,7 +44,8 @@ class Outcome(TypedDict):
     todo: list[str]
 
 
-def refusal(old: str, new: Sequence[str], cause: str, reason: str, step: str) -> Outcome:
+def refusal(old: str, new: Sequence[str], obstacle: Why) -> Outcome:
+    cause, reason, step = unmoved(obstacle)
     return {**_summary(old, new, []), "ok": False, "cause": cause, "reason": reason, "next": step}
 
 
@@ -79,6 +68,8 @@ class Rescuer:
         if self._since is None:
             self._begin()
             return not self._rescue.devices
+        if self._has_landed():
+            return True
         decisions = self._decisions().values()
         if any(self._is_under_way(decision) for decision in decisions):
             return False
@@ -100,9 +91,8 @@ class Rescuer:
         mounts = [m for m in mounts if m.device in self._rescue.devices] or mounts
         if not mounts:
             in_use = ", ".join(sorted({mount.address for mount in table}))
-            step = f"give one that is in use: {in_use}" if in_use else "there is no NFS mount"
-            reason = f"nothing is mounted from {self._old}"
-            return refusal(self._old, new, "not-mounted", reason, step)
+            topic = "wrong old address" if in_use else "no mounts"
+            return refusal(self._old, new, why(topic, address=self._old, in_use=in_use))
         decisions = self._decisions()
         return _summary(self._old, new, [self._of(m, decisions.get(m.mountpoint)) for m in mounts])
 
@@ -120,6 +110,14 @@ class Rescuer:
         agent.ask_for_rescue(self._old, self._rescue)
         agent.prober.hurry()
         agent.dispatcher.retry_now()
+
+    def _has_landed(self) -> bool:
+        """Each move has ended with I/O getting through, and no lock is in need of the agent."""
+        table, ours = self._agent.observed.table, self._rescue.devices
+        has_locks = ours & {*table.locked, *table.stranded, *table.recovering, *table.lost_locks}
+        mounts = (mount for mount in table.nfs if mount.device in ours)
+        are_there = all(m.address != self._old and m.route.is_whole for m in mounts)
+        return are_there and not (has_locks or self._agent.dispatcher.running)
 
     def _has_recovered(self) -> bool:
         """Gives the kernel a moment, and then has its locks looked at once more."""
@@ -158,7 +156,7 @@ class Rescuer:
         cause = reason = step = None
         outcome = "moved" if mount.device in self._rescue.devices else "there"
         if mount.address == self._old or not mount.route.is_whole:
-            outcome, (cause, reason, step) = "left", self._obstacle(mount, decision)
+            outcome, (cause, reason, step) = "left", unmoved(self._obstacle(mount, decision))
         return {
             "mountpoint": mount.mountpoint or None,
             "export": mount.export or None,
@@ -173,20 +171,17 @@ class Rescuer:
             "lost_locks": decision.locks.lost if decision else None,
         }
 
-    def _obstacle(self, mount: Mount, decision: Optional[Decision]) -> tuple[str, str, str]:
+    def _obstacle(self, mount: Mount, decision: Optional[Decision]) -> Why:
         if found := self._finding(mount):
-            address, finding = found
-            return fault(finding), f"{address}: {finding.detail}", _STEPS[fault(finding)]
+            return why("turned down", fault=fault(found[1]), said=says(*found))
         if decision and decision.unprotected:
-            return "unprotected", say(decision.unprotected), "unmount it, and mount it again"
+            return why("beyond rescue", obstacle=decision.unprotected)
         if not mount.group:
-            reason = mount.options.obstacle or "this guest can move it only by remounting"
-            return "cannot-move", reason, "mount it again, or `guestinit pin` a listed volume"
+            return why("immovable", obstacle=mount.options.obstacle or why("only remounting"))
         if not (decision and (said := words(decision)).cause):
-            reason = "it can only go along with a mount that can be seen"
-            return "shared-connection", reason, "stop what still uses it"
-        step = _STEPS.get(said.cause) or said.step or "run this again"
-        return said.cause, said.reason or decision.state, step
+            return why("unseen")
+        reason = said.reason or decision.state
+        return why("held up", fault=said.cause, said=reason, way=said.step or "")
 
 
 def _summary(old: str, new: Sequence[str], mounts: list[MountOutcome]) -> Outcome:

@@ -1,16 +1,17 @@
 """How a command has an agent act, or only look, while it shows what it is waiting for."""
 
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent import futures
 from contextlib import closing, contextmanager
 from functools import partial
-from typing import Any, cast
+from typing import Any
 
 from guestinit import brands, status
 from guestinit.agent import control, requests
 from guestinit.agent.loop import Agent
 from guestinit.agent.publish import Publisher
+from guestinit.agent.rescue import Outcome
 from guestinit.cli import progress
 from guestinit.config import Config, FollowSettings, MetadataSettings
 from guestinit.errors import GuestinitError
@@ -20,7 +21,6 @@ from guestinit.status.documents import Status
 
 MARGIN = 0.3  # seconds kept back from a timeout, for reporting and exiting
 _PREVIEW_TIMEOUT = 30
-_CALLERS = {"boot": Caller.BOOT, "move": Caller.RESCUE}
 
 
 def reload(config: Config) -> None:
@@ -28,7 +28,23 @@ def reload(config: Config) -> None:
 
 
 def carry_out(config: Config, doing: str, timeout: float = 45, **request: Any) -> Status:
-    """Through the daemon if there is one, and else here."""
+    caller = Caller.BOOT if request["command"] == "boot" else Caller.COMMAND
+    status: Status = _answer(config, caller, doing, timeout, request)
+    return status
+
+
+def rescue(
+    config: Config, old: str, new: Sequence[str], same_disk: bool, timeout: float
+) -> Outcome:
+    request = {"command": "move", "old": old, "new": new, "same_disk": same_disk}
+    outcome: Outcome = _answer(config, Caller.RESCUE, f"moving from {old}", timeout, request)
+    return outcome
+
+
+def _answer(
+    config: Config, caller: Caller, doing: str, timeout: float, request: dict[str, Any]
+) -> Any:
+    """The request's own document: from the daemon if there is one, and else from here."""
     deadline = time.monotonic() + timeout - MARGIN
     lock = control.lock(config.run_dir)
     with progress.shown(doing, [request["volume"]] if "volume" in request else []) as update:
@@ -41,10 +57,9 @@ def carry_out(config: Config, doing: str, timeout: float = 45, **request: Any) -
             while not futures.wait([answer], 0.5).done:
                 update(status.current(config))
             if answer.result():
-                return cast(Status, answer.result())
+                return answer.result()
             time.sleep(0.1)
 
-        caller = _CALLERS.get(request["command"], Caller.COMMAND)
         config = _bare(config) if caller is Caller.RESCUE else config
         agent = Agent(config, brands.load(config), caller)
         publisher = Publisher(agent, daemon=False)
@@ -52,12 +67,15 @@ def carry_out(config: Config, doing: str, timeout: float = 45, **request: Any) -
             pending = requests.begin(agent, {**request, "timeout": deadline - time.monotonic()})
             while True:
                 if agent.step(act=lock.hold()):
-                    update(publisher.document() if pending.answer else publisher.publish())
+                    if not pending.answer:
+                        update(publisher.publish())
+                    elif progress.is_seen():
+                        update(publisher.document())
                 if pending.is_over():
                     if not pending.answer:
                         return publisher.publish(last=True)
                     agent.events.flush(everything=True)
-                    return cast(Status, pending.answer())
+                    return pending.answer()
                 agent.wait(pending.deadline)
         finally:
             agent.close()

@@ -1,10 +1,6 @@
 """The command that frees mounts which are hung already."""
 
-import os
-import re
-from collections.abc import Iterator
-from contextlib import suppress
-from typing import cast
+from pathlib import Path
 
 import click
 
@@ -13,12 +9,14 @@ from guestinit.cli import driving, output
 from guestinit.cli.common import json_option, load, timeout_option, typed
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.inputs import values
+from guestinit.inputs import fstab, text, values
 from guestinit.inputs.text import InputError
 from guestinit.model import is_address, listed
+from guestinit.plan.causes import why
 from guestinit.sources.dns.resolver import Resolver
+from guestinit.status.sentences import say
 
-FSTAB = "/etc/fstab"
+FSTAB = Path("/etc/fstab")
 _WORDS = {"moved": "moved to", "there": "already at", "left": "left at"}
 
 
@@ -46,8 +44,7 @@ def move(old: str, new: str, same_disk: bool, timeout: float, as_json: bool) -> 
         raise click.UsageError("OLD and NEW are the same address")
     outcome = _move(load("move mounts"), old, new, same_disk, timeout)
     if any(mount["outcome"] != "left" for mount in outcome["mounts"]):
-        outcome["fstab"] = [*lines_with(old, _fstab())]
-        outcome["todo"] = [*_todo(outcome, new)]
+        outcome = _with_todo(outcome, new)
     output.present(outcome, _show, as_json)
     output.exit_if_unwell(not outcome["ok"])
 
@@ -61,59 +58,35 @@ def addresses_of(config: Config, host: str) -> tuple[str, ...]:
     return resolver.resolve(host, "", (), is_urgent=False).addresses
 
 
-def lines_with(address: str, fstab: str) -> Iterator[int]:
-    """The numbers of the NFS lines that have it in their source or options."""
-    for number, line in enumerate(fstab.split("\n"), 1):
-        source, _, kind, options, *_ = *line.split(), "", "", "", ""
-        hosts = [source.partition(":/")[0], *re.findall(r"addr=([^,]+)", options)]
-        if kind in ("nfs", "nfs4") and not source.startswith("#"):
-            yield from [number] * any(_is_spelling(host, address) for host in hosts)
-
-
-def _is_spelling(host: str, address: str) -> bool:
-    with suppress(InputError):
-        return values.address(host) == address
-    return False
-
-
-def _fstab() -> str:
-    """With the blank lines at its top, which count."""
-    with suppress(OSError), open(FSTAB, "rb") as file:
-        return os.fsdecode(file.read())
-    return ""
-
-
 def _move(config: Config, old: str, new: str, same_disk: bool, timeout: float) -> Outcome:
-    step = "correct the name or its record, or give the address"
     try:
         found = addresses_of(config, new)
     except GuestinitError as error:
-        return refusal(old, (), "no-address", f"cannot look up {new}: {error}", step)
-    if not (addresses := [address for address in found if address != old]):
-        reason = f"{new} still gives {old}" if found else f"{new} has no address"
-        return refusal(old, (), "no-address", reason, step)
-    request = {"command": "move", "old": old, "new": addresses, "same_disk": same_disk}
-    return cast(Outcome, driving.carry_out(config, f"moving from {old}", timeout, **request))
+        return refusal(old, (), why("lookup failed", host=new, failure=error))
+    if addresses := [address for address in found if address != old]:
+        return driving.rescue(config, old, addresses, same_disk, timeout)
+    return refusal(old, (), why("still there" if found else "nowhere", host=new, address=old))
 
 
-def _todo(outcome: Outcome, new: str) -> Iterator[str]:
-    old, mounts = outcome["old"], [m for m in outcome["mounts"] if m["mountpoint"]]
-    for number in outcome["fstab"]:
-        yield f"line {number} of {FSTAB} still has {old}; change it to {new}"
-    for origin in sorted({mount["origin"] for mount in mounts if mount["origin"]}):
-        yield f"see that the volumes' source ({origin}) gives the new address"
-    if paths := [str(mount["mountpoint"]) for mount in mounts if mount["redirected_from"]]:
-        yield (
-            f"a redirect in the firewall now carries {listed(paths)}; after a reload of the "
-            "firewall, run the daemon or this command again; mounting afresh ends the need for it"
-        )
-    if paths := [str(mount["mountpoint"]) for mount in mounts if mount["stranded_locks"]]:
-        yield (
-            f"version 3 locks on {listed(paths)} hold, but their holders cannot release them; "
-            "the daemon frees them once the holders have let go"
-        )
-    for lost in sorted({mount["lost_locks"] for mount in mounts if mount["lost_locks"]}):
-        yield f"{lost}; restart the holder, and check the file"
+def _with_todo(outcome: Outcome, new: str) -> Outcome:
+    old, todo = outcome["old"], []
+    try:
+        numbers = [*fstab.lines_with(old, text.read(FSTAB) if FSTAB.exists() else "")]
+    except (OSError, InputError) as error:
+        numbers, todo = [], [why("fstab unread", file=FSTAB, failure=error, address=old)]
+    todo += (
+        why("edit fstab", line=number, file=FSTAB, address=old, host=new) for number in numbers
+    )
+    mounts = {mount["mountpoint"]: mount for mount in outcome["mounts"] if mount["mountpoint"]}
+    for origin in sorted({mount["origin"] for mount in mounts.values() if mount["origin"]}):
+        todo.append(why("correct source", origin=origin))
+    if paths := [path for path, mount in mounts.items() if mount["redirected_from"]]:
+        todo.append(why("mind the redirect", paths=listed(paths)))
+    if paths := [path for path, mount in mounts.items() if mount["stranded_locks"]]:
+        todo.append(why("mind the locks", paths=listed(paths)))
+    for lost in sorted({mount["lost_locks"] for mount in mounts.values() if mount["lost_locks"]}):
+        todo.append(why("restart holder", lost=lost))
+    return {**outcome, "fstab": numbers, "todo": [*map(say, todo)]}
 
 
 def _show(outcome: Outcome) -> None:

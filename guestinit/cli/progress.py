@@ -17,10 +17,14 @@ from guestinit.status.documents import Status
 _TICK = 0.2
 
 
+def is_seen() -> bool:
+    return is_terminal(sys.stderr)
+
+
 @contextlib.contextmanager
 def shown(doing: str, names: Sequence[str] = ()) -> Iterator[Callable[[Status], None]]:
     """Yields a function to call with each new status document."""
-    if not is_terminal(sys.stderr):
+    if not is_seen():
         yield lambda report: None
         return
     started = time.monotonic()

@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Optional
 
-from guestinit.inputs import options, paths
+from guestinit.inputs import options, paths, values
 from guestinit.inputs.text import InputError, quote, trim
 from guestinit.model import Volume
 from guestinit.runtime.terminal import printable
@@ -35,10 +36,10 @@ def convert(text: str) -> Import:
     result = Import()
     names: dict[str, int] = {}
     lines: dict[str, int] = {}  # by mountpoint
-    for number, line in enumerate(text.split("\n"), 1):
+    for number, words in _lines(text):
         notes: list[str] = []
         try:
-            table = _table(re.sub(r"(^|\s)#.*", "", trim(line)).replace("\xa0", " "), notes)
+            table = _table(words, notes)
             if table and lines.setdefault(table["mountpoint"], number) != number:
                 raise InputError(f"line {lines[table['mountpoint']]} has the same mountpoint")
         except InputError as error:
@@ -50,8 +51,32 @@ def convert(text: str) -> Import:
     return result
 
 
-def _table(line: str, notes: list[str]) -> Optional[dict[str, str]]:
-    fields = _fields(re.findall(r"[^ \t]+", line))
+def lines_with(address: str, text: str) -> Iterator[int]:
+    """The numbers of the NFS lines that have it in their source or options."""
+    for number, words in _lines(text):
+        try:
+            source, _, _, written = _fields(words) or ("",) * 4
+        except InputError:  # mount may take the line all the same
+            source, written = words[0], ",".join(words[1:])
+        hosts = [source.partition(":/")[0], *re.findall(r"addr=([^,]+)", written, re.IGNORECASE)]
+        if any(_is_spelling(host, address) for host in hosts):
+            yield number
+
+
+def _is_spelling(host: str, address: str) -> bool:
+    with suppress(InputError):
+        return values.address(host) == address
+    return False
+
+
+def _lines(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Each line's number and words, without its comment."""
+    for number, line in enumerate(text.split("\n"), 1):
+        yield number, re.findall(r"[^ \t\xa0]+", re.sub(r"(^|\s)#.*", "", trim(line)))
+
+
+def _table(line: Sequence[str], notes: list[str]) -> Optional[dict[str, str]]:
+    fields = _fields(line)
     if fields is None:
         return None
     source, place, kind, written = fields

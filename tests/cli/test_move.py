@@ -1,6 +1,6 @@
 """`guestinit move`, where there is nothing to move."""
 
-from guestinit.cli.moving import lines_with
+from guestinit.inputs.fstab import lines_with
 from tests.cli.schemas import validate
 
 FSTAB = """
@@ -10,11 +10,14 @@ FSTAB = """
 files:/d /d nfs4 ro,addr=192.0.2.1
 //192.0.2.1/e /e cifs addr=192.0.2.1
 [2001:DB8:0::1]:/f /f nfs
+files:/g /g nfs ro # was addr=192.0.2.1
+192.0.2.1:/h\xa0/h\xa0NFS ro, noauto
+192.0.2.1:/i - /i nfs - yes -
 """
 
 
 def test_the_lines_that_have_an_address():
-    assert [[*lines_with(at, FSTAB)] for at in ("192.0.2.1", "2001:db8::1")] == [[2, 5], [7]]
+    assert [[*lines_with(at, FSTAB)] for at in ("192.0.2.1", "2001:db8::1")] == [[2, 5, 9, 10], [7]]
 
 
 def test_it_says_why_and_asks_no_source(guest):
