@@ -264,7 +264,58 @@ PHRASES = {
     "stop users": _STOP_USERS,
     "mend": "remove the cause, then: guestinit remount {name}",
     "force": "bring the old server back, or accept the loss: guestinit remount --force {name}",
+    # What is left to do after `guestinit move`
+    "edit fstab": "line {line} of {file} still has {address}; change it to {host}",
+    "fstab unread": "look for {address} in {file}, which cannot be read: {failure}",
+    "correct source": "see that the volumes' source ({origin}) gives the new address",
+    "mind the redirect": "a redirect in the firewall now carries {paths}; after a reload of the "
+    "firewall, run the daemon or this command again; mounting afresh ends the need for it",
+    "mind the locks": "version 3 locks on {paths} hold, but their holders cannot release them; "
+    "the daemon frees them once the holders have let go",
+    "restart holder": "{lost}; restart the holder, and check the file",
 }
+
+_RENAME = "correct the name or its record, or give the address"
+_NOTHING_FROM = "nothing is mounted from {address}"
+_SAME_DISK = "only if it has the very disk that the old one had, as after a restart or a power cut"
+
+# Why `guestinit move` has left a mount where it was.
+UNMOVED = {
+    "lookup failed": Wording("no-address", "cannot look up {host}: {failure}", _RENAME),
+    "nowhere": Wording("no-address", "{host} has no address", _RENAME),
+    "still there": Wording("no-address", "{host} still gives {address}", _RENAME),
+    "wrong old address": Wording("not-mounted", _NOTHING_FROM, "give one that is in use: {in_use}"),
+    "no mounts": Wording("not-mounted", _NOTHING_FROM, "there is no NFS mount"),
+    "turned down": Wording("{fault}", "{said}"),
+    "held up": Wording("{fault}", "{said}", "{way}"),
+    "beyond rescue": Wording("unprotected", "{obstacle}", "unmount it, and mount it again"),
+    "immovable": Wording(
+        "cannot-move", "{obstacle}", "mount it again, or `guestinit pin` a listed volume"
+    ),
+    "unseen": Wording(
+        "shared-connection",
+        "it can only go along with a mount that can be seen",
+        "stop what still uses it",
+    ),
+}
+# Its next steps, for the causes that the facts give.
+_RESCUE_STEPS = {
+    "no-answer": "check the new address, and that firewalls let this guest through",
+    "refused-export": "check the new address, and that it exports that path to this guest",
+    "missing-version": "turn on the mount's NFS version at the new address",
+    "another-volume": "find the address of this volume's own server",
+    "older-copy": f"find the server that has the latest data; {_SAME_DISK}, add --same-disk",
+    "fewer-rights": "export the volume at the new address with the options that it had",
+    "unproven": f"check the new address; {_SAME_DISK}, add --same-disk; if that will not do, "
+    "only unmounting and mounting it again can",
+    "cannot-move": "`guestinit doctor` says how this guest can move mounts",
+}
+
+
+def unmoved(why: Why) -> Words:
+    cause, reason, step = (_fill(text, why, None) for text in UNMOVED[why.topic])
+    usual = _RESCUE_STEPS.get(cause) if "fault" in why.facts else None
+    return Words(cause, reason, usual or step or "run this again")
 
 
 def words(decision: "Decision") -> Words:

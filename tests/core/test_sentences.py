@@ -9,7 +9,8 @@ from guestinit.status import sentences
 
 RAISERS = {"why", "because", "blocked", "also", "above_all"}
 OF_ANY_VOLUME = {"name", "mountpoint", "here", "remounting", "accepting"}
-TEXTS = sentences.PHRASES | {topic: "".join(each) for topic, each in sentences.STANDINGS.items()}
+WORDINGS = sentences.STANDINGS | sentences.UNMOVED
+TEXTS = sentences.PHRASES | {topic: "".join(each) for topic, each in WORDINGS.items()}
 
 
 def name_of(call):
