@@ -1,5 +1,6 @@
 """The `guestinit` command. A subcommand parses, calls and prints."""
 
+import gc
 import io
 import logging
 import os
@@ -74,6 +75,9 @@ def root(config: Optional[Path]) -> None:
       guestinit status
       guestinit explain data
     """
+    if not gc.isenabled():
+        gc.freeze()
+        gc.enable()
 
 
 def main(args: Optional[Sequence[str]] = None) -> NoReturn:
