@@ -67,10 +67,11 @@ _RIGHT_OF_WAY = 0.25  # seconds
 class Agent:
     def __init__(self, config: Config, brand: Brand, caller: Caller) -> None:
         self.config, self.brand, self._caller = config, brand, caller
+        self._stays = caller is not Caller.RESCUE  # to mind the mounts, or for a daemon that will
         self.waker = Waker()
         self.jobs = jobs = Jobs(self.waker.wake)
         self.machine = machine = brand.machine()
-        self.events = events = Events(config.state_dir, machine.identity)
+        self.events = events = Events(config.state_dir, machine.identity, logged=self._stays)
         self.sources = self._open_sources()
         self.claims, self.identities = Claims(config, machine), Identities(config, machine)
         self.names = Names(config, machine)
@@ -119,10 +120,11 @@ class Agent:
                     self.identities.expect(decision.volume, decision.action)
                     changed = True
             self.fencer.keep(self.plan.fences, moves := self.dispatcher.moves())
-            self.vacancies.watch(self._table.vacancies, self.plan.questions)
+            if self._stays:
+                self.vacancies.watch(self._table.vacancies, self.plan.questions)
             if moves:  # if one hangs, its new address must be watched, and may need a fence
                 self._observe_due = min(self._observe_due, time.monotonic() + _MOVE_POLL)
-        minds_all = act and self._caller is not Caller.RESCUE
+        minds_all = act and self._stays
         self.floating.start(floating.inputs(self.sources, self._table), minds_all)
         if minds_all:
             self.forwarder.keep()
@@ -136,7 +138,8 @@ class Agent:
         """Files and the status wait a moment for a proof or a switch, which they would slow."""
         now = time.monotonic()
         if changed:
-            self.journal.follow(self.decisions(), self.fencer.closed)
+            if self._stays:
+                self.journal.follow(self.decisions(), self.fencer.closed)
             stages = map(self.dispatcher.stage, self.plan.decisions)
             is_urgent = any(stage in (Stage.PROVING, Stage.SWITCHING) for stage in stages)
             self._house_due = min(self._house_due, now + (_RIGHT_OF_WAY if is_urgent else 0))
@@ -403,6 +406,8 @@ class Agent:
         }
 
     def _keep_house(self) -> None:
+        if self._rescued() and not (self._stays or self._table.locked):
+            return  # it has tidied once, and a move leaves the kernel in order
         running = self.dispatcher.running
         self.upkeep.start(self.wanted, self._table, self.plan.decisions, running)
         for decision in self.plan.decisions:
@@ -423,7 +428,7 @@ class Agent:
         self.identities.save()
         self.names.save()
         findings = {q: self.prober.findings.get(q) for q in self.plan.questions}
-        self.scribe.follow(findings, self._table.nfs)
+        self.scribe.follow(findings if self._stays else {}, self._table.nfs)
 
     def _notice_stalls(self, now: float) -> bool:
         stalls, stalled = self.brand.insight.stalls, set[str]()

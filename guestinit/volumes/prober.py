@@ -70,7 +70,7 @@ class Prober:
         self._reconnected, self._vouch_for = reconnected, vouch_for
         # Each attempt would keep the mount busy while it waits.
         self._uncached: TTLCache[tuple[Mount, str], bool] = TTLCache(4096, 300)
-        self._lock = threading.Lock()
+        self._lock, self._heard = threading.Lock(), threading.Condition()
 
     def pursue(self, questions: Sequence[Question]) -> None:
         """Makes these the standing questions, and drops the answers to any others."""
@@ -171,6 +171,8 @@ class Prober:
     def _tell(self, address: str, event: Event, at: float) -> None:
         if health := self._healths.get(address):
             self._healths[address] = health.after(event, at)
+            with self._heard:
+                self._heard.notify_all()
 
     def _due(self, target: _Target) -> float:
         busy = self._jobs.running("probe")
@@ -252,7 +254,13 @@ class Prober:
             return Knowledge(notes)
         known = Knowledge(notes, evidence, partial(self._cached, mount))
 
+        def is_heard() -> bool:
+            return self.health(mount.address).state is not State.UNKNOWN
+
         def consult() -> Optional[Identity]:
+            if question.rescue:  # its own probe began sooner, and is likely to meet silence
+                with self._heard:
+                    self._heard.wait_for(is_heard, SILENT_AFTER)
             is_asked = mount.mountpoint and not self.health(mount.address).is_away
             return scribe.consult(self._brand, question, known) if is_asked else None
 
