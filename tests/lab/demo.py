@@ -86,10 +86,11 @@ def show(lab):
     step("guestinit status")
     print(lab.guestinit("status").stdout, end="")
 
-    step(f"Freeing the stock mount: guestinit move {home} {hosts[0]}")
+    step(f"Freeing the stock mount: guestinit move {home} {hosts[0]} --same-disk")
     lab.daemon.stop()
     print("   The daemon is stopped, and nothing was noted of this mount.")
-    print(lab.guestinit("move", home, hosts[0], check=True).stdout, end="")
+    print("   Its server has restarted, so --same-disk says that it is no restored snapshot.")
+    print(lab.guestinit("move", home, hosts[0], "--same-disk", check=True).stdout, end="")
     print("\nIts writer finishes once the server's grace period is over...", flush=True)
     stock.verify(exports[0])
     print("It has, with no error, and every byte on the disk matches.")

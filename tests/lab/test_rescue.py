@@ -6,11 +6,13 @@ import time
 import pytest
 
 from tests.cli.schemas import validate
-from tests.lab.versions import Versions
+from tests.lab.versions import VERSIONS, Versions
 
 slow = pytest.mark.slow
 AS_PACKAGED = "/usr/bin/python3 -I /usr/bin/guestinit"
 DEAD = "cd {0}; echo in; until [ -e {1} ]; do sleep 0.2; done; HOME={0}/home PATH={0}/bin:$PATH"
+# What was used lately outlasts a pass, and a file with cached pages outlasts its folder.
+FORGET = "for _ in 1 2 3; do echo 2 >/proc/sys/vm/drop_caches; done"
 
 
 class Stock(Versions):
@@ -50,6 +52,12 @@ class Stock(Versions):
     def kernel(self):
         listing = "nft list ruleset; ip rule; ls /sys/fs/bpf"
         return self.lab.mounts(), self.lab.run(listing).stdout
+
+
+def remember_everything(lab):
+    if "slabs_scanned 0\n" not in lab.read("/proc/vmstat"):
+        lab.reboot()
+        lab.daemon.stop()
 
 
 def test_hung_mounts_are_freed_from_a_shell_that_is_on_them_and_never_onto_a_snapshot(lab):
@@ -115,8 +123,10 @@ def test_doctor_names_it_wrong_servers_are_refused_and_the_daemon_makes_the_move
 
 
 @slow
+@pytest.mark.reboots
 @pytest.mark.parametrize("how", ["restart", "power cut"])
 def test_a_server_that_comes_back_elsewhere_with_its_own_disk(lab, how):
+    remember_everything(lab)
     stock = Stock(lab, has_journal=True)
 
     def come_back(volume):
@@ -133,7 +143,7 @@ def test_a_server_that_comes_back_elsewhere_with_its_own_disk(lab, how):
     come_back(v3)
     stock.assert_moved(v3, stock.move(v3))
     come_back(v4)
-    if not (outcome := stock.move(v4))["ok"]:  # the server gave its writer a delegation
+    if not (outcome := stock.move(v4))["ok"]:  # its folder has no time, or its writer
         assert outcome["cause"] == "unproven" and "--same-disk" in outcome["next"], outcome
         outcome = stock.move(v4, None, "--same-disk")
     stock.assert_moved(v4, outcome)
@@ -141,9 +151,12 @@ def test_a_server_that_comes_back_elsewhere_with_its_own_disk(lab, how):
 
 
 @slow
+@pytest.mark.reboots
 def test_without_delegations_version_4_tells_a_snapshot_from_a_restart_and_a_flush_is_mended(lab):
+    remember_everything(lab)
     stock = Stock(lab, ["4.2"], "overwrite", flavour="ganesha")
     (volume,) = stock.volumes
+    stock.in_each_mount("stat .")  # making the writer's files brought no time back for it
     copy = lab.server("ganesha").serve(volume.export.snapshot())
     time.sleep(1)
     volume.writer.wait_for_progress()
@@ -164,25 +177,72 @@ def test_locks_that_are_past_reclaiming_are_named(lab):
         volume.server.move()
         volume.server.start(grace=False)
     for volume in stock.volumes:
-        outcome = stock.move(volume)
+        outcome = stock.move(volume, None, "--same-disk")
         assert outcome["ok"] and f"({volume.writer.pid})" in str(outcome["todo"]), outcome
         assert "are lost" in outcome["mounts"][0]["lost_locks"]
 
 
-def test_a_snapshot_that_lacks_only_what_was_closed_and_has_expired_in_the_cache(lab):
-    """Version 3's lacks a new file, and version 4's a change to an old one."""
-    stock = Stock(lab, kind=None, more="actimeo=1")
-    stock.on_each_disk("mkdir -p a/b never; echo image >a/b/old; cd never; touch $(seq 40)")
+def test_a_snapshot_that_lacks_only_what_was_closed_and_has_expired_or_been_forgotten(lab):
+    """Version 3's lacks a new file, and the others' a change to an old one."""
+    stock = Stock(lab, VERSIONS, kind=None, more="actimeo=1")
+    stock.on_each_disk(
+        "mkdir -p a/b never; echo image | tee held >a/b/old; cd never; touch $(seq 300)"
+    )
     stock.in_each_mount("ls . a")
+    holder = lab.spawn("exec 3</mnt/v4.0/held; echo open; sleep 600")  # so that it has state
+    lab.wait_until(holder.output)
     copies = stock.each(lambda v, server: server.serve(v.export.snapshot()), stock.servers())
-    lab.run("echo later >/mnt/v3/a/b/new; echo later >>/mnt/v4.2/a/b/old")
+    lab.run("echo later >/mnt/v3/a/b/new; echo later | tee -a /mnt/v4.0/a/b/old /mnt/v4.2/a/b/old")
     stock.each(lambda volume: volume.server.move())
     time.sleep(2)
 
-    for volume, copy, path in zip(stock.volumes, copies, ["a/b'", "a/b/old'"]):
-        reader = lab.spawn(f"cat {volume.mountpoint}/a/b/*")
-        refused = stock.move(volume, copy.server.address)
+    v3, v40, v42 = zip(stock.volumes, (copy.server.address for copy in copies))
+    for wrong, path in [(v3, "a/b'"), (v42, "a/b/old'")]:
+        refused = stock.move(*wrong)
         assert refused["cause"] == "older-copy" and path in refused["reason"], refused
+    lab.run(FORGET)
+    for volume, copy in (v3, v40, v42):
+        reader = lab.spawn(f"cat {volume.mountpoint}/a/b/*")
+        refused = stock.move(volume, copy)
+        assert refused["cause"] == "unproven" and "--same-disk" in refused["next"], refused
         assert stock.move(volume)["ok"]
         reader.wait()
         assert "later" in reader.output()
+
+
+@slow
+@pytest.mark.reboots
+def test_a_fixed_mountd_port_or_another_mounts_client_is_no_sign_of_the_server(lab):
+    lab.spoiled = True
+    stock = Versions(lab, lease=90, versions=("3", "4.2"))
+    v3, v4 = stock.volumes
+    stock.on_each_disk("mkdir in; echo image >in/old")
+    copies = stock.each(lambda v, server: server.serve(v.export.snapshot()), stock.servers())
+    for server in (v3.server, copies[0].server):
+        server.run("rpc.mountd -p 33333")
+    lab.mount(copies[1].source, "/mnt/copy", "vers=4.2")
+    for volume in stock.volumes:
+        lab.mount(volume.export.source, volume.mountpoint, volume.options)
+    assert "mountport=33333" in lab.read("/proc/mounts")
+    stock.in_each_mount("echo later >>in/old; sync")
+    homes = [volume.server.address for volume in stock.volumes]
+    stock.each(lambda volume: volume.server.move())
+    lab.run(FORGET)
+
+    for old, copy in zip(homes, copies):
+        refused = lab.guestinit("move", old, copy.server.add_address(), "--json")
+        assert json.loads(refused.stdout)["cause"] == "unproven", refused
+    lab.guestinit("move", homes[1], v4.server.address, check=True)
+    lab.guestinit("move", homes[0], v3.server.address, "--same-disk", check=True)
+
+
+@slow
+def test_a_writer_on_version_4_0_follows_its_server_and_not_a_snapshot(lab):
+    stock = Stock(lab, ["4.0"])
+    (volume,) = stock.volumes
+    copy = lab.server().serve(volume.export.snapshot())
+    volume.writer.wait_for_progress()
+    volume.server.move()
+    assert stock.move(volume, copy.server.address)["cause"] in ("older-copy", "unproven")
+    stock.assert_moved(volume, stock.move(volume))
+    stock.finish()
