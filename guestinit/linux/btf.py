@@ -2,6 +2,7 @@
 
 import struct
 from collections.abc import Collection, Iterable
+from functools import cache
 from pathlib import Path
 
 FOLDER = "sys/kernel/btf"
@@ -31,15 +32,27 @@ def _search(types: bytes, strings: bytes, names: Collection[str]) -> dict[str, i
     parts = {part for name in names for part in name.split(".")}
     named = {strings.find(b"\0%s\0" % part.encode()) + 1: part for part in parts}
     named.pop(0, None)
-    words, found = memoryview(types).cast("I"), {}
-    at = number = 0
-    while at < len(words):
-        name, kind, count = named.get(words[at]), words[at + 1] >> 24 & 31, words[at + 1] & 0xFFFF
-        at, number = at + 3, number + 1
-        if name and kind == _FUNCTION:
-            found[name] = number
-        elif name and kind == _STRUCT:
-            for member in range(at, at + 3 * count, 3):
+    words, found, at = memoryview(types).cast("I"), {}, 0
+    size, end = cache(_size), len(words)
+    # A move may be waiting, and there are over 100,000 records.
+    for number in range(1, end):
+        if at >= end:
+            break
+        if words[at] in named:
+            name, (kind, count) = named[words[at]], _kind_and_count(words[at + 1])
+            if kind == _FUNCTION:
+                found[name] = number
+            for member in range(at + 3, at + 3 + 3 * count, 3) if kind == _STRUCT else ():
                 found[f"{name}.{named.get(words[member])}"] = (words[member + 2] & 0xFFFFFF) // 8
-        at += _FIXED.get(kind, 0) + _EACH.get(kind, 0) * count
+        at += size(words[at + 1])
     return {name: found[name] for name in names if name in found}
+
+
+def _kind_and_count(info: int) -> tuple[int, int]:
+    return info >> 24 & 31, info & 0xFFFF
+
+
+def _size(info: int) -> int:
+    """A record's, in words."""
+    kind, count = _kind_and_count(info)
+    return 3 + _FIXED.get(kind, 0) + _EACH.get(kind, 0) * count
