@@ -9,6 +9,7 @@ FOLLOWED, FOLLOWED_SERVERS = 200, 4
 RESCUED = 100
 IDLE = 180  # seconds
 ROUNDS = 5
+STATE = "/run/guestinit /var/lib/guestinit"
 BOOT_MODULES = "guestinit.cli, guestinit.brands.kvm"
 FIO = "fio --output-format=json --filename=fio --size=16m --direct=1 --time_based --runtime=2"
 WORKLOADS = {"throughput": "--rw=write --bs=256k", "latency": "--rw=randread --bs=4k"}
@@ -99,7 +100,8 @@ def rescue(rig, _, rounds=ROUNDS):
         lab.run(f"for n in $(seq {count}); do {mount}/$n /mnt/$n; done", timeout=300)
         found[name].append(timed(f"guestinit move {old} {server.move()}"))
         found["python"].append(timed("python3 -c pass"))
-        lab.run("umount -a -i -t nfs,nfs4", timeout=300)
+        # Or the next round would find notes of the server, and the gate loaded.
+        lab.run(f"umount -a -i -t nfs,nfs4; guestinit clean; rm -rf {STATE}", timeout=300)
     return found
 
 
@@ -123,5 +125,5 @@ def boot(rig, _):
             lab.run(command)
             found[name].append(lab.now() - began)
             assert len(lab.mounts()) == count
-            lab.run("umount -a -i -t nfs,nfs4; rm -rf /run/guestinit /var/lib/guestinit")
+            lab.run(f"umount -a -i -t nfs,nfs4; rm -rf {STATE}")
     return {name: times[1:] for name, times in found.items()}  # the first round warms the caches
