@@ -76,7 +76,14 @@ def _doubt(
             return f"the kernel was not told when {_name(file)} last changed"
     if not is_compared:
         return "not all of the files that this guest has used and closed can be compared"
-    if memory.has_changed and memory.has_forgotten and not memory.has_notes:
+    if memory.has_notes or not memory.has_changed:
+        return ""
+    # A copy is of one moment, so a time that it shares answers for all earlier changes.
+    shared = (file.changed for file, there in shown.items() if there.changed == file.changed)
+    latest = max(shared, default=0)
+    for file in (file for file in shown if file.changed > latest):
+        return f"{_name(file)} has changed there since this guest saw it, which hides its past"
+    if memory.has_forgotten:
         return "the kernel may have forgotten files that this guest changed"
     return ""
 

@@ -148,6 +148,13 @@ def test_a_copy_with_only_the_first_of_two_changes_that_brought_no_time_back(gue
     assert "not told when '/data/spool' last changed" in move(guest, A, B)["reason"]
 
 
+def test_a_copy_whose_own_change_hides_the_one_that_it_lacks(guest, hung):
+    guest.servers[B]["/data"].touch("file")
+    assert "has changed there since" in move(guest, A, B)["reason"]
+    hung.disk.touch("")  # another client's change, to what this guest had seen before its write
+    assert move(guest, A, C)["ok"]
+
+
 GAPS = {
     "unreadable": (Kernel, "recall", lambda *_: None),
     "forgotten": (Kernel, "has_forgotten", lambda _: True),

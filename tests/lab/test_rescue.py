@@ -38,6 +38,13 @@ class Stock(Versions):
         assert outcome["ok"] == (result.returncode == 0)
         return outcome
 
+    def move_after_a_restart(self, volume):
+        """It needs no word, unless the server went between a write and its reply."""
+        if (outcome := self.move(volume))["ok"]:
+            return outcome
+        assert "has changed there since" in outcome["reason"], outcome
+        return self.move(volume, None, "--same-disk")
+
     def assert_moved(self, volume, outcome):
         assert [(m["outcome"], m["address"]) for m in outcome["mounts"]] == [
             ("moved", volume.server.address)
@@ -141,7 +148,7 @@ def test_a_server_that_comes_back_elsewhere_with_its_own_disk(lab, how):
 
     v3, v4 = stock.volumes
     come_back(v3)
-    stock.assert_moved(v3, stock.move(v3))
+    stock.assert_moved(v3, stock.move_after_a_restart(v3))
     come_back(v4)
     if not (outcome := stock.move(v4))["ok"]:  # its folder has no time, or its writer
         assert outcome["cause"] == "unproven" and "--same-disk" in outcome["next"], outcome
@@ -163,7 +170,7 @@ def test_without_delegations_version_4_tells_a_snapshot_from_a_restart_and_a_flu
     volume.server.remove_address()
     assert stock.move(volume, copy.server.address)["cause"] == "older-copy"
     volume.server.restart(move=True)
-    stock.assert_moved(volume, stock.move(volume))
+    stock.assert_moved(volume, stock.move_after_a_restart(volume))
     lab.run("nft flush ruleset")
     stock.assert_moved(volume, stock.move(volume))
     stock.finish()
