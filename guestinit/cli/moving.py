@@ -26,7 +26,7 @@ _WORDS = {"moved": "moved to", "there": "already at", "left": "left at"}
 @click.option(
     "--same-disk",
     is_flag=True,
-    help="Vouch that NEW has the very disk that OLD had, where open files cannot show that.",
+    help="Vouch that NEW has the very disk that OLD had, where the kernel cannot show that.",
 )
 @timeout_option(180)
 @json_option
