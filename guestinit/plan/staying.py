@@ -45,9 +45,9 @@ def _refusal(
     for candidate, finding in found.items():
         address, detail = candidate.address, finding.detail
         if finding.needs_word:
-            return mounted.blocked(
-                "unvouched", fault=fault(finding), address=address, detail=detail
-            )
+            topic = "behind" if finding.verdict is Verdict.BEHIND else "not moving"
+            said = why(topic, address=address, detail=detail)
+            return mounted.blocked("unvouched", fault=fault(finding), address=address, found=said)
         if finding.verdict is Verdict.BEHIND:
             return behind(mounted, address, finding)
         if finding.verdict is Verdict.RESTRICTED:

@@ -86,7 +86,7 @@ STANDINGS = {
     ),
     "unvouched": Wording(
         "{fault}",
-        "not moving to {address}, which may be an older copy: {detail}",
+        "{found}",
         "bring back the server that has the latest data; or, if {address} has its very disk, "
         "guestinit move {here} {address} --same-disk",
     ),

@@ -107,12 +107,19 @@ class _Book:
             self.activity = _Activity.IDLE
             return [glance]
         self.activity = _Activity.WRITING if self.activity in _BUSY else _Activity.BEGINNING
-        # The count lags, so just after news it may tell of changes that the receipts have.
-        is_in_doubt = now < self.had_news + 2 * _OFTEN
-        is_searched = savings > _MOST_SAVED / 2 * is_in_doubt
-        if is_searched or is_in_doubt:  # it is dealt with, even if nothing is found
+        is_searched = savings > _MOST_SAVED / 2 * self._has_just_had_news()
+        if is_searched or self._has_just_had_news():  # it is dealt with, even if nothing is found
             self.explained = changes
         return [glance, NEARBY, OPEN, FAR] if is_searched else [glance]
+
+    def accounts_for(self, tally: Tally) -> bool:
+        """After a look. Other calls may have failed, but a write that it missed is somewhere."""
+        has_written = self.reach and tally.writes.calls != self.reach.tally.writes.calls
+        return self.explained == tally.changes and (self._has_just_had_news() or not has_written)
+
+    def _has_just_had_news(self) -> bool:
+        """The count lags, so it may then tell of changes that the receipts have."""
+        return self.looked < self.had_news + 2 * _OFTEN
 
     def settle(self, writes: Writes, now: float) -> None:
         """Marks the times that the kernel has committed since an earlier look, and awaits more."""
@@ -313,13 +320,16 @@ class Scribe:
             if fresh:
                 book.notes[question] = fresh
             if fresh and notes and has_news(notes.receipts, fresh.receipts):
-                news, book.lead = question, max(fresh.receipts[0].changed - time.time_ns(), 0)
+                age = (time.time_ns() - fresh.receipts[0].changed) / 1e9
+                # A search may come upon an old change, and that is not the one that was counted.
+                if effort is efforts[0] or not tally or time.monotonic() - age > tally.at - _SELDOM:
+                    news, book.lead = question, max(round(-age * 1e9), 0)
         if news:
             book.explained, book.had_news, book.searches_at = changes or 0, now, 0
             book.questions = sorted(book.questions, key=lambda question: question != news)
         elif NEARBY in efforts:
             book.searches_at = now + in_proportion(now - book.had_news, _OFTEN, _BLINDLY)
-        if tally and book.notes and book.looked == now and book.explained == changes:
+        if tally and book.notes and book.looked == now and book.accounts_for(tally):
             book.reach = Coverage(tally._replace(at=began_look), book.lead)
         return searched
 

@@ -174,3 +174,17 @@ def disk(guest):
     guest.want("data", "192.0.2.1")
     guest.run()
     return disk
+
+
+@pytest.fixture
+def cache(monkeypatch):
+    """What the kernel remembers of closed files, by handle. It has forgotten none."""
+    cached = {}
+
+    def recall(_, mount, files, folders):
+        asked = (each for each in (*files, *folders) if each.handle in cached)
+        return {each: cached[each.handle]._replace(path=each.path) for each in asked}
+
+    monkeypatch.setattr(Kernel, "recall", recall)
+    monkeypatch.setattr(Kernel, "has_forgotten", lambda _: False)
+    return cached

@@ -5,7 +5,7 @@ import math
 import pytest
 
 from guestinit.model import LEASE, Writes
-from tests.agent.world import Kernel, Nfs
+from tests.agent.world import Kernel, Nfs, use
 
 A, B = "192.0.2.1", "192.0.2.2"
 
@@ -118,6 +118,23 @@ def test_what_was_written_while_the_daemon_was_stopped_counts(
     if is_delegated:
         assert "--same-disk" in guest.status("data")["next"]
         guest.command("move", old=A, new=[B], same_disk=True)
+    assert state(guest) == ("mounted", B)
+
+
+def test_a_write_to_a_closed_file_that_no_search_finds_counts(guest, disk, cache):
+    disk.make("old", "old/file", *(f"{n}{part}" for n in range(200) for part in ("", "/file")))
+    guest.run(600)
+    copy = disk.snapshot()
+    disk.touch("old/file")
+    guest.writes = Writes(calls=1)
+    use(cache, disk, "old", "old/file")
+    guest.run(30)
+    guest.servers, guest.names["data"] = {B: {"/data": copy}}, B
+    guest.run(5)
+    assert "'/data/old/file' is" in guest.status("data")["reason"]
+
+    guest.servers = {B: {"/data": disk}}
+    guest.run()
     assert state(guest) == ("mounted", B)
 
 

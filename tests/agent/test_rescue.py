@@ -7,10 +7,11 @@ from guestinit.agent.publish import Publisher
 from guestinit.errors import GuestinitError
 from guestinit.nfs import remembered
 from guestinit.sources.gather import Caller
-from tests.agent.world import Kernel, Nfs
+from tests.agent.world import Kernel, Nfs, use
 from tests.cli.schemas import validate
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
+pytestmark = pytest.mark.usefixtures("cache")
 
 
 def begin(guest, old=A, new=B, same_disk=False):
@@ -31,25 +32,6 @@ def move(guest, *addresses, **options):
 
 def outcomes(outcome):
     return [mount["outcome"] for mount in outcome["mounts"]]
-
-
-@pytest.fixture(autouse=True)
-def cache(monkeypatch):
-    """What the kernel remembers of closed files, by handle. It has forgotten none."""
-    cached = {}
-
-    def recall(_, mount, files, folders):
-        asked = (each for each in (*files, *folders) if each.handle in cached)
-        return {each: cached[each.handle]._replace(path=each.path) for each in asked}
-
-    monkeypatch.setattr(Kernel, "recall", recall)
-    monkeypatch.setattr(Kernel, "has_forgotten", lambda _: False)
-    return cached
-
-
-def use(cache, disk, *paths, is_outdated=False):
-    for file in map(disk.witness, paths):
-        cache[file.handle] = file._replace(is_outdated=is_outdated)
 
 
 def with_our_client(monkeypatch):

@@ -351,3 +351,8 @@ class Nfs(Dialect):
             if any(file.handle == handle for file in disk.files.values()):
                 return disk
         raise GoneError("it does not know that handle")
+
+
+def use(cache, disk, *paths, is_outdated=False):
+    for file in map(disk.witness, paths):
+        cache[file.handle] = file._replace(is_outdated=is_outdated)
