@@ -87,13 +87,34 @@ def ancestors(path: str) -> Iterator[str]:
 def obstacle(host: str, option: Callable[[str], Optional[str]]) -> str:
     """Why our probes cannot speak to a server as a mount with these options does, if so."""
     transport = (option("proto") or "tcp").rstrip("6")
-    if option("xprtsec") not in (None, "none"):
-        return "it uses TLS"
     if transport != "tcp":
         return f"it uses {transport.upper()}"
     if "%" in host:
         return "its address is link-local"
     return "it uses NFS version 2" if option("vers") == "2" else ""
+
+
+class Security(NamedTuple):
+    """How a mount and its server know each other."""
+
+    flavour: str = "sys"
+    transport: str = ""  # "tls" or "mtls"
+    host: str = ""  # the name in the server's principal or certificate
+
+    @property
+    def is_kerberos(self) -> bool:
+        return self.flavour in ("krb5", "krb5i", "krb5p")
+
+    @property
+    def needs_handshake(self) -> bool:
+        """Which a program makes for the kernel: rpc.gssd or tlshd."""
+        return self.is_kerberos or bool(self.transport)
+
+
+def security(host: str, option: Callable[[str], Optional[str]]) -> Security:
+    transport = option("xprtsec") or "none"
+    flavour = (option("sec") or "sys").partition(":")[0]
+    return Security(flavour, "" if transport == "none" else transport, host)
 
 
 # What is wanted
@@ -156,8 +177,9 @@ class Volume(NamedTuple):
         pairs = (option.partition("=") for option in (*self.options, *self.defaults))
         return next((value for key, _, value in pairs if key == name), None)
 
-    def uses_kerberos(self) -> bool:
-        return "krb5" in (self.option("sec") or "")
+    @property
+    def security(self) -> Security:
+        return security(self.host, self.option)
 
     def obstacle(self) -> str:
         return obstacle(self.host, self.option)
@@ -222,7 +244,7 @@ class Options(NamedTuple):
     """Those of a mount's options that guestinit must mind. They are stored by position."""
 
     is_tcp: bool = True
-    security: str = "sys"
+    security: Security = Security()
     noresvport: bool = False  # it connects from any port, as other programs do
     local_locks: bool = False  # its server never hears of them
     obstacle: str = ""  # why it cannot be followed
@@ -274,6 +296,10 @@ class Mount(NamedTuple):
     @property
     def last_mountpoint(self) -> str:
         return re.sub(f"^{DETACHED}[0-9:]+", "", self.mountpoint)
+
+    @property
+    def security(self) -> Security:
+        return self.options.security._replace(host=self.host or self.first_address)
 
     @property
     def is_redirected(self) -> bool:
@@ -471,6 +497,11 @@ class Question(NamedTuple):
     listed_export: str = ""  # the volume's, where that is a symlink to the mount's
     is_followed: bool = False
     rescue: Optional[Rescue] = None  # that would take the mount there
+    new_security: Security = Security()  # of the mount that would be made
+
+    @property
+    def security(self) -> Security:
+        return self.mount.security if self.mount else self.new_security
 
     @property
     def is_current(self) -> bool:

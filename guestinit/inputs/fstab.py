@@ -100,8 +100,8 @@ def _table(line: Sequence[str], notes: list[str]) -> Optional[dict[str, str]]:
     volume = Volume("", host, export, paths.mountpoint(place, trusted=True), options=tuple(chosen))
     if obstacle := volume.obstacle():
         notes.append(f"{place} will be mounted, but not followed if it moves: {obstacle}")
-    elif volume.uses_kerberos():
-        notes.append(f"{place} will be mounted, but followed only if its server also takes sec=sys")
+    elif volume.security.needs_handshake:
+        notes.append(f"{place} uses Kerberos or TLS, so following it needs nftables")
     table = {
         "nfsvolume": volume.nfsvolume,
         "mountpoint": volume.mountpoint,

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from guestinit.model import Mount, MountTable, Options, obstacle
+from guestinit.model import Mount, MountTable, Options, obstacle, security
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -74,7 +74,7 @@ def table(lines: Sequence[Line], complete: Callable[[Line, Mount], Mount]) -> Mo
         mount = Mount(line.mountpoint, export, host, line.device, line.mode, covered_by=cover)
         options = Options(
             is_tcp=line.options.get("proto", "tcp").startswith("tcp"),
-            security=line.options.get("sec", "sys"),
+            security=security("", line.options.get),
             obstacle=obstacle(host, line.options.get),
         )
         mount = mount._replace(host=host.lower().rstrip("."), options=options)

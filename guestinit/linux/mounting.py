@@ -105,11 +105,10 @@ def _mount_unseen(source: str, path: str, listed: str, staging: Path, caller: st
 
 def _host(volume: Volume, address: str, offer: Offer) -> str:
     """Kerberos and TLS know a server by its name. Otherwise it is the address that we checked."""
-    if is_address(volume.host) or (offer.is_checked and not volume.uses_kerberos()):
+    if is_address(volume.host) or (offer.is_checked and not volume.security.needs_handshake):
         return address
     with suppress(GuestinitError):
-        found = names.resolve(volume.host)
-        if found == {address} or (address in found and not offer.is_checked):
+        if address in names.resolve(volume.host):
             return volume.host
     return address
 

@@ -32,7 +32,8 @@ def export_question(volume: Volume, address: str, versions: tuple[int, ...]) -> 
     elif asked or any(map(volume.option, _OF_VERSION_3)):
         versions = (int(asked[0]) if asked else 3,)
     mountd_port = int(volume.option("mountport") or 0)
-    return Question(address, volume.port, volume.name, volume.export, versions, None, mountd_port)
+    asked_of = address, volume.port, volume.name, volume.export, versions
+    return Question(*asked_of, mountd_port=mountd_port, new_security=volume.security)
 
 
 def filed_under(mounts: Sequence[Mount]) -> dict[str, list[Mount]]:

@@ -16,9 +16,12 @@ def obstacle(facts: Facts, mounted: Decision, mount: Mount) -> Optional[Why]:
     if mounted.is_followed and not mount.group:
         return why("only its owner")
     here = facts.ask_about_mount(mount, mount.address)
-    is_refused = here and here.verdict is Verdict.REFUSED and mount.options.security != "sys"
+    # A server that has never talked to us may take the kernel's credentials all the same.
+    is_plain = mount.security.flavour == "sys" and not mount.security.transport
+    is_known = mount.security.needs_handshake and mounted.name in facts.observed.notes.known
+    is_refused = here and here.verdict is Verdict.REFUSED and not (is_plain or is_known)
     if here and (here.needs_credentials or is_refused):
-        return why("security", flavour=mount.options.security)
+        return why("security", detail=here.detail)
     return None
 
 

@@ -89,9 +89,12 @@ def _try_mount(facts: Facts, mount: Mount, address: str, is_same_server: bool) -
     proof = export = facts.ask_about_mount(mount, address)
     if volume:
         question = export_question(volume, address, ())._replace(port=mount.port)
-        export = facts.ask(question._replace(versions=(mount.version,)))
+        export = facts.ask(
+            question._replace(versions=(mount.version,), new_security=mount.security)
+        )
     elif mount.mountpoint:
-        export = facts.ask(Question(address, mount.port, "", mount.export, (mount.version,)))
+        question = Question(address, mount.port, "", mount.export, (mount.version,))
+        export = facts.ask(question._replace(new_security=mount.security))
     if proof is None or export is None:
         return None
     trial = trial._replace(server=proof.answer)

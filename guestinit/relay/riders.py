@@ -35,9 +35,8 @@ def require_proven(move: Move, mounts: Sequence[Mount], describe: Describe) -> N
 def _is_apart(mount: Mount, address: str, known: Knowledge) -> bool:
     """It works, while this address does not serve it. Its name may have changed, so is no guide."""
     here = _ask(address, mount, known, _SILENT_AFTER)
-    speaks_as_we_do = (
-        mount.options.security == "sys" and not mount.options.obstacle and here.is_checked
-    )
+    is_plain = mount.security.flavour == "sys" and not mount.options.obstacle
+    speaks_as_we_do = is_plain and here.is_checked
     is_denied = speaks_as_we_do and here.verdict in (Verdict.DIFFERENT, Verdict.REFUSED)
     is_silent = here.verdict is Verdict.SILENT and mount.options.is_tcp
     with suppress(GuestinitError):

@@ -244,7 +244,7 @@ PHRASES = {
     "companion": "it shares its connection with {other}, of which {address} says: {detail}",
     "paused companion": "it shares its connection with {other}, which is paused",
     "referred": "its server has referred it to {address}:{export}; list that by name",
-    "security": "it uses sec={flavour}, and its server will prove nothing with sec=sys",
+    "security": "its server cannot be checked: {detail}",
     "trunks": "with max_connect or trunkdiscovery, some of its calls go to {addresses}",
     "unreserved locks": "with noresvport, a redirect would leave its version 3 lock calls behind",
     "locks go to": "with noresvport, its lock calls still go to {address}",

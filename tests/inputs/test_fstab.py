@@ -63,10 +63,10 @@ CONTEXT = 'context="system_u:object_r:nfs_t:s0:c1,c2"'
         ("a:/x /mnt/x nfs soft,hard", "hard", None),
         ("a:/x - /mnt/x nfs - yes forcedirectio", "forcedirectio", None),
         ("a:/x /mnt/x nfs4 addr=192.0.2.1,clientaddr=192.0.2.2", "vers=4", "left out addr="),
-        ("a:/x /mnt/x nfs xprtsec=tls", "xprtsec=tls", "not followed if it moves: it uses TLS"),
+        ("a:/x /mnt/x nfs xprtsec=tls", "xprtsec=tls", "following it needs nftables"),
         ("a:/x /mnt/x nfs udp", "proto=udp", "not followed if it moves: it uses UDP"),
         ("[fe80::1%eth0]:/x /mnt/x nfs", "", "link-local"),
-        ("a:/x /mnt/x nfs sec=krb5p", "sec=krb5p", "only if its server also takes sec=sys"),
+        ("a:/x /mnt/x nfs sec=krb5p", "sec=krb5p", "following it needs nftables"),
         ("a:/x,y /mnt/x nfs x-systemd.requires=vpn.service", "", "left out x-systemd.requires"),
     ],
 )
