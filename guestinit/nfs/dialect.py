@@ -1,23 +1,26 @@
 """The few things that we ask of a server, whatever its NFS version."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from typing import ClassVar, NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.model import ROOT_USER, ClientId, Offer, User
-from guestinit.nfs.rpc import Connection, KerberosError, RefusedError
+from guestinit.nfs.rpc import Caller, RefusedError, WrongSecurityError
 
 NFS_PROGRAM, NULL = 100003, 0
 FILE, FOLDER, SYMLINK = 1, 2, 5
-EVERY_RIGHT, WRITING_RIGHTS = 0x3F, 0x1C  # of ACCESS; the latter are MODIFY, EXTEND and DELETE
+EVERY_RIGHT = 0x3F  # of ACCESS
+_WRITABLE_EXPORT = 1 << 16  # our own
+WRITING_RIGHTS = 0x1C | _WRITABLE_EXPORT  # with MODIFY, EXTEND and DELETE
 FIRST_PAGE = bytes(16)  # a cookie and its verifier
 
 # Both versions, and the MOUNT protocol, number their errors alike.
 _GONE = (2, 70, 10001, 10014)  # NOENT, STALE, BADHANDLE, FHEXPIRED
 _BUSY = (10008, 10013)  # DELAY, GRACE
 _DENIED = (1, 13)
-_WRONGSEC, _MOVED = 10016, 10019
+_READ_ONLY, _WRONGSEC, _MOVED = 30, 10016, 10019
 
 
 class Attributes(NamedTuple):
@@ -45,6 +48,10 @@ class DeniedError(RefusedError):
     """This user may not."""
 
 
+class ReadOnlyError(RefusedError):
+    """No user may change this export."""
+
+
 class ReferredError(RefusedError):
     """That path is on another server."""
 
@@ -60,8 +67,10 @@ def require_success(status: int) -> None:
         raise NotReadyError("it is not ready yet")
     if status in _DENIED:
         raise DeniedError("it denies this guest access")
+    if status == _READ_ONLY:
+        raise ReadOnlyError("it exports that path read-only")
     if status == _WRONGSEC:
-        raise KerberosError("it wants stronger credentials than AUTH_SYS")
+        raise WrongSecurityError
     if status == _MOVED:
         raise ReferredError("it refers that path to another server")
     if status:
@@ -71,7 +80,7 @@ def require_success(status: int) -> None:
 class Dialect(ABC):
     version: ClassVar[int]
 
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Caller) -> None:
         self.connection = connection
         self.mountd_port = 0  # where it is known without asking the portmapper
 
@@ -80,6 +89,9 @@ class Dialect(ABC):
 
     def require_minor_version(self, minor: int) -> None:  # noqa: B027
         """A mount keeps its own, whichever one we speak."""
+
+    def require_flavour(self, root: bytes) -> None:  # noqa: B027
+        """Of an export whose root the server has described."""
 
     @abstractmethod
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
@@ -133,3 +145,19 @@ class Dialect(ABC):
 
     def finish(self) -> None:  # noqa: B027
         """Gives back whatever the server keeps for us."""
+
+    def _with_the_exports(self, rights: int, handle: bytes) -> int:
+        """A caller that cannot ask as the writers can still tell a read-only export."""
+        if not self.connection.is_one_user:
+            return rights
+        try:
+            if not rights & WRITING_RIGHTS:
+                self._remove(handle, b".guestinit-" + os.urandom(16).hex().encode())
+        except ReadOnlyError:
+            return rights
+        except (RefusedError, NotReadyError):
+            pass
+        return rights | _WRITABLE_EXPORT
+
+    def _remove(self, handle: bytes, name: bytes) -> None:  # noqa: B027
+        """Only for its error: nothing has that name."""

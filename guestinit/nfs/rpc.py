@@ -9,8 +9,10 @@ import struct
 import sys
 import termios
 import time
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Optional
 
 from guestinit.errors import GuestinitError
@@ -23,7 +25,7 @@ REPLY_TIMEOUT = 5.0  # for a host that has acknowledged the request, and so is s
 _MOST_BYTES = 1 << 18
 _LAST_FRAGMENT = 1 << 31
 _AUTH_TOOWEAK = 5
-_NO_AUTH = u32(0, 0)
+NO_AUTH = u32(0, 0)
 _SYN, _RAW_TCP = 2, (socket.SOCK_RAW, socket.IPPROTO_TCP)
 
 # A zone sets this. Its relay cannot tell us from the kernel, and must not be taken for a server.
@@ -50,15 +52,34 @@ class RefusedError(GuestinitError):
     """The server understood, and said no."""
 
 
-class KerberosError(RefusedError):
-    """The export wants stronger credentials than AUTH_SYS."""
+class UnauthenticatedError(RefusedError):
+    """It does not accept the call's credentials."""
 
 
-def _encode_call(xid: int, procedure: tuple[int, int, int], arguments: bytes, user: User) -> bytes:
-    """`procedure` has the program and its version first."""
-    auth_sys = u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
-    call = u32(xid, 0, 2, *procedure) + (auth_sys if procedure[2] else _NO_AUTH) + _NO_AUTH
-    return u32(_LAST_FRAGMENT | len(call + arguments)) + call + arguments
+class WrongSecurityError(RefusedError):
+    def __str__(self) -> str:
+        return "it exports that path with another `sec` or `xprtsec`"
+
+
+class CredentialsError(GuestinitError):
+    """We lack what the kernel may have. It is no refusal, which a proof would pass over."""
+
+
+class RejectedError(GuestinitError):
+    """We have credentials, and no handshake with this server succeeds."""
+
+
+def _credentials(user: User) -> bytes:
+    return u32(1) + opaque(u32(0) + opaque(b"guestinit") + u32(*user, 0))
+
+
+def _append(body: bytes, _header: bytes) -> bytes:
+    return body
+
+
+def verifier(record: bytes) -> bytes:
+    """Of a reply that was accepted."""
+    return Reader(record[16:]).opaque()
 
 
 def decode_reply(xid: int, record: bytes) -> Reader:
@@ -68,8 +89,8 @@ def decode_reply(xid: int, record: bytes) -> Reader:
         raise MalformedError("its reply does not belong to the call")
     if reply.u32() != 0:
         if (reply.u32(), reply.u32()) == (1, _AUTH_TOOWEAK):
-            raise KerberosError("it wants stronger credentials than AUTH_SYS")
-        raise RefusedError("it denies this guest access")
+            raise WrongSecurityError
+        raise UnauthenticatedError("it denies this guest access")
     reply.u32(), reply.opaque()  # the verifier
     status = reply.u32()
     if status in (1, 2):
@@ -79,12 +100,39 @@ def decode_reply(xid: int, record: bytes) -> Reader:
     return reply
 
 
-class Connection:
+class Caller(ABC):
+    address: str
+    timeout: float
+    is_one_user = False  # whichever user a call names
+
+    def call(
+        self,
+        program: int,
+        version: int,
+        procedure: int,
+        arguments: bytes = b"",
+        user: User = ROOT_USER,
+    ) -> Reader:
+        return self.calls(program, version, procedure, [arguments], user)[0]
+
+    @abstractmethod
+    def calls(
+        self,
+        program: int,
+        version: int,
+        procedure: int,
+        arguments: Sequence[bytes],
+        user: User = ROOT_USER,
+    ) -> list[Reader]:
+        """Sends them together, as the kernel would. The server may reply in any order."""
+
+
+class Connection(Caller):
     def __init__(self, address: str, port: int, timeout: float) -> None:
         """`timeout` is how long the host may take to acknowledge a packet."""
         self.address = address
         self.timeout = timeout
-        self._port = port
+        self.port = port
         self._xid = random.getrandbits(31)
         began = time.monotonic()
         try:
@@ -97,16 +145,6 @@ class Connection:
         # The quickest exchange so far, since a slow server or a lost packet is no long path.
         self.round_trip = time.monotonic() - began
 
-    def call(
-        self,
-        program: int,
-        version: int,
-        procedure: int,
-        arguments: bytes = b"",
-        user: User = ROOT_USER,
-    ) -> Reader:
-        return self.calls(program, version, procedure, [arguments], user)[0]
-
     def calls(
         self,
         program: int,
@@ -115,10 +153,20 @@ class Connection:
         arguments: Sequence[bytes],
         user: User = ROOT_USER,
     ) -> list[Reader]:
-        """Sends them together, as the kernel would. The server may reply in any order."""
-        calls = {(self._xid + n) & 0xFFFFFFFF: each for n, each in enumerate(arguments, 1)}
-        self._xid += len(calls)
-        sent = (_encode_call(xid, (program, version, procedure), calls[xid], user) for xid in calls)
+        head = (_credentials(user) if procedure else NO_AUTH) + NO_AUTH
+        bodies = [partial(_append, head + each) for each in arguments]
+        return [decode_reply(*r) for r in self.exchange((program, version, procedure), bodies)]
+
+    def exchange(
+        self, procedure: tuple[int, int, int], bodies: Sequence[Callable[[bytes], bytes]]
+    ) -> list[tuple[int, bytes]]:
+        """Each body is made from its call's header. Returns each call's id with its reply."""
+        calls = {}
+        for body in bodies:
+            self._xid = (self._xid + 1) & 0xFFFFFFFF
+            header = u32(self._xid, 0, 2, *procedure)
+            calls[self._xid] = header + body(header)
+        sent = (u32(_LAST_FRAGMENT | len(call)) + call for call in calls.values())
         began = time.monotonic()
         deadline, records = began + REPLY_TIMEOUT, {}
         try:
@@ -133,7 +181,10 @@ class Connection:
             raise _silence(error) from error
         if calls:
             self.round_trip = min(self.round_trip, time.monotonic() - began)
-        return [decode_reply(xid, records.get(xid, record)) for xid in calls]
+        return [(xid, records.get(xid, record)) for xid in calls]
+
+    def wrap(self, layer: Callable[[socket.socket], socket.socket]) -> None:
+        self._socket = layer(self._socket)
 
     def fileno(self) -> int:
         return self._socket.fileno()
@@ -151,7 +202,7 @@ class Connection:
         try:
             unacknowledged = fcntl.ioctl(self._socket, termios.TIOCOUTQ, bytes(4))
         except OSError:
-            connect(self.address, self._port, self.timeout).close()
+            connect(self.address, self.port, self.timeout).close()
         else:
             if any(unacknowledged):
                 raise socket.timeout

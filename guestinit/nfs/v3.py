@@ -18,12 +18,12 @@ from guestinit.nfs.dialect import (
     Listing,
     require_success,
 )
-from guestinit.nfs.rpc import Connection, RefusedError, SilentError
+from guestinit.nfs.rpc import Connection, RefusedError, SilentError, WrongSecurityError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
 _PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
 _GETPORT, _GETADDR, _MNT = 3, 3, 1
-_GETATTR, _LOOKUP, _ACCESS, _READDIR, _READDIRPLUS, _COMMIT = 1, 3, 4, 16, 17, 21
+_GETATTR, _LOOKUP, _ACCESS, _RMDIR, _READDIR, _READDIRPLUS, _COMMIT = 1, 3, 4, 13, 16, 17, 21
 _TCP, _UDP = 6, 17
 _ATTRIBUTES_SIZE, _TIMES_AND_SIZE, _PAGE_SIZE = 84, 24, 1 << 15
 _TRITON_V1_MOUNTD = 1892
@@ -66,6 +66,15 @@ def _optional_attributes(reply: Reader) -> Optional[Attributes]:
 class Version3(Dialect):
     version = 3
 
+    def require_flavour(self, root: bytes) -> None:
+        """A server describes an export's root under any flavour, and denies the rest."""
+        try:
+            self._call(_ACCESS, opaque(root) + u32(EVERY_RIGHT))
+        except (DeniedError, WrongSecurityError):
+            raise WrongSecurityError from None
+        except RefusedError:
+            pass  # which is for the proof to weigh
+
     def attributes(self, handle: bytes, user: User = ROOT_USER, times: bool = False) -> Attributes:
         return _attributes(self._call(_GETATTR, opaque(handle), user))
 
@@ -78,7 +87,7 @@ class Version3(Dialect):
     def rights(self, handle: bytes, user: User) -> int:
         reply = self._call(_ACCESS, opaque(handle) + u32(EVERY_RIGHT), user)
         _optional_attributes(reply)
-        return reply.u32()
+        return self._with_the_exports(reply.u32(), handle)
 
     def owner(self, handle: bytes) -> User:
         reply = self._call(_GETATTR, opaque(handle))
@@ -135,6 +144,9 @@ class Version3(Dialect):
         for size in (_TIMES_AND_SIZE, _ATTRIBUTES_SIZE):  # the file before, and after
             reply.take(size if reply.u32() else 0)
         return reply.take(8)
+
+    def _remove(self, handle: bytes, name: bytes) -> None:
+        self._call(_RMDIR, opaque(handle) + opaque(name))
 
     def _plain_listing(self, directory: bytes, user: User) -> Listing:
         entries = {}

@@ -21,12 +21,12 @@ from guestinit.nfs.dialect import (
     NotReadyError,
     require_success,
 )
-from guestinit.nfs.rpc import Connection, RefusedError, UnavailableError
+from guestinit.nfs.rpc import Caller, RefusedError, UnavailableError
 from guestinit.nfs.xdr import MalformedError, Reader, opaque, u32, u64
 
 _COMPOUND, _LOCKT, _WRITE_LOCK = 1, 13, 2
 _ACCESS, _COMMIT, _GETATTR, _GETFH, _LOOKUP, _PUTFH, _PUTROOTFH = 3, 5, 9, 10, 15, 22, 24
-_READDIR, _READLINK, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 30, 35, 36
+_READDIR, _READLINK, _REMOVE, _RENEW, _SETCLIENTID, _SETCLIENTID_CONFIRM = 26, 27, 28, 30, 35, 36
 _EXCHANGE_ID, _CREATE_SESSION, _DESTROY_SESSION, _SEQUENCE, _DESTROY_CLIENTID = 42, 43, 44, 53, 57
 _DENIED, _GRACE, _MINOR_VERS_MISMATCH, _CONFIRMED = 10010, 10013, 10021, 1 << 31
 _NOT_PERMITTED, _NO_ENTRY, _NOT_SAME, _UPDATE = 1, 2, 10027, 1 << 30
@@ -114,7 +114,7 @@ def _new_owner() -> bytes:
 class Version4(Dialect):
     version = 4
 
-    def __init__(self, connection: Connection, session_minor: int = 1) -> None:
+    def __init__(self, connection: Caller, session_minor: int = 1) -> None:
         super().__init__(connection)
         self._minor = session_minor
         self._client = b""
@@ -146,7 +146,8 @@ class Version4(Dialect):
 
     def rights(self, handle: bytes, user: User) -> int:
         reply = self._on(handle, user, u32(_ACCESS, EVERY_RIGHT))
-        return reply.u32() & reply.u32()  # those that it can judge, and those that it gives
+        judged, given = reply.u32(), reply.u32()
+        return self._with_the_exports(judged & given, handle)
 
     def write_verifier(self, file: bytes, user: User) -> bytes:
         return self._on(file, user, u32(_COMMIT) + u64(0) + u32(1)).take(8)
@@ -284,6 +285,12 @@ class Version4(Dialect):
                 reply = self.connection.call(NFS_PROGRAM, 4, _COMPOUND, claim, _NOBODY)
                 return reply.u32() == _CLID_INUSE
         return False
+
+    def _remove(self, handle: bytes, name: bytes) -> None:
+        try:
+            self._on(handle, ROOT_USER, u32(_REMOVE) + opaque(name))
+        except NotReadyError:  # in a grace period, which has no delegation for a commit to recall
+            self.write_verifier(handle, ROOT_USER)
 
     def _getattr(self, handle: bytes, user: User, *attributes: int) -> _Values:
         return _values(self._on(handle, user, u32(_GETATTR) + _bitmap(*attributes)))

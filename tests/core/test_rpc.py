@@ -28,6 +28,8 @@ replies = st.lists(words, max_size=40).map(lambda numbers: u32(*numbers)) | st.b
 
 
 class Scripted:
+    is_one_user = True
+
     def __init__(self, script):
         self.script = iter(script)
 
