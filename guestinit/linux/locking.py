@@ -24,6 +24,7 @@ from guestinit.nfs import locks, translation
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.locks import Service
 from guestinit.nfs.rpc import Connection, RefusedError, SilentError
+from guestinit.nfs.security import secure
 from guestinit.nfs.v3 import Version3
 from guestinit.runtime import child, routes
 from guestinit.runtime.store import Store
@@ -320,9 +321,10 @@ def _write_verifier(mount: Mount, known: _Evidence) -> bytes:
     with suppress(GuestinitError, KeyError):
         files = known([mount])[mount].witnesses[:4]
         with closing(Connection(mount.address, mount.port, _TIMEOUT)) as connection:
+            server = Version3(secure(connection, 3, mount.security))
             for file in files:
                 with suppress(RefusedError):
-                    return Version3(connection).write_verifier(file.handle, file.owner)
+                    return server.write_verifier(file.handle, file.owner)
     return b""
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from pathlib import Path
 
 from guestinit.errors import GuestinitError
-from guestinit.linux import detached, hold, mountstats, nfsfs, sockets
+from guestinit.linux import detached, hold, ktls, mountstats, nfsfs, sockets
 from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.firewall.redirects import State
@@ -42,8 +42,11 @@ class Mover:
         given, mounts = mounts, [mount for mount in mounts if mount.first_address]
         repointable: dict[Mount, Mount] = {}
         if strategy in ("auto", "repoint") and self.repointer.is_supported():
-            ipv4 = [mount for mount in mounts if ":" not in mount.address]
-            repointable = dict(zip(ipv4, self.repointer.group(ipv4)))
+            # rpc.gssd keeps the address that it first read, and TLS connects through a transport
+            # of its own. A repoint would take every transport at their address.
+            fixed = {mount.address for mount in mounts if mount.security.needs_handshake}
+            free = [m for m in mounts if ":" not in m.address and m.address not in fixed]
+            repointable = dict(zip(free, self.repointer.group(free)))
         rules = self.firewall.redirects()
         can_redirect = strategy in ("auto", "redirect") and self.firewall.is_installed
         # From version 4.1 the kernel refuses callbacks from any address but a mount's first, so
@@ -88,6 +91,7 @@ class Mover:
             for move in moves:
                 self._look_last(move)
             self.locking.require_free(moves, is_held)
+            ktls.require_safe(self._root, moves)
             if repointed:
                 self.repointer.move(repointed, self._kernels())
             if redirected:
@@ -122,7 +126,7 @@ class Mover:
         servers = {(mount.route.via or mount.address, mount.port)}
         old = sockets.established(servers)
         self._hurry(servers)
-        sockets.drop(old)
+        sockets.drop(() if ktls.is_clogged(self._root, [mount]) else old)
         self._stalls.expect_a_connection()  # which a last reset of the old one may have fenced
 
     def tidy(self) -> None:

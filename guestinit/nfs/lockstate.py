@@ -6,6 +6,7 @@ from typing import NamedTuple, Optional
 
 from guestinit.model import Mount, User
 from guestinit.nfs.rpc import Connection
+from guestinit.nfs.security import secure
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.xdr import u32
 
@@ -45,4 +46,4 @@ def keeps_lock(mount: Mount, file: bytes, user: User, byte: int) -> bool:
     major, minor = map(int, mount.device.split(":"))
     owner = b"lock id:" + u32(major << 20 | minor)
     with closing(Connection(mount.address, mount.port, _TIMEOUT)) as connection:
-        return Version4(connection).has_lock(file, user, byte, owner)
+        return Version4(secure(connection, 4, mount.security)).has_lock(file, user, byte, owner)

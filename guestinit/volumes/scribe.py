@@ -284,6 +284,7 @@ class Scribe:
                 searched += self._look(desk, book, began, lambda q: kernel().get(_mount_of(q)))
                 done.append(book)
         delegated = [mount for mount in mounts if _may_be_delegated(self._brand, mount)]
+        delegated += [m for m in mounts if m.security.is_kerberos]  # where we may commit nothing
         writes = insight.writes(delegated) if delegated else {}
         for book in done:
             if book.notes and (counts := writes.get(_mount_of(book.questions[0]))):
