@@ -19,15 +19,20 @@ def is_clogged(root: Path, mounts: Sequence[Mount]) -> bool:
     return any("WRITE_SPACE" in read_text(switches / name / "xprt_state") for name in names)
 
 
-def require_safe(root: Path, moves: Sequence[Move]) -> None:
-    """A planned move's connections are ended at once, since its hold could yet fill them."""
-    planned = [mount for move in moves if move.planned for mount in move.mounts]
-    working = sockets.established(_at_risk(planned))
+def require_flow(root: Path, moves: Sequence[Move]) -> None:
+    """Before a hold too, which would keep a full connection full until TCP closed it."""
     if is_clogged(root, [mount for move in moves for mount in move.mounts]):
         raise GuestinitError(
             "its TLS connection is full of unsent writes, and this kernel would hang if that were "
             "closed; the old address must answer until they are sent"
         )
+
+
+def prepare(root: Path, moves: Sequence[Move]) -> None:
+    """A planned move's connections are ended at once, since its hold could yet fill them."""
+    planned = [mount for move in moves if move.planned for mount in move.mounts]
+    working = sockets.established(_at_risk(planned))
+    require_flow(root, moves)
     sockets.drop(working)
 
 

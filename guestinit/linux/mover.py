@@ -78,6 +78,7 @@ class Mover:
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
+        ktls.require_flow(self._root, moves)
         redirected, repointed = self._divide(moves)
         working = [mount for move in moves if move.planned for mount in move.mounts]
         asleep = [m for move in moves if move.last_look and not move.planned for m in move.mounts]
@@ -91,7 +92,7 @@ class Mover:
             for move in moves:
                 self._look_last(move)
             self.locking.require_free(moves, is_held)
-            ktls.require_safe(self._root, moves)
+            ktls.prepare(self._root, moves)
             if repointed:
                 self.repointer.move(repointed, self._kernels())
             if redirected:

@@ -4,6 +4,7 @@ import pytest
 
 from tests.lab.authority import Authority
 from tests.lab.secured import Secured
+from tests.lab.versions import REAL_LEASE
 
 pytestmark = [pytest.mark.slow, pytest.mark.core]
 FLUSH = "sync records.unsynced"  # or it could fill the connection, as in the last test
@@ -67,6 +68,7 @@ def test_a_full_connection_is_not_closed_where_that_would_hang_the_kernel(lab, a
         pytest.skip("this kernel can close it")
     mounts = secured(lab, authority, {"4.2": "tls"})
     (volume,) = mounts.volumes
+    volume.server.set_up(REAL_LEASE)  # after which TCP gives up
     mounts.start_writers()
     lab.run("mkfifo /tmp/bulk")
     bulk = lab.spawn(
