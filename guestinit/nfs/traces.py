@@ -7,7 +7,7 @@ from functools import partial
 from guestinit.errors import GuestinitError
 from guestinit.model import PORTMAPPER_PORT, ClientId, Mount
 from guestinit.nfs.dialect import Dialect
-from guestinit.nfs.rpc import Connection
+from guestinit.nfs.rpc import Caller, Connection
 from guestinit.nfs.v3 import find_port
 from guestinit.nfs.v4 import Version4
 from guestinit.runtime import jobs
@@ -34,7 +34,7 @@ def is_same_server(
     return has_client and not _is_any_of(dialect, others)
 
 
-def _has_mountd(connection: Connection, ports: set[int]) -> bool:
+def _has_mountd(connection: Caller, ports: set[int]) -> bool:
     """Unless it is given a port, mountd draws one for each protocol whenever it starts."""
     if not ports:
         return False
