@@ -5,6 +5,7 @@ import pytest
 from guestinit.linux import nfsfs
 
 LINE = "40 1 0:50 / /mnt rw - nfs files.example.test:/data rw,{},sec=sys,addr=192.0.2.10\n"
+SUPERBLOCKS = {"0:50": nfsfs.Superblock(3, "192.0.2.10", 2049, (1, 1))}
 
 
 @pytest.mark.parametrize(
@@ -19,5 +20,5 @@ LINE = "40 1 0:50 / /mnt rw - nfs files.example.test:/data rw,{},sec=sys,addr=19
     ],
 )
 def test_each_has_its_reason(options, obstacle):
-    (mount,) = nfsfs.parse_mounts(LINE.format(options).encode(), {}).nfs
+    (mount,) = nfsfs.parse_mounts(LINE.format(options).encode(), SUPERBLOCKS).nfs
     assert mount.options.obstacle == obstacle
