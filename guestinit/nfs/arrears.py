@@ -5,15 +5,17 @@ count still shows until when the volume was being changed, so a server that has 
 change from about then.
 """
 
+import heapq
 import time
-from collections.abc import Sequence
-from typing import NamedTuple, Optional
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple, Optional, Union
 
 from guestinit.model import Coverage, Receipt, Tally, Witness
 from guestinit.nfs import receipts
 from guestinit.nfs.export import Export
 
 _WINDOW = 1.5  # seconds by which receipts may trail
+_LIKELIEST = 2  # receipts that are asked about before all the others
 _BULK = 8  # pages in a write, from which a commit can be long in coming
 
 
@@ -45,9 +47,13 @@ class Arrears(NamedTuple):
 def are_met(export: Export, arrears: Arrears, open_files: Sequence[Witness]) -> bool:
     if (due := arrears.due()) is None:
         return True
-    owners = {each.handle: each.owner for each in arrears.receipts}
-    owners |= {file.handle: file.owner for file in open_files if file.handle and file.writing}
-    if any(there.changed >= due for there in export.present(owners).values()):
+
+    def has_any(files: Iterable[Union[Receipt, Witness]]) -> bool:
+        found = export.present({file.handle: file.owner for file in files if file.handle})
+        return any(there.changed >= due for there in found.values())
+
+    likeliest = heapq.nlargest(_LIKELIEST, arrears.receipts, key=lambda each: each.changed)
+    if has_any(likeliest) or has_any([*arrears.receipts, *(f for f in open_files if f.writing)]):
         return True
     found = receipts.renew(export, (), receipts.FAR, open_files)
     return any(each.changed >= due for each in found)

@@ -26,6 +26,7 @@ class Knowledge(NamedTuple):
     rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
     memory: Callable[[], Optional[remembered.Memory]] = lambda: None
     arrears: Callable[[], Optional[Arrears]] = lambda: None  # where the kernel counts changes
+    shown: Optional[set[bytes]] = None  # the open files that it has shown, for any of its mounts
 
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
@@ -83,7 +84,7 @@ def _objection(dialect: Dialect, mount: Mount, known: Knowledge) -> Optional[Fin
 def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:
     notes, path = known.notes, mount.export
     if notes is None:
-        return Proof(dialect, path, known.evidence()).judge(cached=known.cached)
+        return Proof(dialect, path, known.evidence(), shown=known.shown).judge(cached=known.cached)
     export = Export(dialect, path, notes.root)
     is_same = signs.show(export, notes)
     # The running server has our open files, so the kernel need not be searched for them.
@@ -91,7 +92,8 @@ def _weigh(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Fi
     if finding and finding.verdict is Verdict.UNPROVEN and not notes.has_files:
         finding = Finding(Verdict.SAME, is_same_server=True)
     if not (finding and finding.verdict is Verdict.SAME):
-        finding = Proof(dialect, path, known.evidence(), notes).judge(is_same, known.cached)
+        proof = Proof(dialect, path, known.evidence(), notes, shown=known.shown)
+        finding = proof.judge(is_same, known.cached)
     if finding.verdict is not Verdict.SAME:
         return finding
     if lost := receipts.lost_right(export, notes.receipts, mount.mode):

@@ -5,6 +5,7 @@ of being copies, they share no handle with a random part, and no time to the nan
 shares those too, and is known by a change time that has gone back.
 """
 
+import itertools
 import os
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -19,6 +20,8 @@ from guestinit.nfs.rpc import RefusedError
 from guestinit.runtime.logs import span
 
 Cached = Callable[[str], Optional[Witness]]  # what the kernel remembers of a name in the root
+
+_AGAIN = 2
 
 
 class _Sighting(Enum):
@@ -38,8 +41,9 @@ class Proof:
         kernel: Optional[Identity] = None,
         notes: Optional[Identity] = None,
         moving: bool = True,  # False at the address that the mount is using
+        shown: Optional[set[bytes]] = None,  # handles that it has just shown, which this adds to
     ) -> None:
-        self._kernel, self._moving = kernel, moving
+        self._kernel, self._moving, self._shown = kernel, moving, set() if shown is None else shown
         self.notes = None if kernel and notes and self._are_of_two_mounts(kernel, notes) else notes
         self._known = [each for each in (kernel, self.notes) if each]
         self._receipts = self.notes.receipts if self.notes else ()
@@ -91,11 +95,12 @@ class Proof:
 
     def _sight(self) -> bool:
         """Looks for files until one proves the volume and, before a move, for every writer's."""
-        witnesses = [witness for each in self._known for witness in each.witnesses]
+        witnesses = [*self._unshown(), *(self.notes.witnesses if self.notes else ())]
         for each in (each for each in self._receipts if each.path):
             witnesses += [Witness(each.handle, each.fileid, owner=each.owner, changed=each.changed)]
         writers = [each for each in witnesses if self._moving and each.writing]
         self._sightings = seen = _sight_together(self.export, writers)
+        self._shown.update(witness.handle for witness in seen)
         proven = _Sighting.KNOWN in seen.values()
         proven |= bool(self._root and has_random_id(self._root.handle))
         # Handles first: they cost one call each, and need no times.
@@ -104,6 +109,12 @@ class Proof:
                 seen[witness] = _look_for(self.export, witness, to_prove=not proven)
                 proven |= seen[witness] is _Sighting.KNOWN
         return proven
+
+    def _unshown(self) -> list[Witness]:
+        """Mounts of one file system have the same open files. A few are enough for the proof."""
+        files = self._kernel.witnesses if self._kernel else ()
+        again = itertools.islice((file for file in files if file.handle in self._shown), _AGAIN)
+        return [*again, *(file for file in files if file.handle not in self._shown)]
 
     def _missing(self) -> set[Witness]:
         return {witness for witness, seen in self._sightings.items() if seen is _Sighting.MISSING}

@@ -1,5 +1,6 @@
-"""What the kernel remembers, for a proof that has no notes, or late ones."""
+"""What one probe of one address finds once, for all the mounts that it asks about."""
 
+from collections.abc import Sequence
 from functools import cache, partial
 from typing import Optional
 
@@ -11,15 +12,16 @@ from guestinit.nfs.remembered import Memory
 
 
 class Memories:
-    """For one probe of one address. What its mounts have in common is found once."""
-
-    def __init__(self, brand: Brand) -> None:
+    def __init__(self, brand: Brand, mounts: Sequence[Mount]) -> None:
+        self.shown: set[bytes] = set()  # the handles of open files that the server has
+        self.writes = cache(partial(brand.insight.writes, mounts))
         self._brand = brand
         self._unchanged = cache(brand.insight.unchanged)
         self._has_forgotten = cache(brand.insight.has_forgotten)
         self._is_same: dict[tuple[str, int], bool] = {}
 
     def of(self, mount: Mount, rescue: Optional[Rescue]) -> Memory:
+        """The kernel's, for a proof that has no notes, or late ones."""
         return Memory(
             recall=partial(self._brand.insight.recall, mount),
             is_same_server=partial(self._is_same_server, mount),

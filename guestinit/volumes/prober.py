@@ -233,7 +233,8 @@ class Prober:
         def evidence_for(question: Question) -> Optional[Identity]:
             return evidence().get(question.mount) if question.mount else None
 
-        findings, silence, memories = {}, None, Memories(self._brand)
+        memories = Memories(self._brand, [q.mount for q in remembered if q.mount])
+        findings, silence = {}, None
         try:
             for question, identity in remembered.items():
                 known = self._knowledge(
@@ -252,7 +253,7 @@ class Prober:
     ) -> Knowledge:
         if (mount := question.mount) is None:
             return Knowledge(notes)
-        known = Knowledge(notes, evidence, partial(self._cached, mount))
+        known = Knowledge(notes, evidence, partial(self._cached, mount), shown=memories.shown)
 
         def is_heard() -> bool:
             return self.health(mount.address).state is not State.UNKNOWN
@@ -265,12 +266,11 @@ class Prober:
             return scribe.consult(self._brand, question, known) if is_asked else None
 
         def arrears() -> Optional[Arrears]:
-            if (tally := insight.tally(mount)) is None:
+            if (tally := self._brand.insight.tally(mount)) is None:
                 return None
             covered, receipts = self._identities.receipts_of(mount.device)
-            return Arrears(covered, tally._replace(writes=insight.writes([mount])[mount]), receipts)
+            return Arrears(covered, tally._replace(writes=memories.writes()[mount]), receipts)
 
-        insight = self._brand.insight
         memory = partial(memories.of, mount, question.rescue)
         return known._replace(
             consult=consult, rescue=question.rescue, memory=memory, arrears=arrears
