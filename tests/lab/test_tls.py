@@ -78,13 +78,16 @@ def test_a_full_connection_is_not_closed_where_that_would_hang_the_kernel(lab, a
     lab.wait_until(lambda: "bulk" in volume.export.listdir())
     volume.writer.wait_for_progress()
 
-    old, new = volume.server.address, volume.server.move()
+    # The server keeps the old address, or it could lose the connection and later reset it.
+    rule = f"type filter hook input priority 0; ip daddr {volume.server.address} drop;"
+    volume.server.add_address()
+    volume.server.run(["nft", f"table ip gone {{ chain input {{ {rule} }}; }}"])
     is_full = "grep -q WRITE_SPACE /sys/kernel/sunrpc/xprt-switches/*/*/xprt_state"
     lab.run(f"touch /tmp/go; until {is_full}; do sleep 0.1; done", timeout=20)
     mounts.point_at(mounts.volumes)
     lab.wait_until(lambda: "full of unsent writes" in lab.daemon.log(), lab.daemon.log)
 
-    volume.server.set_addresses([old, new])
+    volume.server.run("nft delete table ip gone")
     bulk.wait(120)
     mounts.arrived(volume, timeout=120)
     assert volume.export.size("bulk") == 8 << 20
