@@ -61,7 +61,7 @@ from guestinit.volumes.wanted import complete
 
 _CHANGING = ("action", "mountpoint", "chore", "addresses", "forward")  # kinds of job
 _MOVE_POLL, _LOCK_POLL, _LONGEST_REST = 1, 2, 300  # seconds
-_RIGHT_OF_WAY = 0.25  # seconds
+_RIGHT_OF_WAY = 1  # second
 
 
 class Agent:
@@ -135,9 +135,10 @@ class Agent:
         return self._take_stock(changed) if act else changed
 
     def _take_stock(self, changed: bool) -> bool:
-        """Files and the status wait a moment for a proof or a switch, which they would slow."""
+        """Files, events and the status wait a moment for a proof or a switch, which they would slow."""
         now = time.monotonic()
         if changed:
+            self.events.hold()
             if self._stays:
                 self.journal.follow(self.decisions(), self.fencer.closed)
             stages = map(self.dispatcher.stage, self.plan.decisions)
@@ -146,6 +147,7 @@ class Agent:
         if now < self._house_due:
             return False
         self._house_due = math.inf
+        self.events.flush()
         self._keep_house()
         return True
 
@@ -271,6 +273,7 @@ class Agent:
     def let_go(self) -> None:
         """Saves the receipts, and lifts the holds of the moves that an exit cuts short."""
         self.scribe.close()
+        self.events.flush()
         if self.upkeep.is_allowed:
             self.identities.save()
             with suppress(GuestinitError):  # then they lapse

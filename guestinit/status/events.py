@@ -56,6 +56,7 @@ class Events:
         self._counts: TTLCache[_Key, int] = TTLCache(4096, _FORGOTTEN_AFTER, time.monotonic)
         self._folded: dict[_Key, Event] = {}
         self._flush_due = math.inf
+        self._held: Optional[list[Event]] = None
 
     def add(
         self, kind: str, subject: str, why: str, stalled: Optional[float] = None, **fields: object
@@ -71,22 +72,23 @@ class Events:
             "why": why[:_LONGEST_TEXT],
             "stalled": None if stalled is None else round(stalled, 2),
         }
-        if self._logged and kind not in _LOGGED_AS_WARNINGS:
-            log.info("%s", describe(event))
-        key = subject, kind, str(fields.get("address") or why)
         with self._lock:
-            self._counts[key] = count = self._counts.get(key, 0) + 1
-            if count <= _FOLDED_AFTER:
-                self._write([*self._take_folded(), event])
-                return
-            # Put last again, so that the history ends as things stand.
-            repeats = self._folded.pop(key, {}).get("repeats", 0) + 1
-            self._folded[key] = {**event, "repeats": repeats}
-            self._flush_due = min(self._flush_due, time.monotonic() + _FOLDED_FOR)
+            if self._held is None:
+                self._enter(event)
+            else:
+                self._held.append(event)
+
+    def hold(self) -> None:
+        """Keeps new ones in memory until the next `flush`."""
+        with self._lock:
+            self._held = self._held or []
 
     def flush(self, everything: bool = False) -> None:
-        """Writes the repeats that have been held back for long enough."""
+        """Ends a hold, and writes the repeats that have been folded for long enough."""
         with self._lock:
+            held, self._held = self._held or [], None
+            for event in held:
+                self._enter(event)
             if everything or time.monotonic() >= self._flush_due:
                 self._write(self._take_folded())
 
@@ -102,6 +104,19 @@ class Events:
             if (lines := self._lines()) != seen:
                 yield from self._parse(lines[_overlap(seen, lines) :])
                 seen = lines
+
+    def _enter(self, event: Event) -> None:
+        if self._logged and event["kind"] not in _LOGGED_AS_WARNINGS:
+            log.info("%s", describe(event))
+        key = event["subject"], event["kind"], str(event.get("address") or event["why"])
+        self._counts[key] = count = self._counts.get(key, 0) + 1
+        if count <= _FOLDED_AFTER:
+            self._write([*self._take_folded(), event])
+            return
+        # Put last again, so that the history ends as things stand.
+        repeats = self._folded.pop(key, {}).get("repeats", 0) + 1
+        self._folded[key] = {**event, "repeats": repeats}
+        self._flush_due = min(self._flush_due, time.monotonic() + _FOLDED_FOR)
 
     def _take_folded(self) -> list[Event]:
         folded, self._folded, self._flush_due = self._folded, {}, math.inf
