@@ -151,11 +151,11 @@ class Facts:
 
     def sharing(self, mount: Mount) -> list[Mount]:
         """This mount, and then those that would move with it, or be relayed with it."""
-        group = self.groups[mount.group].values()
-        return [
-            mount,
-            *(m for m in group if m != mount and (m.group or m.address == mount.address)),
-        ]
+        others = {**self.groups[mount.group]}
+        if others.get(mount.device) == mount:
+            del others[mount.device]
+        at_its_address = (m for m in others.values() if m.address == mount.address)
+        return [mount, *(others.values() if mount.group else at_its_address)]
 
     def may_relay(self, mount: Mount, address: str, answering: bool) -> bool:
         if mount.group or not is_address(mount.address) or address in self.filed_under:
