@@ -6,7 +6,7 @@ import random
 from contextlib import closing
 from pathlib import Path
 
-from tests.bench import against, alternatives, busy, costs, host, relay, report, stalls
+from tests.bench import against, alternatives, busy, costs, host, limit, relay, report, stalls
 from tests.bench.rig import Rig
 from tests.lab.machine import host_lock
 from tests.lab.plugin import Keeper
@@ -14,13 +14,15 @@ from tests.lab.waiting import say
 
 # The crowds come last, so that nothing they leave in the guest can slow the single moves.
 IN_THE_LAB = [
+    limit.by_hand,
     *(stalls.by_dns, stalls.by_metadata, stalls.planned, stalls.planned_when_busy),
     *(stalls.behind_a_cache, stalls.cut_over, stalls.stand_by, stalls.returns),
     *(stalls.network_arrives, stalls.reload, relay.relay),
     *(costs.fio, costs.boot, costs.idle, costs.following, alternatives.alternatives),
     costs.rescue,
     *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
-    *(stalls.many_named, stalls.many_listed, busy.busy, busy.very_busy),
+    *(stalls.many_named, stalls.many_listed, busy.busy),
+    *(busy.very_busy, busy.folders, busy.restarted),
 ]
 PARTS = [*(part.__name__ for part in IN_THE_LAB), "host"]
 # In each of these, one running server changes its address.

@@ -89,17 +89,12 @@ def rescue(rig, _, rounds=ROUNDS):
     server.run(f"cd /exports/data; mkdir $(seq {RESCUED})")
     found = {"python": [], "one": [], "many": []}
 
-    def timed(command):
-        began = lab.now()
-        lab.run(command, timeout=300)
-        return lab.now() - began
-
     for name, count in [("one", 1), ("many", RESCUED)] * rounds:
         old = server.address
         mount = f"mount --mkdir -i -t nfs -o nosharecache,vers=4.2,addr={old} {old}:/exports/data"
         lab.run(f"for n in $(seq {count}); do {mount}/$n /mnt/$n; done", timeout=300)
-        found[name].append(timed(f"guestinit move {old} {server.move()}"))
-        found["python"].append(timed("python3 -c pass"))
+        found[name].append(rig.timed(f"guestinit move {old} {server.move()}"))
+        found["python"].append(rig.timed("python3 -c pass"))
         # Or the next round would find notes of the server, and the gate loaded.
         lab.run(f"umount -a -i -t nfs,nfs4; guestinit clean; rm -rf {STATE}", timeout=300)
     return found
@@ -121,9 +116,7 @@ def boot(rig, _):
     for _ in range(1 + ROUNDS):
         for name, (count, command) in commands.items():
             lab.publish(*(volume.entry for volume in volumes[:count]))
-            began = lab.now()
-            lab.run(command)
-            found[name].append(lab.now() - began)
+            found[name].append(rig.timed(command))
             assert len(lab.mounts()) == count
             lab.run(f"umount -a -i -t nfs,nfs4; rm -rf {STATE}")
     return {name: times[1:] for name, times in found.items()}  # the first round warms the caches

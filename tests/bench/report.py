@@ -7,7 +7,10 @@ from tests.bench.stalls import CROWD
 
 STAGES = ("noticing", "asking", "verifying", "moving")
 STOCK = {"stock": "A stock mount by name", "autofs": "autofs", "systemd": "A systemd automount"}
+LIMIT = "A repoint by hand"
 STALLS = {
+    LIMIT: ("by_hand", "stalls"),
+    "Of that, the kernel's own reconnect": ("by_hand", "kernel"),
     "Cut-over, no outage": ("cut_over", "stalls"),
     "To a listed stand-by": ("stand_by", "stalls"),
     "By DNS, after 3 s": ("by_dns", "stalls"),
@@ -20,7 +23,15 @@ STALLS = {
     "Back at its address after 3 s": ("returns", "stalls"),
     "Back at its address after 3 s: a stock mount": ("returns", "stock"),
     "10 volumes, 200 files, 100 processes": ("busy", "stalls"),
-    "100 volumes, 2,000 files, 1,000 processes": ("very_busy", "stalls"),
+    **{
+        f"{title}{where}": (part, key)
+        for part, title in [
+            ("very_busy", "100 volumes, 2,000 files, 1,000 processes"),
+            ("folders", "The same in 100 folders of one export"),
+            ("restarted", "100 busy volumes of a server that has restarted"),
+        ]
+        for key, where in [("stalls", ""), ("one core", ", on one core")]
+    },
     "Planned": ("planned", "stalls"),
     **{
         f"Planned, never idle: {way}": ("planned_when_busy", way)
@@ -48,18 +59,20 @@ def samples(results):
 
 
 def stall_rows(results):
-    baseline = results.get("alternatives")
+    baseline, limit = results.get("alternatives"), median(samples(results).get(LIMIT, [0]))
     for title, stalls in samples(results).items():
-        ratio = f"{median(baseline['stalls']) / median(stalls):.1f}" if baseline else ""
-        yield title, len(stalls), f"{median(stalls):.2f} s", f"{max(stalls):.2f} s", ratio
+        times = median(stalls), max(stalls)
+        over = [f"{each / limit:.1f}" if limit else "" for each in times]
+        under = f"{median(baseline['stalls']) / median(stalls):.1f}" if baseline else ""
+        yield title, len(stalls), *(f"{each:.2f} s" for each in times), *over, under
     for name, stall in baseline["stock"].items() if baseline else ():
         shown = f"{stall:.2f} s" if stall else f"still hung after {baseline['watched']:.0f} s"
-        yield STOCK[name], 1, shown, "", ""
+        yield STOCK[name], 1, shown, "", "", "", ""
 
 
 def stage_rows(results):
-    for title, (part, _) in STALLS.items():
-        if moves := results.get(part, {}).get("stages"):
+    for title, (part, key) in STALLS.items():
+        if key == "stalls" and (moves := results.get(part, {}).get("stages")):
             yield title, *(f"{median(move[stage] for move in moves):.2f} s" for stage in STAGES)
 
 
@@ -93,6 +106,8 @@ def cost_rows(results):
                 f"Memory after moving {volumes} busy volumes",
                 f"{results[part]['memory']:.1f} MiB",
             )
+            for command, times in results[part]["commands"].items():
+                yield f"`{command}`, {volumes} busy volumes", spread(times, "s")
     if idle := results.get("idle"):
         yield "Resident memory", f"{idle['memory']:.1f} MiB"
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"
@@ -118,7 +133,8 @@ def cost_rows(results):
 
 
 def show(results):
-    table(("Stall", "Moves", "Median", "Worst", "Baseline / median"), stall_rows(results))
+    ratios = "Median / limit", "Worst / limit", "Baseline / median"
+    table(("Stall", "Moves", "Median", "Worst", *ratios), stall_rows(results))
     table(("Median", *map(str.capitalize, STAGES)), stage_rows(results))
     table(("Cost", "Measured"), cost_rows(results))
 

@@ -45,11 +45,11 @@ class Rig(Scenario):
         self.announce_all(volumes)
         return volumes
 
-    def start_traced(self, pause, writing=()):
+    def start_traced(self, pause, writing=(), lock=True):
         self.lab.write("/etc/systemd/system/guestinit.service.d/traced.conf", TRACED)
         self.lab.run("systemctl daemon-reload")
         self.start(writers=False)
-        self.write(*writing, pause=pause)
+        self.write(*writing, pause=pause, lock=lock)
 
     def refill_budget(self):
         """As if the last move had been minutes ago: a missing bucket starts full."""
@@ -80,8 +80,9 @@ class Rig(Scenario):
             return self.lab.dns.reloaded
         return began
 
-    def move_after(self, outage, volumes):
+    def move_after(self, outage, volumes, meanwhile=lambda: None):
         silenced = self.silence(volumes)
+        meanwhile()
         self.serve_anew(volumes)
         self.sleep_until(silenced + outage)
         published = self.announce_all(volumes)
@@ -119,6 +120,11 @@ class Rig(Scenario):
             "verifying": began["moving"] - began["verifying"],
             "moving": move.published + self.stall(move) - began["moving"],
         }
+
+    def timed(self, command, **options):
+        began = self.lab.now()
+        self.lab.run(command, timeout=300, **options)
+        return self.lab.now() - began
 
     def sleep_until(self, moment):
         time.sleep(max(0, moment - self.lab.now()))

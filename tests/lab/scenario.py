@@ -91,9 +91,9 @@ class Scenario:
         if writers:
             self.write()
 
-    def write(self, *volumes, pause=0.2):
+    def write(self, *volumes, pause=0.2, lock=True):
         def start(volume):
-            volume.writer = self.lab.writer(volume.mountpoint, pause=pause)
+            volume.writer = self.lab.writer(volume.mountpoint, pause=pause, lock=lock)
 
         with ThreadPoolExecutor(3) as pool:
             list(pool.map(start, volumes or self.volumes))
