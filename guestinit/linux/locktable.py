@@ -6,8 +6,9 @@ import re
 import time
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
+from functools import cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import NamedTuple, Optional
 
 from guestinit.errors import GuestinitError
 from guestinit.linux import evidence, holders, libc, mountinfo
@@ -124,14 +125,20 @@ def _locks_of(process: str) -> Iterator[tuple[Lock, str]]:
 
 def _describe(lock: Lock, process: str, link: str) -> LockedFile:
     label = f"{holders.holder(Path(process))} on {printable(holders.target_of(link))}"
-    table = mountinfo.parse(os.fsdecode(Path(process, "mountinfo").read_bytes()))
-    kept_here = {line.options.get("local_lock") for line in table if line.device == lock.device}
-    if ("flock" if lock.kind == "FLOCK" else "posix") in kept_here or _is_folder(link):
+    kept_here = _kept_here(Path(process, "mountinfo").read_bytes()).get(lock.device)
+    if kept_here == ("flock" if lock.kind == "FLOCK" else "posix") or _is_folder(link):
         return LockedFile(label, is_local=True)
     handle = b""
     with suppress(OSError):  # as on version 4.0
         handle = evidence.unwrap(libc.file_handle(link)).handle
     return LockedFile(label, False, handle, libc.cached_stat(link).owner)
+
+
+@cache
+def _kept_here(mount_table: bytes) -> dict[str, Optional[str]]:
+    """By device. Most processes have the same table."""
+    lines = mountinfo.parse(os.fsdecode(mount_table))
+    return {line.device: line.options.get("local_lock") for line in lines}
 
 
 def _is_folder(link: str) -> bool:

@@ -1,8 +1,13 @@
 """A look may be slow, and runs beside moves and other looks."""
 
+import fcntl
+import os
+from contextlib import ExitStack
+from pathlib import Path
+
 import pytest
 
-from guestinit.linux import nfsfs
+from guestinit.linux import locktable, mountinfo, nfsfs
 from tests.linux.kernel import HOLDER
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -73,3 +78,16 @@ def test_a_slow_look_does_not_take_a_clean_move_for_one_that_strands_locks(
     kernel.unlock(mount)
     look_across(lambda: agent.move(mount, B, planned=True, is_same_server=True))
     assert not agent.is_stranded(mount)
+
+
+def test_the_holders_of_many_locks_are_found_with_one_reading_of_the_mounts(tmp_path, monkeypatch):
+    parsed = []
+    monkeypatch.setattr(mountinfo, "parse", lambda text: parsed.append(text) or [])
+    monkeypatch.setattr(locktable.libc, "file_handle", lambda _: bytes(16))  # as NFS gives it
+    with ExitStack() as stack:
+        files = [stack.enter_context(open(tmp_path / str(n), "w")) for n in range(20)]
+        for file in files:
+            fcntl.lockf(file, fcntl.LOCK_EX)
+        locks = locktable.parse(Path("/proc/locks").read_text())
+        found = locktable._find(Path("/proc"), {lock for lock in locks if lock.pid == os.getpid()})
+    assert (len(found), len(parsed)) == (len(files), 1)
