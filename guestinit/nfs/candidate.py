@@ -11,7 +11,7 @@ from guestinit.nfs.deleted import is_deleted
 from guestinit.nfs.dialect import Dialect, GoneError
 from guestinit.nfs.export import Export
 from guestinit.nfs.instance import Signs
-from guestinit.nfs.proof import Cached, Proof
+from guestinit.nfs.proof import Cached, Proof, Shown
 
 Evidence = Callable[[], Optional[Identity]]
 
@@ -26,7 +26,7 @@ class Knowledge(NamedTuple):
     rescue: Optional[Rescue] = None  # then any notes may be old, and the kernel's times count too
     memory: Callable[[], Optional[remembered.Memory]] = lambda: None
     arrears: Callable[[], Optional[Arrears]] = lambda: None  # where the kernel counts changes
-    shown: Optional[set[bytes]] = None  # the open files that it has shown, for any of its mounts
+    shown: Optional[Shown] = None  # for any of the mounts that it is being asked about
 
 
 def vet(dialect: Dialect, signs: Signs, mount: Mount, known: Knowledge) -> Finding:

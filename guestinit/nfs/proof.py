@@ -20,6 +20,7 @@ from guestinit.nfs.rpc import RefusedError
 from guestinit.runtime.logs import span
 
 Cached = Callable[[str], Optional[Witness]]  # what the kernel remembers of a name in the root
+Shown = set[tuple[bytes, int]]  # the handles and ids of open files that a server has just shown
 
 _AGAIN = 2
 
@@ -41,7 +42,7 @@ class Proof:
         kernel: Optional[Identity] = None,
         notes: Optional[Identity] = None,
         moving: bool = True,  # False at the address that the mount is using
-        shown: Optional[set[bytes]] = None,  # handles that it has just shown, which this adds to
+        shown: Optional[Shown] = None,  # which this adds to
     ) -> None:
         self._kernel, self._moving, self._shown = kernel, moving, set() if shown is None else shown
         self.notes = None if kernel and notes and self._are_of_two_mounts(kernel, notes) else notes
@@ -100,7 +101,7 @@ class Proof:
             witnesses += [Witness(each.handle, each.fileid, owner=each.owner, changed=each.changed)]
         writers = [each for each in witnesses if self._moving and each.writing]
         self._sightings = seen = _sight_together(self.export, writers)
-        self._shown.update(witness.handle for witness in seen)
+        self._shown.update(witness[:2] for witness in seen)
         proven = _Sighting.KNOWN in seen.values()
         proven |= bool(self._root and has_random_id(self._root.handle))
         # Handles first: they cost one call each, and need no times.
@@ -113,8 +114,8 @@ class Proof:
     def _unshown(self) -> list[Witness]:
         """Mounts of one file system have the same open files. A few are enough for the proof."""
         files = self._kernel.witnesses if self._kernel else ()
-        again = itertools.islice((file for file in files if file.handle in self._shown), _AGAIN)
-        return [*again, *(file for file in files if file.handle not in self._shown)]
+        again = itertools.islice((file for file in files if file[:2] in self._shown), _AGAIN)
+        return [*again, *(file for file in files if file[:2] not in self._shown)]
 
     def _missing(self) -> set[Witness]:
         return {witness for witness, seen in self._sightings.items() if seen is _Sighting.MISSING}

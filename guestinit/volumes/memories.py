@@ -8,12 +8,13 @@ from guestinit.brands.base import Brand
 from guestinit.model import Mount, Rescue
 from guestinit.nfs import traces
 from guestinit.nfs.dialect import Dialect
+from guestinit.nfs.proof import Shown
 from guestinit.nfs.remembered import Memory
 
 
 class Memories:
     def __init__(self, brand: Brand, mounts: Sequence[Mount]) -> None:
-        self.shown: set[bytes] = set()  # the handles of open files that the server has
+        self.shown = Shown()
         self.writes = cache(partial(brand.insight.writes, mounts))
         self._brand = brand
         self._unchanged = cache(brand.insight.unchanged)

@@ -234,13 +234,18 @@ class Prober:
             return evidence().get(question.mount) if question.mount else None
 
         memories = Memories(self._brand, [q.mount for q in remembered if q.mount])
-        findings, silence = {}, None
+        findings, silence, behind = {}, None, dict[Optional[str], Finding]()
         try:
             for question, identity in remembered.items():
                 known = self._knowledge(
                     question, identity, partial(evidence_for, question), memories
                 )
-                findings[question] = finding = silence or server.answer(question, known, timeout)
+                device = question.mount.device if question.mount else None
+                finding = silence or behind.get(device) or server.answer(question, known, timeout)
+                findings[question] = finding
+                # That is true of the whole file system, and dear to find out.
+                if finding.verdict is Verdict.BEHIND and device and not target.watching:
+                    behind[device] = finding
                 if finding.verdict is Verdict.SILENT and not server.has_answered:
                     silence = finding
         finally:

@@ -49,6 +49,20 @@ def test_a_copy_that_lacks_one_of_many_open_files_is_behind(lacking):
     assert (verdict(ours, kernel), verdict(lagging, kernel)) == ("same", "behind")
 
 
+def test_the_mounts_of_one_file_system_share_the_look_at_its_open_files(monkeypatch):
+    names, asked, shown = [f"open{number}" for number in range(300)], [], set()
+    ours = Disk().make(*names[1:])
+    before = copy.deepcopy(ours)
+    kernel, describe = ours.make(names[0]).kernel(*names), Disk.attributes
+    monkeypatch.setattr(Disk, "attributes", lambda *a, **k: asked.append(1) or describe(*a, **k))
+
+    def verdicts(disk, shown):
+        return {Proof(disk, PATH, kernel, shown=shown).judge().verdict.value for _ in range(20)}
+
+    assert verdicts(ours, shown) == {"same"} and len(asked) < 2 * len(names)
+    assert verdicts(before, set()) == {"behind"}
+
+
 def test_a_noted_file_proves_it_whatever_the_fsid():
     older, ours, newer = (Disk().make("noted") for _ in range(3))
     notes = ours.notes()
