@@ -13,6 +13,17 @@ def test_an_event_is_kept_and_logged(tmp_path, caplog):
     assert caplog.messages == ["data: moved: DNS changed (I/O stalled for 1.2 s)"]
 
 
+def test_those_that_were_held_are_written_in_order_once_the_hold_ends(tmp_path):
+    history = Events(tmp_path, "a")
+    for kind in ("announced", "moved"):
+        history.hold()
+        history.add(kind, "data", "")
+    assert history.read() == []
+    history.flush()
+    history.add("recovered", "data", "")
+    assert [event["kind"] for event in history.read()] == ["announced", "moved", "recovered"]
+
+
 def test_a_machine_made_from_an_image_sees_none_of_the_originals(tmp_path):
     Events(tmp_path, "original").add("mounted", "data", "")
     assert Events(tmp_path, "copy").read() == []
