@@ -84,7 +84,7 @@ class Agent:
         self.rescues: dict[str, Rescue] = {}  # by the address to be left
         performer = Performer(brand, self.claims, self.prober.ask_now, self.remounts)
         self.dispatcher = Dispatcher(performer, jobs, self._action_ended)
-        self.upkeep = Upkeep(brand, self.identities, jobs)
+        self.upkeep = Upkeep(brand, self.identities, jobs, caller in (Caller.DAEMON, Caller.RESCUE))
         self.users = Users(brand, jobs)
         self.vacancies = Vacancies(brand, self.identities, self.claims, jobs)
         self.forwarder = Forwarder(brand, jobs, self._forwarded)
@@ -135,7 +135,7 @@ class Agent:
         return self._take_stock(changed) if act else changed
 
     def _take_stock(self, changed: bool) -> bool:
-        """Files, events and the status wait a moment for a proof or a switch, which they would slow."""
+        """Files, events and the status wait for a proof or a switch, which they would slow."""
         now = time.monotonic()
         if changed:
             self.events.hold()

@@ -229,6 +229,9 @@ class Brand(Mounter):
     def tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
         """Brings what it keeps outside the mount table in line. Called when either changes."""
 
+    def prepare(self, table: MountTable) -> None:
+        """Readies what a move of these mounts would otherwise wait for."""
+
     def let_go(self) -> None:
         """Ends what must not outlive this process."""
 

@@ -215,7 +215,7 @@ class Kvm(Brand):
         before = self._firewall.forwards()
         self._mover.redirector.forward(forwards, in_use)
         if before.keys() != forwards.keys():
-            self.gate.keep(prepare=True)
+            self.gate.keep(may_load=True)
         return self._firewall.forwards()
 
     def _reclaim_locks(self, mount: Mount, root: bytes) -> bool:
@@ -264,9 +264,12 @@ class Kvm(Brand):
         finally:  # a stage that is in use must not keep a redirect alive
             self._detached.save()
             self._mover.tidy()
-            self.gate.keep(prepare=True)
-            self._mover.redirector.prepare(table.nfs)
+            self.gate.keep(may_load=True)
             self._mover.redirector.finish()
+
+    def prepare(self, table: MountTable) -> None:
+        self.gate.prepare(table.nfs)
+        self._mover.redirector.prepare(table.nfs)
 
     def requirements(self) -> Sequence[Check]:
         return mounting.checks(self.root)

@@ -62,6 +62,13 @@ def _ways_to(mount: Mount) -> set[str]:
     return {mount.first_address, mount.route.via} - {""}
 
 
+def _words_in(table: int) -> dict[str, set[str]]:
+    found: dict[str, set[str]] = {}
+    for address, word in map(gatecode.entry, bpf.keys(table, gatecode.KEY_SIZE)):
+        found.setdefault(address, set()).add(word)
+    return found
+
+
 @contextmanager
 def _unlimited_locked_memory() -> Iterator[None]:
     """Before Linux 5.11, that is what BPF's maps count as."""
@@ -86,6 +93,8 @@ class Gate:
         self._mounts, self._forwarded = mounts, forwarded
         self._lock = threading.Lock()
         self._parts: dict[str, int] = {}
+        self._words: dict[str, set[str]] = {}  # what the table has, by address
+        self._kept: Mapping[str, tuple[Mount, ...]] = {}  # the vacancies that it was last told of
         self._failure = ""
         self._moving: list[set[str]] = []  # the addresses that each move under way is leaving
 
@@ -133,18 +142,22 @@ class Gate:
                 self._moving.remove(leaving)
             self.keep()
 
-    def keep(self, prepare: bool = False) -> None:
+    def prepare(self, mounts: Sequence[Mount]) -> None:
+        with self._lock:
+            self._open(load=any(mount.group for mount in mounts))
+
+    def keep(self, may_load: bool = False) -> None:
         """Brings it in line with the kernel's mounts."""
         with self._lock:
             mounts = self._mounts()
             vacancies, moving = self._vacated(mounts), set[str]().union(*self._moving)
-            could_move = bool(vacancies) or any(mount.group for mount in mounts)
-            if not self._open(load=prepare and could_move):
+            self._kept = vacancies
+            if not self._open(load=may_load and bool(vacancies)):
                 return
             for address in vacancies.keys() - moving:
                 words = standing_words(address, vacancies[address])
                 self._write(address, dict.fromkeys(words, _NEVER), replacing={address})
-            for address in {address for address, _ in self._entries()} - vacancies.keys() - moving:
+            for address in self._words.keys() - vacancies.keys() - moving:
                 self._write(address, {})
             if not (vacancies or moving):
                 shutil.rmtree(self._pins, ignore_errors=True)
@@ -155,7 +168,7 @@ class Gate:
         address, until = vacancy.address, time.monotonic_ns() + _LAPSE
         leases = dict.fromkeys(sorted(sources)[:_MOST_SOURCES], until)
         with self._lock:
-            is_current = self._vacated(self._mounts()).get(address) == vacancy.mounts
+            is_current = self._kept.get(address) == vacancy.mounts
             if self._parts and is_current and not any(address in each for each in self._moving):
                 standing = dict.fromkeys(standing_words(address, vacancy.mounts), _NEVER)
                 self._write(address, {**standing, **leases})
@@ -168,27 +181,28 @@ class Gate:
         self, address: str, words: Mapping[str, int], replacing: Optional[Collection[str]] = None
     ) -> None:
         """Gives an address these words, in place of those or else of all others."""
-        table = self._parts["table"]
+        table, present = self._parts["table"], self._words.setdefault(address, set())
         for word, until in words.items():
             if (key := gatecode.key(address, word))[gatecode.KEY_SIZE - 2] == 0:  # not cut short
                 bpf.put(table, key, struct.pack("=Q", until))
-        for at, word in self._entries():
-            if at == address and word not in words and (replacing is None or word in replacing):
-                bpf.delete(table, gatecode.key(at, word))
+                present.add(word)
+        for word in present.intersection(present if replacing is None else replacing) - {*words}:
+            bpf.delete(table, gatecode.key(address, word))
+            present.remove(word)
+        if not present:
+            del self._words[address]
         if words and not self.is_in_use():
             self._pin()
-
-    def _entries(self) -> list[tuple[str, str]]:
-        return list(map(gatecode.entry, bpf.keys(self._parts["table"], gatecode.KEY_SIZE)))
 
     def _open(self, load: bool) -> bool:
         """A kernel that cannot have a gate is no reason to leave a mount hanging."""
         try:
             if not self._parts and self.is_in_use():
                 self._parts = {part: bpf.pinned(self._pins / part) for part in _PARTS}
+                self._words = _words_in(self._parts["table"])
             elif not self._parts and load:
                 with _unlimited_locked_memory():
-                    self._parts, self._failure = self._load(), ""
+                    self._parts, self._words, self._failure = self._load(), {}, ""
         except (OSError, GuestinitError) as error:
             if not self._failure:
                 log.warning("a new mount of a vacated address cannot be refused: %s", cause(error))

@@ -9,7 +9,7 @@ from functools import partial
 from typing import NamedTuple
 
 from guestinit.brands.base import Brand
-from guestinit.model import LEASE, Mount, MountTable, Wanted, ancestors
+from guestinit.model import LEASE, Mount, MountTable, Volume, Wanted, ancestors
 from guestinit.plan import Decision
 from guestinit.runtime.backoff import doubling
 from guestinit.runtime.jobs import Jobs
@@ -36,12 +36,14 @@ class _Reclaim(NamedTuple):
 
 
 class Upkeep:
-    def __init__(self, brand: Brand, identities: Identities, jobs: Jobs) -> None:
+    def __init__(self, brand: Brand, identities: Identities, jobs: Jobs, prepares: bool) -> None:
+        """It `prepares` for moves, unless this process will have ended before the next."""
         self.is_allowed = False  # an agent that only looks does no chores
         self.errors: dict[str, str] = {}
         self._brand = brand
         self._identities = identities
         self._jobs = jobs
+        self._prepares = prepares
         self._sealed: set[str] = set()
         self._tidied: object = None
         self._failures, self._retry_at = 0, math.inf
@@ -64,7 +66,7 @@ class Upkeep:
         is_due = self._tidied != state or time.monotonic() >= self._retry_at
         if is_due and _TIDYING not in self._jobs.running("chore"):
             self._tidied = state
-            tidy = partial(self._brand.tidy, ours, table)
+            tidy = partial(self._tidy, ours, table)
             self._jobs.start("chore", _TIDYING, tidy, self._note_tidied)
 
         absent = [d for d in decisions if d.volume and not d.mount and d.state != "paused"]
@@ -128,6 +130,13 @@ class Upkeep:
         work = partial(self._brand.locks.reclaim, mount, reclaim.root)
         # Actions on the mountpoint wait for it: a lock that is reclaimed is not stranded.
         self._jobs.start("mountpoint", mount.mountpoint, work, note)
+
+    def _tidy(self, volumes: Sequence[Volume], table: MountTable) -> None:
+        try:
+            self._brand.tidy(volumes, table)
+        finally:
+            if self._prepares:
+                self._brand.prepare(table)
 
     def _note_tidied(self, outcome: "Future[None]") -> None:
         self.errors = {_TIDYING: cause(error)} if (error := outcome.exception()) else {}

@@ -37,7 +37,8 @@ class Agent:
         self.tidy()
 
     def tidy(self):
-        self.brand.tidy([], self.brand.survey())
+        self.brand.tidy([], table := self.brand.survey())
+        self.brand.prepare(table)
 
     def is_stranded(self, mounted):
         return f"0:{mounted.device}" in self.brand.survey().stranded
