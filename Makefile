@@ -49,7 +49,7 @@ demo: setup
 soak: setup
 	$(BIN)/python -m tests.lab.soak $(ARGS)
 
-bench: setup
+bench: setup deb
 	$(BIN)/python -m tests.bench $(ARGS)
 
 setup: packages .venv/installed

@@ -19,7 +19,7 @@ IN_THE_LAB = [
     *(stalls.behind_a_cache, stalls.cut_over, stalls.stand_by, stalls.returns),
     *(stalls.network_arrives, stalls.reload, relay.relay),
     *(costs.fio, costs.boot, costs.idle, costs.following, alternatives.alternatives),
-    costs.rescue,
+    *(costs.rescue, costs.attach, costs.install),
     *(stalls.after_a_minute, stalls.after_ten_minutes, stalls.one_server),
     *(stalls.many_named, stalls.many_listed, busy.busy),
     *(busy.very_busy, busy.folders, busy.restarted),

@@ -4,6 +4,8 @@ import json
 import re
 import time
 
+from tests.images.built import DEB, FORGET_THE_CHECKOUT
+
 VOLUMES = 10
 FOLLOWED, FOLLOWED_SERVERS = 200, 4
 RESCUED = 100
@@ -11,18 +13,20 @@ IDLE = 180  # seconds
 ROUNDS = 5
 STATE = "/run/guestinit /var/lib/guestinit"
 BOOT_MODULES = "guestinit.cli, guestinit.brands.kvm"
+EMPTY = "Package: empty\nVersion: 1\nArchitecture: all\nMaintainer: none\nDescription: none\n"
 FIO = "fio --output-format=json --filename=fio --size=16m --direct=1 --time_based --runtime=2"
 WORKLOADS = {"throughput": "--rw=write --bs=256k", "latency": "--rw=randread --bs=4k"}
 
 
 def fio(rig, _):
-    """MiB/s written and ms for a read, in turns on a stock mount and a moved one."""
+    """MiB/s written and ms for a read, in turns on a stock mount and a redirected one."""
     lab, volume = rig.lab, rig.add()
     lab.mount(lab.server().export().source, "/mnt/stock")
     rig.start(writers=False)
     rig.announce(volume, volume.server.add_address())
     lab.daemon.refresh()
     rig.arrived(volume)
+    assert rig.status(volume)["redirected_from"]
     found = {side: {name: [] for name in WORKLOADS} for side in ("stock", "data")}
     for number in range(ROUNDS):
         for side in sorted(found, reverse=number % 2):
@@ -120,3 +124,24 @@ def boot(rig, _):
             assert len(lab.mounts()) == count
             lab.run(f"umount -a -i -t nfs,nfs4; rm -rf {STATE}")
     return {name: times[1:] for name, times in found.items()}  # the first round warms the caches
+
+
+def attach(rig, _):
+    """Seconds for the command with the daemon running, as one address after another is added."""
+    rig.lab.configure("addresses.enabled = true")
+    rig.lab.daemon.start()
+    addresses = [rig.lab.network.fresh_address() for _ in range(VOLUMES)]
+    return {"times": [rig.timed(f"guestinit address attach {each}/24") for each in addresses]}
+
+
+def install(rig, _):
+    """Seconds for apt-get, with the libraries there already, and for a package that is empty."""
+    lab, found = rig.lab, {"empty": [], "guestinit": []}
+    lab.spoiled = True
+    lab.write("/tmp/guestinit.deb", DEB.read_bytes())
+    lab.write("/tmp/empty/DEBIAN/control", EMPTY)
+    lab.run(FORGET_THE_CHECKOUT + "dpkg-deb --build /tmp/empty")
+    for name in [*found] * 2:
+        found[name].append(rig.timed(f"apt-get install -y /tmp/{name}.deb"))
+        lab.run(f"apt-get purge -y {name}", timeout=300)
+    return found

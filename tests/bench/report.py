@@ -7,6 +7,7 @@ from tests.bench.stalls import CROWD
 
 STAGES = ("noticing", "asking", "verifying", "moving")
 STOCK = {"stock": "A stock mount by name", "autofs": "autofs", "systemd": "A systemd automount"}
+BUSY = {"busy": "10 busy volumes", "very_busy": "100 busy volumes", "folders": "100 busy folders"}
 LIMIT = "A repoint by hand"
 STALLS = {
     LIMIT: ("by_hand", "stalls"),
@@ -88,7 +89,10 @@ def cost_rows(results):
         for name, unit in [("throughput", "MiB/s"), ("latency", "ms")]:
             ours, stock = fio["data"][name], fio["stock"][name]
             ratio = f"{median(ours) / median(stock):.2f} times a stock mount's"
-            yield f"fio {name}", f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}"
+            yield (
+                f"fio {name}, redirected",
+                f"{ratio}: {spread(ours, unit)} against {spread(stock, unit)}",
+            )
     if relay := results.get("relay"):
         ours, direct = relay["throughput"]["data"], relay["throughput"]["direct"]
         ratio = f"{median(ours) / median(direct):.2f} times a direct mount's"
@@ -100,14 +104,11 @@ def cost_rows(results):
     for part, source in [("many_named", "DNS"), ("many_listed", "metadata")]:
         if crowd := results.get(part):
             yield f"CPU time to move {CROWD} addresses by {source}", f"{median(crowd['cpu']):.1f} s"
-    for part, volumes in [("busy", 10), ("very_busy", 100)]:
+    for part, what in BUSY.items():
         if part in results:
-            yield (
-                f"Memory after moving {volumes} busy volumes",
-                f"{results[part]['memory']:.1f} MiB",
-            )
+            yield f"Memory after moving {what}", f"{results[part]['memory']:.1f} MiB"
             for command, times in results[part]["commands"].items():
-                yield f"`{command}`, {volumes} busy volumes", spread(times, "s")
+                yield f"`{command}`, {what}", spread(times, "s")
     if idle := results.get("idle"):
         yield "Resident memory", f"{idle['memory']:.1f} MiB"
         yield "Metadata fetches a minute", f"{idle['fetches']:.2f}"
@@ -125,6 +126,12 @@ def cost_rows(results):
         python, one, many = map(median, rescue.values())
         yield "`move`, one mount", f"{one:.2f} s, {one - python:.2f} s over Python's start"
         yield f"`move`, {RESCUED} mounts", f"{many:.2f} s, {many / one:.2f} times one"
+    if attach := results.get("attach"):
+        first, *_, last = attach["times"]
+        yield "`address attach`", f"{first:.2f} s for the first, {last:.2f} s for the tenth"
+    if install := results.get("install"):
+        empty, ours = map(median, install.values())
+        yield "Installing the deb", f"{ours:.1f} s, {ours / empty:.1f} times an empty one"
     if boot := results.get("boot"):
         mount, python, imports, one, ten = map(median, boot.values())
         yield "`boot`, one volume", f"{one:.2f} s, {one - mount:.2f} s over a plain `mount`"

@@ -249,4 +249,4 @@ def after_a_minute(rig, moves):
 
 
 def after_ten_minutes(rig, moves):
-    return after_outage(rig, max(moves // 4, 2), 600)
+    return after_outage(rig, moves, 600)
