@@ -54,7 +54,9 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
         return leaving or waiting.because("predecessor", other=claim.name)
     mounted = waiting._replace(state="mounted", mount=mount)
     if volume.name in facts.observed.remounts and not volume.is_followed:
-        return choose(facts, mounted._replace(state="moving"), volume, mount)
+        here = facts.finding_on(mount, mount.address)
+        trouble = not here.verdict.is_acceptable if here else None
+        return choose(facts, mounted._replace(state="moving", trouble=trouble), volume, mount)
     alias, is_awaited = facts.alias_of(volume, mount), False
     if alias is None:
         alias, is_awaited = aliases.discover(facts, volume, mount)
@@ -64,7 +66,6 @@ def _decide(facts: Facts, follower: Follower, volume: Volume) -> Decision:
             return mounted.because("checking the mount")._replace(state="waiting", trouble=None)
         return mounted.blocked("new export" if claim else "foreign export", export=mount.export)
 
-    here: Optional[Finding]
     if obstacle := protection.obstacle(facts, mounted, mount):
         decision, here = protection.without(mounted, obstacle), Finding(Verdict.SAME)
     else:

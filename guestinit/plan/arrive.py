@@ -61,9 +61,10 @@ def choose(
         doubt = finding.detail if asked and not is_sure else ""
         found = _replacement(address, finding)
         if request and doubt and request.accepts not in (ANYTHING, found.key):
-            return misled(
-                waiting._replace(unconfirmed=found), candidate, finding, found.description
-            )
+            unconfirmed = waiting._replace(unconfirmed=found)
+            if finding.verdict is Verdict.BEHIND:
+                return behind(unconfirmed, address, finding)
+            return misled(unconfirmed, candidate, finding, found.description)
         if replacing:
             remount = actions.Remount(
                 address, why("asked for"), replacing, asked=asked, replaces=doubt

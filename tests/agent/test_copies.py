@@ -5,6 +5,7 @@ import math
 import pytest
 
 from guestinit.model import LEASE, Writes
+from guestinit.plan.data import Remount
 from tests.agent.world import Kernel, Nfs, use
 
 A, B = "192.0.2.1", "192.0.2.2"
@@ -245,3 +246,16 @@ def test_check_says_who_is_there_and_what_right_would_be_lost(guest, disk):
     guest.names["data"] = B
     guest.run()
     assert state(guest) == ("blocked", A)
+
+
+def test_a_remount_that_is_refused_does_not_pass_for_a_recovery(guest, disk):
+    copy = disk.snapshot()
+    write(guest, disk)
+    del guest.servers[A]
+    guest.servers[B], guest.names["data"] = {"/data": copy}, B
+    guest.run(20)
+    guest.agent.ask_for_remount("data", Remount(False, ""))
+    guest.run(5)
+    status = guest.status("data")
+    assert (status["ready"], "remount --force --yes" in status["next"]) == (False, True)
+    assert ("data", "recovered") not in guest.events()
