@@ -96,6 +96,9 @@ class Export:
                 self._walked[handle, part] = self.lookup(handle, part, owner)
             yield (handle := self._walked[handle, part])
 
+    def handle_of(self, path: str, owner: User) -> bytes:
+        return [*self.walk(path, owner)][-1]
+
     def within(self, path: str) -> Optional[str]:
         """A path of the server's as one beneath the root, if it lies there."""
         is_inside = self.path and (path == self.path or is_beneath(path, self.path))

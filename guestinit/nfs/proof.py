@@ -193,7 +193,7 @@ def _look_for(export: Export, witness: Witness, to_prove: bool = True) -> _Sight
         if by_handle := _goes_by_handle(export, witness):
             handle = witness.handle
         elif (path := export.within(witness.path)) is not None:
-            *_, handle = export.walk(path, witness.owner)
+            handle = export.handle_of(path, witness.owner)
         else:
             return _Sighting.UNCLEAR
         is_ours = export.attributes(handle, witness.owner).fileid == witness.fileid

@@ -5,23 +5,16 @@ the latest few, and the folders on the way to them: a copy that lacks a file has
 """
 
 import heapq
-import os
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
 from guestinit.model import ROOT_USER, Receipt, User, Witness, ancestors
-from guestinit.nfs.dialect import (
-    FILE,
-    FIRST_PAGE,
-    FOLDER,
-    WRITING_RIGHTS,
-    Attributes,
-    NotReadyError,
-)
+from guestinit.nfs.dialect import FILE, FOLDER, WRITING_RIGHTS, Attributes, NotReadyError
 from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import RefusedError
+from guestinit.nfs.search import Search
 
 Leads = Mapping[str, User]  # paths beneath the root, with somebody who may reach each
 
@@ -114,26 +107,16 @@ def _being_written(export: Export, files: Iterable[Witness]) -> Leads:
 def _search(export: Export, known: Sequence[Receipt], most_pages: int) -> Leads:
     """The latest changes in the first few folders: those that we know, then those that changed
     last. It ends at a change that is new to us and was made just now."""
-    waiting = [(-1, n, each.path, FIRST_PAGE) for n, each in enumerate(known) if each.is_folder]
-    waiting = waiting or [(-1, 0, "", FIRST_PAGE)]
-    found: dict[str, int] = {}
-    queued, deadline = {folder for *_, folder, _ in waiting}, time.monotonic() + _LONGEST_WALK
+    search = Search(export, [each.path for each in known if each.is_folder])
+    found, deadline = dict[str, int](), time.monotonic() + _LONGEST_WALK
     since = max([time.time_ns() - _JUST_NOW, *(each.changed for each in known)])
     for _ in range(most_pages):
-        if not waiting or max(found.values(), default=0) > since or time.monotonic() > deadline:
+        if search.is_over or max(found.values(), default=0) > since or time.monotonic() > deadline:
             break
-        pages, rank, folder, page = heapq.heappop(waiting)
         with suppress(RefusedError, NotReadyError):
-            *_, handle = export.walk(folder, ROOT_USER)
-            listing = export.listing(handle, page)
-            if listing.more:  # a large folder must not use up the search
-                heapq.heappush(waiting, (max(pages, 0) + 1, rank, folder, listing.more))
-            for name, entry in listing.entries.items():
-                path = os.path.join(folder, os.fsdecode(name))
+            for path, entry in search.next_page().items():
                 found[path] = entry.changed
-                if entry.kind == FOLDER and path not in queued:
-                    heapq.heappush(waiting, (0, -entry.changed, path, FIRST_PAGE))
-                    queued.add(path)
+                search.enter(path, entry)
     return dict.fromkeys(heapq.nlargest(2, found, key=found.__getitem__), ROOT_USER)
 
 

@@ -6,7 +6,6 @@ under a delegation, or a change to a folder, brings no time back: the kernel the
 its own is out of date. Where the times leave a doubt, only the same running server will do.
 """
 
-import heapq
 import os
 import time
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -14,9 +13,10 @@ from contextlib import suppress
 from typing import NamedTuple, Optional
 
 from guestinit.model import ROOT_USER, Finding, Identity, Verdict, Witness
-from guestinit.nfs.dialect import FILE, FIRST_PAGE, FOLDER, Attributes, Dialect
+from guestinit.nfs.dialect import FILE, FOLDER, Attributes, Dialect
 from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import RefusedError
+from guestinit.nfs.search import Search
 from guestinit.runtime.logs import span
 
 Recall = Callable[[Collection[Witness], Collection[Witness]], Optional[Mapping[Witness, Witness]]]
@@ -44,11 +44,11 @@ def objection(export: Export, kernel: Identity, memory: Memory) -> Optional[Find
     has_written = memory.has_changed or any(file.writing for file in files)
     is_touchy = has_written and dialect.calls_back_for_times()
     shown = _shown(export, [file for file in files if not (is_touchy and file.writing)])
-    search = _Search(export, memory.recall)
+    closed = _Comparison(export, memory.recall)
     # The kernel takes no handles where it gives none, as on version 4.0.
     if kernel.root and not is_touchy and (has_written or not is_vouched_for):
-        search.run(_SPOT_CHECK if is_vouched_for or memory.has_notes else _SEARCH)
-    shown |= search.shown
+        closed.run(_SPOT_CHECK if is_vouched_for or memory.has_notes else _SEARCH)
+    shown |= closed.shown
     for file, there in shown.items():
         if there.changed < file.changed and (there.kind == FOLDER or not memory.is_same_disk):
             lag = span((file.changed - there.changed) / 1e9)
@@ -57,7 +57,7 @@ def objection(export: Export, kernel: Identity, memory: Memory) -> Optional[Find
     if is_vouched_for:
         return None
     top = {kernel.root: export.top()} if kernel.root else {}
-    is_compared = not (is_touchy or search.has_gap) if memory.has_notes else search.is_whole
+    is_compared = not (is_touchy or closed.has_gap) if memory.has_notes else closed.is_whole
     if doubt := _doubt(kernel, memory, shown | top, is_compared):
         return Finding(Verdict.UNPROVEN, f"it could be an older copy: {doubt}")
     return None
@@ -103,32 +103,34 @@ def _shown(export: Export, files: Sequence[Witness]) -> dict[Witness, Attributes
     for file in (file for file in files if not file.handle):
         if (path := export.within(file.path)) is not None:
             with suppress(RefusedError):
-                *_, handles[file] = export.walk(path, file.owner)
+                handles[file] = export.handle_of(path, file.owner)
     found = export.present({handle: file.owner for file, handle in handles.items()})
     pairs = ((file, found.get(handle)) for file, handle in handles.items())
     return {file: there for file, there in pairs if there and there.fileid == file.fileid}
 
 
-class _Search:
+class _Comparison:
     """The kernel cannot list what it remembers, but can be asked about the server's handles. It
     keeps the folders above whatever it keeps, so no others need be listed."""
 
     def __init__(self, export: Export, recall: Recall) -> None:
         self.shown: dict[Witness, Attributes] = {}  # by the kernel's account of each
-        self._export, self._recall = export, recall
-        # The folders that changed last come first, and a large one's later pages last.
-        self._waiting = [(0, 0, "", FIRST_PAGE)]
         self.has_gap = False
+        self._export, self._recall, self._search = export, recall, Search(export)
 
     @property
     def is_whole(self) -> bool:
-        return not (self._waiting or self.has_gap)
+        return self._search.is_over and not self.has_gap
 
     def run(self, seconds: float) -> None:
         deadline = time.monotonic() + seconds
-        while self._waiting and time.monotonic() < deadline:
+
+        def goes_on() -> bool:
+            return not self._search.is_over and time.monotonic() < deadline
+
+        while goes_on():
             entries: dict[Witness, Attributes] = {}
-            while self._waiting and len(entries) < _AT_ONCE and time.monotonic() < deadline:
+            while goes_on() and len(entries) < _AT_ONCE:
                 try:
                     entries |= self._next_page()
                 except RefusedError:
@@ -137,14 +139,9 @@ class _Search:
 
     def _next_page(self) -> dict[Witness, Attributes]:
         export, found = self._export, {}
-        pages, rank, folder, page = heapq.heappop(self._waiting)
-        *_, handle = export.walk(folder, ROOT_USER)
-        listing = export.listing(handle, page)
-        if listing.more:
-            heapq.heappush(self._waiting, (pages + 1, rank, folder, listing.more))
-        for name, there in listing.entries.items():
+        for path, there in self._search.next_page().items():
             if there.kind in (FILE, FOLDER):
-                *_, handle = export.walk(path := os.path.join(folder, os.fsdecode(name)), ROOT_USER)
+                handle = export.handle_of(path, ROOT_USER)
                 found[Witness(handle, there.fileid, path=os.path.join(export.path, path))] = there
         return found
 
@@ -154,8 +151,8 @@ class _Search:
         self.has_gap |= known is None
         for file, cached in (known or {}).items():
             self.shown[cached] = entries[file]
-            if file in folders and (path := self._export.within(file.path)):
-                heapq.heappush(self._waiting, (0, -entries[file].changed, path, FIRST_PAGE))
+            if path := self._export.within(file.path):
+                self._search.enter(path, entries[file])
 
 
 def _name(file: Witness) -> str:

@@ -4,20 +4,18 @@ With AUTH_SYS they can ask as any user. With Kerberos they have only the machine
 most servers take for nobody.
 """
 
-import heapq
-import math
-import os
 import posixpath
 from contextlib import suppress
 from typing import Optional
 
-from guestinit.model import ROOT_USER, Finding, Identity, Question, Verdict
+from guestinit.model import Finding, Identity, Question, Verdict
 from guestinit.nfs.candidate import Knowledge
-from guestinit.nfs.dialect import FIRST_PAGE, FOLDER, DeniedError, Dialect, GoneError
+from guestinit.nfs.dialect import DeniedError, Dialect, GoneError
 from guestinit.nfs.export import Export
 from guestinit.nfs.rpc import WrongSecurityError
+from guestinit.nfs.search import Search
 
-_MOST_FOLDERS = 128
+_MOST_PAGES = 128
 
 
 def review(dialect: Dialect, question: Question, known: Knowledge, finding: Finding) -> Finding:
@@ -42,20 +40,16 @@ def _objection(export: Export, kernel: Optional[Identity]) -> Optional[Finding]:
     """To another instance. A change in a folder that is closed to us has left no receipt."""
     written = (export.within(f.path) for f in (kernel.witnesses if kernel else ()) if f.writing)
     in_use = {"", *(posixpath.dirname(path) for path in written if path)}
-    waiting = [(-math.inf, path) for path in sorted(in_use)]  # and then those that changed last
-    for _ in range(len(in_use) + _MOST_FOLDERS):
-        if not waiting:
+    search = Search(export, sorted(in_use))
+    for _ in range(len(in_use) + _MOST_PAGES):
+        if search.is_over:
             break
-        _, path = heapq.heappop(waiting)
         try:
             with suppress(GoneError):
-                *_, handle = export.walk(path, ROOT_USER)
-                for name, entry in export.listing(handle, FIRST_PAGE).entries.items():
-                    inner = posixpath.join(path, os.fsdecode(name))
-                    if entry.kind == FOLDER and inner not in in_use:
-                        heapq.heappush(waiting, (-entry.changed, inner))
+                for path, entry in search.next_page().items():
+                    search.enter(path, entry)
         except (DeniedError, WrongSecurityError):
-            where = ascii(path) if path else "the volume's top folder"
+            where = ascii(search.folder) if search.folder else "the volume's top folder"
             doubt = f"this guest's Kerberos principal may not read {where}"
             return Finding(Verdict.UNPROVEN, doubt, needs_word=True)
     return None
