@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from enum import Enum
 from functools import lru_cache
 from ipaddress import ip_address
-from typing import Literal, NamedTuple, Optional, TypedDict
+from typing import Literal, NamedTuple, Optional, TypedDict, Union
 
 NFS_PORT = 2049
 PORTMAPPER_PORT = 111
@@ -53,6 +53,11 @@ def is_address(host: str) -> bool:
     except ValueError:
         return False
     return True
+
+
+def is_same_family(one: str, other: str) -> bool:
+    """Whether both are IPv4, or both IPv6."""
+    return (":" in one) == (":" in other)
 
 
 def nfs_source(host: str, export: str) -> str:
@@ -208,6 +213,10 @@ class Wanted(NamedTuple):
     complete: bool = True
     placed_by_root: frozenset[str] = frozenset()  # volumes whose mountpoint may lead anywhere
 
+    @property
+    def entries(self) -> tuple[Union[Volume, InvalidVolume], ...]:
+        return *self.volumes, *self.invalid
+
 
 class Listing(TypedDict):
     """One list's entry for a volume, as it was written."""
@@ -286,6 +295,16 @@ class Mount(NamedTuple):
         return self.route.group
 
     @property
+    def believed_address(self) -> str:
+        """That to which the kernel connects."""
+        return self.route.via or self.address
+
+    @property
+    def is_of_our_network(self) -> bool:
+        """On Linux, where our firewall and sysfs reach no other network namespace."""
+        return bool(self.first_address)
+
+    @property
     def is_detached(self) -> bool:
         return self.mountpoint.startswith(DETACHED)
 
@@ -336,6 +355,10 @@ class MountTable(NamedTuple):
     forwards: Mapping[str, str] = {}  # by forwarded address: where a new mount of it goes
     trunks: Mapping[str, tuple[str, ...]] = {}  # by device: other addresses that its calls go to
     names: Mapping[str, str] = {}  # by device: the name that a container engine looked up for it
+
+    def on_top(self) -> dict[str, Mount]:
+        """By mountpoint."""
+        return {mount.mountpoint: mount for mount in self.nfs if mount.mountpoint}
 
 
 class Holder(NamedTuple):

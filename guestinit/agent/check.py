@@ -9,26 +9,11 @@ from guestinit.errors import ConfigError, GuestinitError
 from guestinit.model import Mount, Volume, listed
 from guestinit.nfs import reach
 from guestinit.plan import Decision
-from guestinit.plan.causes import Fault
 from guestinit.plan.rehearsal import Rehearsal, Trial, rehearse
 from guestinit.status.documents import FORMAT, Verification
-from guestinit.status.sentences import say, words
+from guestinit.status.sentences import CHECK_STEPS, say, words
 
 _TIMEOUT, _SOURCES_TIMEOUT = 30, 3
-_STEPS: dict[Fault, str] = {
-    "no-route": "give this guest the network that {address} is on",
-    "no-answer": "see that {address} is up, and that firewalls let this guest through",
-    "filtered-port": "let this guest through to {address}",
-    "closed-port": "see that the server listens on {address}",
-    "refused-export": "export {export} to this guest at {address}",
-    "missing-version": "turn on the mount's NFS version at {address}",
-    "another-volume": "do not announce {address}; find the address of this volume's own server",
-    "older-copy": "do not announce {address} until it has caught up; it would lose stable data",
-    "fewer-rights": "export {export} to this guest at {address} with the options that it has now",
-    "unproven": "see that {address} is the right server; if the volume is empty, put a file in it",
-    "address-taken": "remount the mount that is named, or choose another address",
-    "unprotected": "keep the old address until the volume has been remounted",
-}
 
 
 def check(agent: Agent, name: str, address: str) -> Verification:
@@ -51,7 +36,7 @@ def check(agent: Agent, name: str, address: str) -> Verification:
         users = listed([*map(str, holders)])
         has_hook = volume.hooks and volume.hooks.stop
         warnings.append(f"{'its stop hook must end' if has_hook else 'it would wait for'} {users}")
-    step = _STEPS[failed.cause] if failed and failed.cause else None
+    step = CHECK_STEPS[failed.cause] if failed and failed.cause else None
     return {
         "format": FORMAT,
         "volume": name,

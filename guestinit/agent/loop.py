@@ -38,6 +38,7 @@ from guestinit.plan.data import Means, Notes, Remount
 from guestinit.plan.facts import where
 from guestinit.plan.move import Stage, has_lead
 from guestinit.runtime import child
+from guestinit.runtime.backoff import next_beat
 from guestinit.runtime.jobs import Jobs, Waker
 from guestinit.runtime.store import Store
 from guestinit.sources.gather import Caller, Sources
@@ -302,7 +303,7 @@ class Agent:
             # In step with the probes, and less often where the kernel tells us of most changes.
             period = IDLE_PROBE * (3 if self.brand.wakeups() else 1)
             noted = partial(finish, self._changes, self._observe_due > 0 and period > IDLE_PROBE)
-            self._observe_due = (now // period + 1) * period
+            self._observe_due = next_beat(now, period)
             self._poll_as_planned()
             self.jobs.start("observe", None, self.brand.survey, noted)
 

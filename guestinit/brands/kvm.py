@@ -209,7 +209,7 @@ class Kvm(Brand):
 
     def _forward(self, forwards: Mapping[str, Forward]) -> Mapping[str, str]:
         def in_use() -> set[str]:
-            ours = (mount for mount in self._tables().mounts if mount.first_address)
+            ours = (mount for mount in self._tables().mounts if mount.is_of_our_network)
             return {mount.address for mount in ours if mount.options.is_tcp}
 
         before = self._firewall.forwards()

@@ -60,8 +60,7 @@ def require_root(what: str) -> None:
 def places(config: Config, current: Status) -> Places:
     """The volumes that local files and the last pass know of. Makes no request."""
     local = volumes.merge([(LOCAL, config.volumes)], {})
-    listed: Places = {each.name: each.mountpoint for each in local.volumes}
-    listed |= {each.name: each.mountpoint for each in local.invalid}
+    listed = {each.name: each.mountpoint for each in local.entries}
     return {**listed, **{volume["name"]: volume["mountpoint"] for volume in current["volumes"]}}
 
 

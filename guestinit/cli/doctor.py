@@ -16,7 +16,7 @@ from guestinit.cli import driving, moving, output
 from guestinit.cli.common import json_option, load
 from guestinit.config import Config
 from guestinit.errors import GuestinitError
-from guestinit.model import Check, Mount, is_address
+from guestinit.model import Check, Mount, is_address, is_same_family
 from guestinit.plan import Decision, others
 from guestinit.runtime.logs import span
 from guestinit.status import current, documents, unwatched
@@ -171,7 +171,7 @@ def _successor(config: Config, host: str, old: str) -> str:
     """Another address of the same family, if the name that a mount was made with gives one."""
     with suppress(GuestinitError):
         found = moving.addresses_of(config, host) if host else ()
-        return next((new for new in found if new != old and (":" in new) == (":" in old)), "")
+        return next((new for new in found if new != old and is_same_family(new, old)), "")
     return ""
 
 

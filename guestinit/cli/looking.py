@@ -184,13 +184,13 @@ def _show_explanation(result: Explanation) -> None:
         )
         for source in result["sources"]
     ]
-    if volume.get("followed"):
+    if volume["followed"]:
         output.say("", "Somebody else mounted it, and guestinit follows it.")
     else:
         output.say("", "Sources, weakest first:" if sources else "No source lists it.")
     output.table(sources)
     candidates = [
-        (f"  {c['address']}", c["source"], c["verdict"], c.get("server"), _outcome(c))
+        (f"  {c['address']}", c["source"], c["verdict"], c["server"], _outcome(c))
         for c in result["candidates"]
     ]
     output.say("", "Candidates:" if candidates else "No address is known for it.")

@@ -85,7 +85,7 @@ def _troubles(report: Status) -> Iterator[str]:
         if step:
             yield f"  next: {step}"
     for volume in report["volumes"]:
-        if (pending := volume.get("pending")) and volume.get("overdue"):
+        if (pending := volume["pending"]) and volume["overdue"]:
             since = f" since {pending['since']}" if pending["since"] else ""
             yield f"{volume['name']}: the move to {pending['address']} has been due{since}"
     told = {reason for reason, _ in sharing}

@@ -114,7 +114,7 @@ def _missing(current: Status, names: Sequence[str], has_metadata: bool) -> list[
 
 
 def _is_due(volume: VolumeStatus) -> bool:
-    return volume["state"] != "unmounting" and not volume.get("followed")
+    return volume["state"] != "unmounting" and not volume["followed"]
 
 
 def _silent(config: Config, current: Status, names: Sequence[str]) -> Iterator[str]:

@@ -53,7 +53,7 @@ class Detached:
         """Of several views of a file system, the widest stands for all."""
         shown = {d: each for d, each in self._shown.copy().items() if d in tables.superblocks}
         for mount in sorted(tables.mounts, key=lambda mount: len(mount.export))[::-1]:
-            if mount.is_shown and mount.first_address:
+            if mount.is_shown and mount.is_of_our_network:
                 fields = (getattr(mount, name) for name in _Shown._fields[1:])
                 shown[mount.device] = _Shown(_superblock(tables, mount), *fields)
         self._shown = shown
@@ -82,8 +82,7 @@ def within_reach(proc: Path, move: Move) -> Move:
 
 def _links(proc: Path, devices: Sequence[str]) -> dict[str, str]:
     found: dict[str, str] = {}
-    marks = [b" %02x:%02x " % tuple(map(int, device.split(":"))) for device in devices]
-    for use in holders.uses(holders.processes(proc), marks):
+    for use in holders.uses(holders.processes(proc), map(holders.mark_of, devices)):
         with suppress(OSError):
             if (device := libc.cached_stat(use.link).device) in devices:
                 found[device] = use.link

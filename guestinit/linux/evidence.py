@@ -149,8 +149,7 @@ def open_files(proc: Path, devices: Collection[str]) -> dict[str, list[Witness]]
 
     # Most are the kernel's threads, which have no program.
     programs = [each for each in holders.processes(proc) if holders.target_of(f"{each}/exe")]
-    marks = [b" %02x:%02x " % tuple(map(int, device.split(":"))) for device in devices]
-    for use in holders.uses(programs, marks):
+    for use in holders.uses(programs, map(holders.mark_of, devices)):
         with suppress(OSError):
             is_local = use.path.startswith(("/dev/", "/proc/", "/sys/"))
             if is_local or (cached := libc.cached_stat(use.link)).device not in devices:

@@ -40,6 +40,11 @@ def target_of(link: str) -> str:
         return ""
 
 
+def mark_of(device: str) -> bytes:
+    """As a process's map shows it."""
+    return b" %02x:%02x " % tuple(map(int, device.split(":")))
+
+
 def uses(folders: list[str], marks: Iterable[bytes]) -> Iterator[Use]:
     """Each file that these processes have open, run, work in or map. A map is read through only
     if it holds one of `marks`. For a child, whose exit ends the threads that are left over."""

@@ -37,5 +37,5 @@ def prepare(root: Path, moves: Sequence[Move]) -> None:
 
 
 def _at_risk(mounts: Sequence[Mount]) -> set[sockets.Server]:
-    servers = {(m.route.via or m.address, m.port) for m in mounts if m.security.transport}
+    servers = {(m.believed_address, m.port) for m in mounts if m.security.transport}
     return servers if servers and machine.kernel_version() < _FIXED_IN else set()

@@ -19,14 +19,14 @@ from guestinit.linux.firewall.holds import Hold
 from guestinit.linux.firewall.owner import Firewall
 from guestinit.linux.locktable import Lock, LockTable
 from guestinit.linux.lostlocks import LostLocks, read_calls
-from guestinit.model import Identity, Mount, MountTable, Move
+from guestinit.model import Identity, Mount, MountTable, Move, is_same_family
 from guestinit.nfs import locks, translation
 from guestinit.nfs.dialect import GoneError
 from guestinit.nfs.locks import Service
 from guestinit.nfs.rpc import Connection, RefusedError, SilentError
 from guestinit.nfs.security import secure
 from guestinit.nfs.v3 import Version3
-from guestinit.runtime import child, routes
+from guestinit.runtime import backoff, child, routes
 from guestinit.runtime.store import Store
 
 _FILE = "locks.json"
@@ -62,7 +62,7 @@ class Locking:
         """Notes what has become of its mounts' locks, and adds that to it."""
         noted = self._filed
         table = read()
-        lasting = self._table.look(filter(_is_of_our_network, table.nfs))
+        lasting = self._table.look(mount for mount in table.nfs if mount.is_of_our_network)
         devices = {lock.device for lock in lasting}
         locked = {
             m.device: self._whose([lock for lock in lasting if lock.device == m.device], m.version)
@@ -169,7 +169,7 @@ class Locking:
 
         An unlock that a move cut off leaves no trace here, so any use of locks counts.
         """
-        mounts = _locking(filter(_is_of_our_network, mounts))
+        mounts = _locking(mount for mount in mounts if mount.is_of_our_network)
         have_locked = cache(partial(self._have_locked, mounts))
         clients = {mount.first_address: mount for mount in mounts}
         with self._noting:
@@ -238,10 +238,8 @@ class Locking:
 
     def _await_none(self, mounts: Sequence[Mount]) -> None:
         """A program that a stranded lock holds up lets go of its others only between its tries."""
-        deadline = time.monotonic() + _LOOKED_FOR
-        while (held := self.held(mounts)) and time.monotonic() < deadline:
-            time.sleep(0.02)
-        self._require_none(held)
+        if not backoff.until(lambda: not self.held(mounts), _LOOKED_FOR):
+            self._require_none(self.held(mounts))
 
     def _announce_our_restart(self, mount: Mount, statd: Service) -> None:
         """By address, since another guest may have our host name."""
@@ -293,10 +291,6 @@ def _is_lost(ends: _Ends) -> bool:
     return bool(ends.guest) and not routes.is_local(ends.guest)
 
 
-def _is_of_our_network(mount: Mount) -> bool:
-    return bool(mount.first_address)
-
-
 def _locking(mounts: Iterable[Mount]) -> list[Mount]:
     return [mount for mount in mounts if mount.version == 3 and not mount.options.local_locks]
 
@@ -332,7 +326,7 @@ def _is_another_server(other: Mount, mount: Mount, manager: Service, statd: Serv
     """It is if its lock services have other ports, or it does not know our volume."""
     with suppress(GuestinitError):
         ports = locks.lock_manager(other.address).port, locks.statd(other.address).port
-        if ports != (manager.port, statd.port) and (":" in other.address) == (":" in mount.address):
+        if ports != (manager.port, statd.port) and is_same_family(other.address, mount.address):
             return True
         root = child.call(f"reaching {mount.mountpoint}", _TIMEOUT, evidence.describe, mount)
         with closing(Connection(other.address, other.port, _TIMEOUT)) as connection:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from guestinit.model import Mount, MountTable, Options, obstacle, security
+from guestinit.runtime.folders import unescape
 
 NFS_TYPES = ("nfs", "nfs4")
 
@@ -12,7 +13,6 @@ NFS_TYPES = ("nfs", "nfs4")
 # a fixed shape in both dialects, and marks its end.
 _HEAD = re.compile(r"([0-9]+) ([0-9]+) ([0-9]+:[0-9]+) ([^ ]+) (?=/)")
 _MIDDLE = re.compile(r" (r[ow](?:,[^ ]*)?)((?: [a-z_]+:[0-9]+| unbindable)*) - ([^ ]+) ")
-_ESCAPE = re.compile(r"\\([01][0-7][0-7])")
 
 
 class Line(NamedTuple):
@@ -101,7 +101,3 @@ def split_source(source: str) -> tuple[str, str]:
     else:
         host, _, export = source.partition(":/" if ":/" in source else ":")
     return host, "/" + "/".join(filter(None, export.split("/")))
-
-
-def unescape(field: str) -> str:
-    return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)

@@ -7,8 +7,8 @@ import re
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from guestinit.linux import mountinfo
 from guestinit.model import Writes
+from guestinit.runtime.folders import unescape
 
 # After the protocol come the source port, binds, connects, connect time and idle time.
 _TRANSPORT = re.compile(rb"\txprt:\ttcp (?:[0-9]+ ){5}([0-9]+) ([0-9]+) ")
@@ -27,7 +27,7 @@ def sections(proc: Path) -> Iterator[tuple[str, bytes]]:
     for section in (proc / "self/mountstats").read_bytes().split(b"\ndevice "):
         if (end := section.find(b" with fstype nfs")) >= 0:
             mountpoint = section[:end].partition(b" mounted on ")[2]
-            yield mountinfo.unescape(os.fsdecode(mountpoint)), section
+            yield unescape(os.fsdecode(mountpoint)), section
 
 
 def transports(section: bytes) -> list[tuple[int, int]]:

@@ -39,7 +39,7 @@ class Mover:
 
     def place(self, mounts: Sequence[Mount], strategy: str) -> tuple[Mount, ...]:
         """Gives the kernel's mounts their groups, and the addresses that they really reach."""
-        given, mounts = mounts, [mount for mount in mounts if mount.first_address]
+        given, mounts = mounts, [mount for mount in mounts if mount.is_of_our_network]
         repointable: dict[Mount, Mount] = {}
         if strategy in ("auto", "repoint") and self.repointer.is_supported():
             # rpc.gssd keeps the address that it first read, and TLS connects through a transport
@@ -74,7 +74,7 @@ class Mover:
                 route = route._replace(condition="torn")
             return mount._replace(address=rule.target, route=route)
 
-        return tuple(placed(m) if m.options.is_tcp and m.first_address else m for m in given)
+        return tuple(placed(m) if m.options.is_tcp and m.is_of_our_network else m for m in given)
 
     def move(self, moves: Sequence[Move], mounts: Sequence[Mount]) -> None:
         """`mounts` are all that there are, as `place` gave them. Only planned moves need them."""
@@ -124,7 +124,7 @@ class Mover:
                 self.repointer.confirm(moves)
 
     def reconnect(self, mount: Mount) -> None:
-        servers = {(mount.route.via or mount.address, mount.port)}
+        servers = {(mount.believed_address, mount.port)}
         old = sockets.established(servers)
         self._hurry(servers)
         sockets.drop(() if ktls.is_clogged(self._root, [mount]) else old)
@@ -179,7 +179,7 @@ class Mover:
         believed = {m.device: m.address for m in mounts if m.is_shown}
         for move in moves:
             first = move.mounts[0]
-            original = believed.get(first.device, first.route.via or first.address)
+            original = believed.get(first.device, first.believed_address)
             if first.route.via:
                 redirected[original] = move
             elif move.address == original or move.address not in self.firewall.redirects():
@@ -204,7 +204,7 @@ class Mover:
             if m.is_shown
         }
         counters = mountstats.counters(self._root / "proc", set(clients.values()))
-        believed = {mount.route.via or mount.address for mount in mounts}
+        believed = {mount.believed_address for mount in mounts}
         pending = sunrpc.pending(self._root / sunrpc.SWITCHES, believed)
         return hold.Traffic(sum(c[0] for c in counters), sum(c[1] for c in counters), pending)
 
@@ -217,8 +217,7 @@ class Mover:
             resend.recover(counters, partial(self.reconnect, mounts[0]))
 
     def _kernels(self) -> Sequence[Mount]:
-        """Those of our own network namespace."""
-        return [mount for mount in self._tables().mounts if mount.first_address]
+        return [mount for mount in self._tables().mounts if mount.is_of_our_network]
 
 
 def _devices(move: Move) -> set[str]:

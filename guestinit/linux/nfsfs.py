@@ -37,7 +37,7 @@ class Tables(NamedTuple):
 def read_tables(root: Path) -> Tables:
     table, listing = (root / "proc/self/mountinfo").read_bytes(), root / "proc/fs/nfsfs/volumes"
     tables = parse_tables(table, volumes := read_text(listing))
-    if all(mount.first_address for mount in tables.mounts):
+    if all(mount.is_of_our_network for mount in tables.mounts):
         return tables
     # A long list can skip a line if it changes as it is read, and no redirect must be lost to that.
     return parse_tables(table, f"{volumes}\n{read_text(listing)}")

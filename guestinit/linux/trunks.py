@@ -19,8 +19,8 @@ def find(root: Path, mounts: Sequence[Mount]) -> dict[str, tuple[str, ...]]:
         switches[name.partition("/")[0]].add(address)
     trunked = [addresses for addresses in switches.values() if len(addresses) > 1]
     return {
-        mount.device: tuple(sorted(addresses - {believed}))
+        mount.device: tuple(sorted(addresses - {mount.believed_address}))
         for mount in able
         for addresses in trunked
-        if (believed := mount.route.via or mount.address) in addresses
+        if mount.believed_address in addresses
     }

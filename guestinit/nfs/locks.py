@@ -7,14 +7,14 @@ from enum import Enum, auto
 from pathlib import Path
 from typing import NamedTuple
 
-from guestinit.model import PORTMAPPER_PORT, ROOT_USER, User
+from guestinit.model import ROOT_USER, User
+from guestinit.nfs import portmapper
 from guestinit.nfs.dialect import NULL
+from guestinit.nfs.portmapper import LOCK_MANAGER, STATD, Program
 from guestinit.nfs.rpc import Connection, UnavailableError
-from guestinit.nfs.v3 import LOCK_MANAGER, find_port
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 from guestinit.runtime.store import read_text
 
-_STATD = 100024
 _STATD_FOLDERS = ("var/lib/nfs/sm", "var/lib/nfs/statd/sm")
 _TEST, _CANCEL, _NOTIFY = 1, 3, 6
 _GRANTED, _DENIED, _GRACE_PERIOD = 0, 1, 4
@@ -30,27 +30,26 @@ class Holder(Enum):
 class Service(NamedTuple):
     address: str
     port: int
-    program: int
-    version: int
+    program: Program
 
     def call(self, procedure: int = NULL, arguments: bytes = b"", user: User = ROOT_USER) -> Reader:
         with closing(Connection(self.address, self.port, _TIMEOUT)) as connection:
-            return connection.call(self.program, self.version, procedure, arguments, user)
+            return connection.call(*self.program, procedure, arguments, user)
 
 
 def lock_manager(address: str) -> Service:
-    return _find("lock manager", address, LOCK_MANAGER, 4)
+    return _find("lock manager", address, LOCK_MANAGER)
 
 
 def statd(address: str) -> Service:
-    return _find("statd", address, _STATD, 1)
+    return _find("statd", address, STATD)
 
 
 def hears_statd(address: str) -> bool:
     """Linux's statd tells its lock manager of a restart over UDP alone, and answers us alike if it
     cannot. Ganesha may have UDP turned off."""
-    with closing(Connection(address, PORTMAPPER_PORT, _TIMEOUT)) as portmapper:
-        return bool(find_port(portmapper, LOCK_MANAGER, 4, udp=True))
+    with portmapper.at(address) as mapper:
+        return bool(mapper.port_of(LOCK_MANAGER, udp=True))
 
 
 def is_in_grace(manager: Service, root: bytes) -> bool:
@@ -100,8 +99,8 @@ def _lock(file: bytes, byte: int) -> bytes:
     return opaque(b"guestinit") + opaque(file) + owner + u64(byte) + u64(1)
 
 
-def _find(name: str, address: str, program: int, version: int) -> Service:
-    with closing(Connection(address, PORTMAPPER_PORT, _TIMEOUT)) as portmapper:
-        if port := find_port(portmapper, program, version):
-            return Service(address, port, program, version)
+def _find(name: str, address: str, program: Program) -> Service:
+    with portmapper.at(address) as mapper:
+        if port := mapper.port_of(program):
+            return Service(address, port, program)
     raise UnavailableError(f"no {name} is running on {address}")

@@ -19,7 +19,7 @@ from guestinit.model import (
     Verdict,
     Witness,
 )
-from guestinit.nfs import security, sight
+from guestinit.nfs import portmapper, security, sight
 from guestinit.nfs.candidate import Knowledge, vet
 from guestinit.nfs.dialect import DeniedError, Dialect, GoneError, NotReadyError, ReferredError
 from guestinit.nfs.export import Export
@@ -38,7 +38,7 @@ from guestinit.nfs.rpc import (
     UnavailableError,
     WrongSecurityError,
 )
-from guestinit.nfs.v3 import Version3, is_elsewhere
+from guestinit.nfs.v3 import Version3
 from guestinit.nfs.v4 import Version4
 from guestinit.nfs.watch import Watch
 from guestinit.nfs.xdr import MalformedError
@@ -192,7 +192,7 @@ class Server:
         except SilentError as error:
             may_ask = isinstance(error, ClosedError) or question.versions == (3,)
             may_ask &= 3 in question.versions and self.port == NFS_PORT
-            if may_ask and is_elsewhere(self.address, self.port, self._timeout):
+            if may_ask and portmapper.is_elsewhere(self.address, self.port, self._timeout):
                 return _cannot_tell(error, 3, remembered)
             raise
         failures: list[GuestinitError] = []

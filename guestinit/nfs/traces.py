@@ -5,14 +5,13 @@ from contextlib import closing, suppress
 from functools import partial
 
 from guestinit.errors import GuestinitError
-from guestinit.model import PORTMAPPER_PORT, ClientId, Mount
+from guestinit.model import ClientId, Mount
+from guestinit.nfs import portmapper
 from guestinit.nfs.dialect import Dialect
 from guestinit.nfs.rpc import Caller, Connection
-from guestinit.nfs.v3 import find_port
 from guestinit.nfs.v4 import Version4
 from guestinit.runtime import jobs
 
-_MOUNT = 100005
 _FIRST_UNRESERVED = 1024
 
 
@@ -38,9 +37,8 @@ def _has_mountd(connection: Caller, ports: set[int]) -> bool:
     """Unless it is given a port, mountd draws one for each protocol whenever it starts."""
     if not ports:
         return False
-    there = connection.address, PORTMAPPER_PORT, connection.timeout
-    with suppress(GuestinitError), closing(Connection(*there)) as portmapper:
-        drawn = {find_port(portmapper, _MOUNT, 3, udp) for udp in (False, True)} - {0}
+    with suppress(GuestinitError), portmapper.at(connection.address, connection.timeout) as mapper:
+        drawn = {mapper.port_of(portmapper.MOUNTD, udp) for udp in (False, True)} - {0}
         return len(drawn) == 2 and not drawn.isdisjoint(ports)
     return False
 

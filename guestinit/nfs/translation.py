@@ -12,13 +12,14 @@ from ipaddress import ip_address, ip_network
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import PORTMAPPER_PORT, Mount, is_address
+from guestinit.model import Mount, is_address
+from guestinit.nfs import portmapper
+from guestinit.nfs.portmapper import MOUNTD
 from guestinit.nfs.rpc import Connection
-from guestinit.nfs.v3 import Version3, find_port
+from guestinit.nfs.v3 import Version3
 from guestinit.nfs.xdr import opaque
 from guestinit.runtime import routes
 
-_MOUNT = 100005
 _MNT, _DUMP, _UMNT = 1, 2, 3
 _TIMEOUT = 2
 
@@ -43,17 +44,17 @@ def weigh(own: str, clients: Collection[Collection[str]], is_neighbour: bool) ->
 
 def _clients(mount: Mount) -> list[set[str]]:
     """A server's list keeps old entries, so a few paths that nobody mounts are asked for too."""
-    with closing(Connection(mount.address, PORTMAPPER_PORT, _TIMEOUT)) as portmapper:
-        port = find_port(portmapper, _MOUNT, 3)
+    with portmapper.at(mount.address) as mapper:
+        port = mapper.port_of(MOUNTD)
     export = os.fsencode(mount.export)
     paths = [export, *(posixpath.join(export, name) for name in _names(mount))]
     listed: dict[bytes, set[str]] = {}
     with closing(Connection(mount.address, port, _TIMEOUT)) as mountd:
-        mountd.calls(_MOUNT, 3, _MNT, [*map(opaque, paths)])
+        mountd.calls(*MOUNTD, _MNT, [*map(opaque, paths)])
         try:
-            reply = mountd.call(_MOUNT, 3, _DUMP)
+            reply = mountd.call(*MOUNTD, _DUMP)
         finally:
-            mountd.calls(_MOUNT, 3, _UMNT, [*map(opaque, paths)])
+            mountd.calls(*MOUNTD, _UMNT, [*map(opaque, paths)])
     while reply.u32():
         host = reply.opaque().decode(errors="replace").removeprefix("::ffff:")
         listed.setdefault(reply.opaque(), set()).add(host)

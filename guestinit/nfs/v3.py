@@ -1,13 +1,13 @@
-"""NFS version 3 (RFC 1813), with its portmapper and MOUNT protocols."""
+"""NFS version 3 (RFC 1813), with its MOUNT protocol."""
 
 import os
-import re
 from collections.abc import Mapping, Sequence
 from contextlib import closing, suppress
 from typing import Optional
 
 from guestinit.errors import GuestinitError
-from guestinit.model import PORTMAPPER_PORT, ROOT_USER, Offer, User
+from guestinit.model import ROOT_USER, Offer, User
+from guestinit.nfs import portmapper
 from guestinit.nfs.dialect import (
     EVERY_RIGHT,
     NFS_PROGRAM,
@@ -18,37 +18,14 @@ from guestinit.nfs.dialect import (
     Listing,
     require_success,
 )
+from guestinit.nfs.portmapper import LOCK_MANAGER, MOUNTD
 from guestinit.nfs.rpc import Connection, RefusedError, SilentError, WrongSecurityError
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
-_PORTMAPPER, _MOUNT, LOCK_MANAGER = 100000, 100005, 100021
-_GETPORT, _GETADDR, _MNT = 3, 3, 1
+_MNT = 1
 _GETATTR, _LOOKUP, _ACCESS, _RMDIR, _READDIR, _READDIRPLUS, _COMMIT = 1, 3, 4, 13, 16, 17, 21
-_TCP, _UDP = 6, 17
 _ATTRIBUTES_SIZE, _TIMES_AND_SIZE, _PAGE_SIZE = 84, 24, 1 << 15
 _TRITON_V1_MOUNTD = 1892
-
-
-def find_port(portmapper: Connection, program: int, version: int, udp: bool = False) -> int:
-    """0 if the program is not registered."""
-    if ":" not in portmapper.address:
-        reply = portmapper.call(
-            _PORTMAPPER, 2, _GETPORT, u32(program, version, _UDP if udp else _TCP, 0)
-        )
-        return reply.u32() & 0xFFFF
-    # Version 2 knows only IPv4, where a program may listen on another port (RFC 1833).
-    arguments = u32(program, version) + opaque(b"udp6" if udp else b"tcp6") + opaque(b"") * 2
-    universal = portmapper.call(_PORTMAPPER, 3, _GETADDR, arguments).opaque()
-    port = re.search(rb"\.([0-9]{1,3})\.([0-9]{1,3})$", universal)
-    return (int(port[1]) << 8 | int(port[2])) & 0xFFFF if port else 0
-
-
-def is_elsewhere(address: str, port: int, timeout: float) -> bool:
-    """Whether the portmapper has version 3 on another port than this, or on UDP alone."""
-    with suppress(GuestinitError), closing(Connection(address, PORTMAPPER_PORT, timeout)) as mapper:
-        tcp = find_port(mapper, NFS_PROGRAM, 3)
-        return tcp != port if tcp else bool(find_port(mapper, NFS_PROGRAM, 3, udp=True))
-    return False
 
 
 def _attributes(reply: Reader) -> Attributes:
@@ -101,8 +78,9 @@ class Version3(Dialect):
         if mountd == 0:
             raise SilentError("its mountd is not running")
         path = opaque(os.fsencode(export))
-        with self._connect(mountd or _TRITON_V1_MOUNTD) as connection:
-            reply = connection.call(_MOUNT, 3, _MNT, path)
+        there = self.connection.address, mountd or _TRITON_V1_MOUNTD, self.connection.timeout
+        with closing(Connection(*there)) as connection:
+            reply = connection.call(*MOUNTD, _MNT, path)
             require_success(reply.u32())
             handle = reply.opaque()
         offer = Offer(3, locks=bool(lockd), mountd_port=None if mountd else _TRITON_V1_MOUNTD)
@@ -162,9 +140,7 @@ class Version3(Dialect):
 
     def _ports(self) -> tuple[Optional[int], Optional[int]]:
         """Where mountd and the lock manager listen: 0 if nowhere, None with no portmapper."""
-        with suppress(GuestinitError), self._connect(PORTMAPPER_PORT) as connection:
-            return find_port(connection, _MOUNT, 3), find_port(connection, LOCK_MANAGER, 4)
+        there = self.connection.address, self.connection.timeout
+        with suppress(GuestinitError), portmapper.at(*there) as mapper:
+            return mapper.port_of(MOUNTD), mapper.port_of(LOCK_MANAGER)
         return None, None
-
-    def _connect(self, port: int) -> "closing[Connection]":
-        return closing(Connection(self.connection.address, port, self.connection.timeout))

@@ -42,9 +42,8 @@ def choose(
     answers: dict[Candidate, Optional[Finding]] = {}
     taken = []
     for candidate in sorted(_of_its_family(volume, candidates.found), key=lambda c: not c.live):
-        filed_under = facts.filed_under.get(candidate.address, [])
-        if rivals := [m for m in filed_under if not replacing or m.device != replacing.device]:
-            taken.append((candidate, rivals[0]))
+        if rival := facts.rival_at(candidate.address, replacing):
+            taken.append((candidate, rival))
         else:
             answers[candidate] = _examine(facts, volume, candidate.address, replacing)
 

@@ -18,6 +18,7 @@ from guestinit.model import (
     Wanted,
     ancestors,
     is_address,
+    is_same_family,
     storage_vm,
 )
 from guestinit.plan.data import Alias, Claim, Observed
@@ -56,7 +57,7 @@ class Facts:
         self.observed = observed
         self.questions: dict[Question, None] = {}
         mounts = observed.table.nfs
-        self.mount_at = {mount.mountpoint: mount for mount in mounts if mount.mountpoint}
+        self.mount_at = observed.table.on_top()
         self.volume_at = {volume.mountpoint: volume for volume in wanted.volumes}
         self.filed_under = filed_under(mounts)
         self.submounts = {mount for mount in self.mount_at.values() if self._is_submount(mount)}
@@ -108,6 +109,11 @@ class Facts:
     def is_replaced(self, mount: Mount) -> bool:
         """Whether only dead files keep it, so that it has nothing to lose."""
         return not mount.is_shown and mount.device in self.observed.notes.replaced
+
+    def rival_at(self, address: str, replacing: Optional[Mount]) -> Optional[Mount]:
+        """A moved mount after which the kernel would send a new mount of that address."""
+        filed = self.filed_under.get(address, ())
+        return next((m for m in filed if not replacing or m.device != replacing.device), None)
 
     def claim_on(self, mount: Mount) -> Optional[Claim]:
         claim = self.observed.notes.claims.get(mount.mountpoint)
@@ -162,7 +168,7 @@ class Facts:
             return False
         relaying = self.observed.means.relaying
         is_wanted = relaying == "always" or (relaying == "in need" and not answering)
-        return is_wanted and (":" in address) == (":" in mount.address)
+        return is_wanted and is_same_family(address, mount.address)
 
     def finding_on(self, mount: Mount, address: str) -> Optional[Finding]:
         return self.observed.findings.get(self.about(mount, address))

@@ -8,7 +8,17 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import NamedTuple, Optional, Union
 
-from guestinit.model import Candidate, Mount, Threat, Verdict, Volume, Why, former, is_address
+from guestinit.model import (
+    Candidate,
+    Mount,
+    Threat,
+    Verdict,
+    Volume,
+    Why,
+    former,
+    is_address,
+    is_same_family,
+)
 from guestinit.plan import actions, leftovers, staying
 from guestinit.plan.causes import says, why
 from guestinit.plan.data import Decision
@@ -145,9 +155,8 @@ class _Case:
     @property
     def mountable(self) -> list[Candidate]:
         """The proven addresses from which we could mount it afresh."""
-        filed, device = self.facts.filed_under, self.mount.device
         ours = () if self.volume.is_followed else self.proven
-        return [c for c in ours if all(m.device == device for m in filed.get(c.address, ()))]
+        return [c for c in ours if not self.facts.rival_at(c.address, self.mount)]
 
     def lead(self, new: Candidate) -> Why:
         failure = says(self.mount.address, self.here) if self.here and not self.answering else ""
@@ -165,7 +174,7 @@ class _Case:
             return passage if self.is_busy else _Passage(awaited=True)
         if not mount.group:
             return _Passage(obstacle=why("only remounting"))
-        if (":" in address) != (":" in mount.address):
+        if not is_same_family(address, mount.address):
             return _Passage(obstacle=why("family"))
         return self._weigh_group(mount.group, "", address)
 

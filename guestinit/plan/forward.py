@@ -9,7 +9,16 @@ from collections.abc import Container, Mapping, Sequence
 from enum import Enum, auto
 from typing import NamedTuple, Optional
 
-from guestinit.model import FOLLOWED, PIN, Candidates, Mount, MountTable, Volume, is_address
+from guestinit.model import (
+    FOLLOWED,
+    PIN,
+    Candidates,
+    Mount,
+    MountTable,
+    Volume,
+    is_address,
+    is_same_family,
+)
 from guestinit.plan.facts import where
 
 
@@ -43,7 +52,7 @@ class Line(NamedTuple):
     def given(self) -> list[str]:
         """The addresses that it can have. A packet cannot change between IPv4 and IPv6."""
         found = (candidate.address for candidate in self.candidates.found)
-        return [each for each in found if (":" in each) == (":" in self.address)]
+        return [each for each in found if is_same_family(each, self.address)]
 
 
 def lookups(forward: Mapping[str, str]) -> tuple[Volume, ...]:
@@ -64,9 +73,9 @@ def name_for(mount: Mount, forward: Mapping[str, str]) -> str:
 
 def mounts_of(address: str, table: MountTable) -> Sequence[Mount]:
     """Those that connect to this address, or else those that were repointed from it."""
-    ours = (mount for mount in table.nfs if mount.first_address)  # of our network namespace
+    ours = (mount for mount in table.nfs if mount.is_of_our_network)
     mounts = [mount for mount in ours if mount.options.is_tcp and is_address(mount.address)]
-    connecting = [mount for mount in mounts if (mount.route.via or mount.address) == address]
+    connecting = [mount for mount in mounts if mount.believed_address == address]
     return connecting or [mount for mount in mounts if mount.first_address == address]
 
 

@@ -25,18 +25,17 @@ _LONGEST_NAME = 200
 
 def unlisted(wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]) -> list[Mount]:
     """Those on top of their mountpoints that are not a volume, nor another view of one."""
-    listed = {each.mountpoint for some in (wanted.volumes, wanted.invalid) for each in some}
+    listed = {each.mountpoint for each in wanted.entries}
     listed |= claims.keys()
     taken = {mount.device for mount in table.nfs if mount.mountpoint in listed}
-    on_top = {mount.mountpoint: mount for mount in table.nfs if mount.mountpoint}
-    return [mount for mount in on_top.values() if mount.device not in taken]
+    return [mount for mount in table.on_top().values() if mount.device not in taken]
 
 
 def followed(
     config: Config, wanted: Wanted, table: MountTable, claims: Mapping[str, Claim]
 ) -> Iterator[Volume]:
     """One that is detached comes after any that has taken its place, and so its name."""
-    taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
+    taken = {each.name for each in wanted.entries}
     entries = {(volume.mountpoint, volume.export): volume for volume in wanted.volumes}
     for mount in sorted(unlisted(wanted, table, claims), key=lambda mount: mount.is_detached):
         name, path = _volume_name(mount, taken), mount.mountpoint
@@ -71,9 +70,9 @@ def with_rescued(
     """With the mounts of these devices as followed volumes, which nothing ever unmounts. Each
     keeps any name that it has, and so its notes."""
     volumes = {volume.mountpoint: volume for volume in wanted.volumes}
-    taken = {each.name for some in (wanted.volumes, wanted.invalid) for each in some}
-    for path, mount in {mount.mountpoint: mount for mount in table.nfs}.items():
-        if path and mount.group and mount.device in devices:
+    taken = {each.name for each in wanted.entries}
+    for path, mount in table.on_top().items():
+        if mount.group and mount.device in devices:
             name = claims[path].name if path in claims else _volume_name(mount, taken)
             plain = Volume(name, made_with(mount), mount.export, path, mount.mode)
             volume = volumes.get(path, plain)

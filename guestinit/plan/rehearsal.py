@@ -15,6 +15,7 @@ from guestinit.model import (
     Volume,
     Wanted,
     Why,
+    is_same_family,
 )
 from guestinit.plan.causes import Fault, fault, why
 from guestinit.plan.data import Observed
@@ -55,7 +56,7 @@ def rehearse(wanted: Wanted, observed: Observed, volume: Volume, address: str) -
 
     here = facts.finding_on(mount, mount.address)
     is_relayed = facts.may_relay(mount, address, not here or here.verdict.is_acceptable)
-    is_live = bool(mount.group) and (":" in address) == (":" in mount.address)
+    is_live = bool(mount.group) and is_same_family(address, mount.address)
     is_live |= is_relayed and observed.busy.get(mount.mountpoint, False)
     others = facts.sharing(mount)[1:] if is_live else []
     is_same_server = bool((proof := facts.finding_on(mount, address)) and proof.is_same_server)
@@ -114,9 +115,7 @@ def _failed(trial: Trial, finding: Finding) -> Trial:
 
 
 def _unless_taken(facts: Facts, trial: Trial, address: str, replacing: Optional[Mount]) -> Trial:
-    filed = facts.filed_under.get(address, [])
-    rival = next((m for m in filed if not replacing or m.device != replacing.device), None)
-    if trial.cause or not rival:
+    if trial.cause or not (rival := facts.rival_at(address, replacing)):
         return trial
     return trial._replace(cause="address-taken", detail=why("filed", other=where(rival)))
 

@@ -10,9 +10,10 @@ from guestinit.model import Finding, Mount, Move, Question, Verdict, Witness, is
 from guestinit.nfs import confirm
 from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.server import Server
+from guestinit.plan.health import SILENT_AFTER
 from guestinit.runtime import child
 
-_TIMEOUT, _SILENT_AFTER, _CACHE_TIMEOUT = 3, 0.7, 0.7  # seconds
+_TIMEOUT, _CACHE_TIMEOUT = 3, 0.7  # seconds
 
 Describe = Callable[[Mount, str], Optional[Witness]]
 
@@ -34,7 +35,7 @@ def require_proven(move: Move, mounts: Sequence[Mount], describe: Describe) -> N
 
 def _is_apart(mount: Mount, address: str, known: Knowledge) -> bool:
     """It works, while this address does not serve it. Its name may have changed, so is no guide."""
-    here = _ask(address, mount, known, _SILENT_AFTER)
+    here = _ask(address, mount, known, SILENT_AFTER)
     is_plain = mount.security.flavour == "sys" and not mount.options.obstacle
     speaks_as_we_do = is_plain and here.is_checked
     is_denied = speaks_as_we_do and here.verdict in (Verdict.DIFFERENT, Verdict.REFUSED)

@@ -1,4 +1,4 @@
-"""How long to wait before trying again. These read no clock, and the caller adds any jitter."""
+"""How long to wait before trying again. The caller adds any jitter."""
 
 import time
 from typing import Callable, TypeVar
@@ -13,6 +13,11 @@ def doubling(attempts: int, first: float, most: float) -> float:
 def in_proportion(lasted: float, least: float, most: float, share: float = 1 / 4) -> float:
     """A share of the time that a fault has lasted, so its end is noticed at most that much late."""
     return min(max(lasted * share, least), most)
+
+
+def next_beat(now: float, period: float) -> float:
+    """Routine work keeps in step, so that the loop wakes once for all of it."""
+    return (now // period + 1) * period
 
 
 def until(look: Callable[[], T], timeout: float) -> T:

@@ -1,6 +1,7 @@
 """Walks paths with care: a symlink on the way could be a user's, or lead to a dead server."""
 
 import os
+import re
 import stat
 from collections.abc import Container, Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +12,7 @@ from typing import Optional
 MAY_BLOCK = ("autofs", "fuse", "cifs", "smb", "ceph", "9p", "glusterfs", "lustre")
 
 _MOST_LINKS = 40
+_ESCAPE = re.compile(r"\\([01][0-7][0-7])")
 _FLAGS = os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW
 # Linux's, which needs no right to read: a folder on the way may be on a volume that squashes root.
 _ON_THE_WAY = getattr(os, "O_PATH", 0)
@@ -81,6 +83,11 @@ def follow(path: str, remote: Container[str]) -> tuple[str, list[str]]:
                     resolved = [] if target.startswith("/") else resolved[:-1]
                     ahead += target.split("/")[::-1]
     return "/" + "/".join(resolved), links
+
+
+def unescape(field: str) -> str:
+    """Of one of Linux's mount tables."""
+    return _ESCAPE.sub(lambda match: chr(int(match[1], 8)), field)
 
 
 def is_within(path: str, mountpoints: Container[str]) -> bool:

@@ -17,7 +17,6 @@ _SYSTEM = "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 _MOUNT_TABLE = "/etc/mnttab" if os.uname().sysname == "SunOS" else "/proc/self/mounts"
 # Only Linux escapes a blank in a path, so the type is found from the end of the line.
 _MOUNT = re.compile(r"^.*?[ \t](/.*?)[ \t](\S+)[ \t]\S*(?:[ \t][0-9]+)+$", re.MULTILINE)
-_ESCAPE = re.compile(r"\\([01][0-7][0-7])")
 
 
 class Search:
@@ -72,4 +71,4 @@ def _remote_mountpoints() -> Collection[str]:
     kinds = dict(_MOUNT.findall(read_text(_MOUNT_TABLE)))
     remote = {path for path, kind in kinds.items() if kind.startswith(("nfs", *folders.MAY_BLOCK))}
     # A system that runs from a server has no other programs.
-    return {_ESCAPE.sub(lambda code: chr(int(code[1], 8)), path) for path in remote - {"/", "/usr"}}
+    return {*map(folders.unescape, remote - {"/", "/usr"})}

@@ -19,9 +19,7 @@ def list_wanted(config: Config, record: Record) -> Wanted:
     volumes = (each._replace(on_stale=each.on_stale or config.on_stale) for each in wanted.volumes)
     volumes = (forwarded(each, config.follow.forward) for each in volumes)
     local = merge([(LOCAL, config.volumes)], {})
-    placed = (
-        each.name for some in (local.volumes, local.invalid) for each in some if each.mountpoint
-    )
+    placed = (each.name for each in local.entries if each.mountpoint)
     faults = (Problem(key, fault.removeprefix(f"{key}: ")) for key, fault in record.faults.items())
     return wanted._replace(
         volumes=tuple(volumes),

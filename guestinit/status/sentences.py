@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Literal, NamedTuple, Optional, Union
 from guestinit.model import Why
 
 if TYPE_CHECKING:  # to read a status, the planner need not be loaded
-    from guestinit.plan.causes import Cause
+    from guestinit.plan.causes import Cause, Fault
     from guestinit.plan.data import Decision
 
 
@@ -309,6 +309,22 @@ _RESCUE_STEPS = {
     "unproven": f"check the new address; {_SAME_DISK}, add --same-disk; if that will not do, "
     "only unmounting and mounting it again can",
     "cannot-move": "`guestinit doctor` says how this guest can move mounts",
+}
+
+# The next steps of `guestinit check`.
+CHECK_STEPS: dict["Fault", str] = {
+    "no-route": "give this guest the network that {address} is on",
+    "no-answer": "see that {address} is up, and that firewalls let this guest through",
+    "filtered-port": "let this guest through to {address}",
+    "closed-port": "see that the server listens on {address}",
+    "refused-export": "export {export} to this guest at {address}",
+    "missing-version": "turn on the mount's NFS version at {address}",
+    "another-volume": "do not announce {address}; find the address of this volume's own server",
+    "older-copy": "do not announce {address} until it has caught up; it would lose stable data",
+    "fewer-rights": "export {export} to this guest at {address} with the options that it has now",
+    "unproven": "see that {address} is the right server; if the volume is empty, put a file in it",
+    "address-taken": "remount the mount that is named, or choose another address",
+    "unprotected": "keep the old address until the volume has been remounted",
 }
 
 

@@ -23,7 +23,7 @@ _START = "start the daemon, or run `guestinit refresh`"
 def examined(config: Config, status: Status) -> Status:
     """With the mounts whose servers are silent, and those that cannot do without the daemon."""
     brand = brands.load(config)
-    on_top = {mount.mountpoint: mount for mount in brand.observe().nfs}
+    on_top = brand.observe().on_top()
     mounts = {
         volume["name"]: mount
         for volume in status["volumes"]

@@ -9,10 +9,11 @@ from typing import NamedTuple, Optional
 
 from guestinit.brands.base import Brand
 from guestinit.model import Forward, MountTable
-from guestinit.nfs import services
+from guestinit.nfs import portmapper
 from guestinit.plan import forward
 from guestinit.plan.forward import Fault, Line, Trouble
 from guestinit.runtime import jobs, routes
+from guestinit.runtime.backoff import next_beat
 from guestinit.runtime.logs import cause
 from guestinit.volumes.prober import IDLE_PROBE
 
@@ -99,7 +100,7 @@ class Forwarder:
         needy = (address for address, look in self._looks.items() if not look.is_answered)
         self.needy = {address: self.needy.get(address, now) for address in needy}
         period = _WHILE_SILENT if self.needy else IDLE_PROBE
-        self._look_due = min(self._look_due, (now // period + 1) * period)  # with the probes
+        self._look_due = min(self._look_due, next_beat(now, period))
         for address in sorted({*before, *after}):
             if (target := after.get(address)) != before.get(address):
                 way = f"new mounts go to {target}" if target else "new mounts wait for its name"
@@ -109,7 +110,7 @@ class Forwarder:
 
 def _look(address: str, choices: Sequence[str]) -> _Look:
     """The first that answers, or else the first."""
-    asked = {target: jobs.submit(partial(services.ports, target)) for target in choices}
+    asked = {target: jobs.submit(partial(portmapper.all_ports, target)) for target in choices}
     target = next((each for each in choices if not asked[each].exception()), "")
     if target:
         look = _Look(Forward(target, asked[target].result()), is_answered=True)

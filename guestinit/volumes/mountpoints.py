@@ -52,9 +52,7 @@ def _abandoned(displaced: Collection[str], wanted: Wanted, table: MountTable) ->
     """The mountpoints that we took from the platform, and on which nothing is or will be."""
     if not wanted.complete:
         return []  # which the status already says
-    covered = {
-        each.mountpoint for some in (wanted.volumes, wanted.invalid, table.nfs) for each in some
-    }
+    covered = {each.mountpoint for each in wanted.entries} | table.on_top().keys()
     return [
         Problem(
             f"vfstab {path}",

@@ -20,6 +20,7 @@ from guestinit.nfs.instance import has_signs
 from guestinit.nfs.server import Server
 from guestinit.plan.health import SILENT_AFTER, Event, Health, Inquiry, State, heard
 from guestinit.runtime import child
+from guestinit.runtime.backoff import next_beat
 from guestinit.runtime.jobs import Jobs
 from guestinit.runtime.logs import cause
 from guestinit.volumes import scribe
@@ -388,7 +389,7 @@ class Prober:
         now, period = time.monotonic(), IDLE_PROBE
         if not self._brand.insight.stalls:  # so one a second in all
             period = min(sum(question.is_current for question in self._inquiries) or 1, IDLE_PROBE)
-        routine = (now // period + 1) * period  # in step, so that the loop wakes once for all
+        routine = next_beat(now, period)
         turn = routine if probe.target.watching else None
         for question in out:
             inquiry = self._inquiries[question]

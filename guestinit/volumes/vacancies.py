@@ -12,6 +12,7 @@ from guestinit.model import Question, Vacancy, Verdict
 from guestinit.nfs.candidate import Knowledge
 from guestinit.nfs.server import Server
 from guestinit.plan.vacated import Occupant, admitted
+from guestinit.runtime.backoff import next_beat
 from guestinit.runtime.jobs import Jobs
 from guestinit.volumes.claims import Claims
 from guestinit.volumes.identities import Identities
@@ -71,5 +72,5 @@ class Vacancies:
         occupant, is_open = (Occupant.NOBODY, False) if outcome.exception() else outcome.result()
         self._occupants[vacancy.address] = occupant
         period = _WHILE_OPEN if is_open else IDLE_PROBE
-        self._due[vacancy] = (time.monotonic() // period + 1) * period  # in step with the probes
+        self._due[vacancy] = next_beat(time.monotonic(), period)
         return self.reoccupied() != before

@@ -6,7 +6,7 @@ import socket
 import pytest
 
 from guestinit.model import Mount
-from guestinit.nfs import locks, lockstate
+from guestinit.nfs import locks, lockstate, portmapper
 from guestinit.nfs.lockstate import Run
 from guestinit.nfs.xdr import Reader, opaque, u32, u64
 
@@ -37,7 +37,7 @@ class Version4Server:
         pass
 
 
-class Portmapper:
+class Portmapper(portmapper.Portmapper):
     address = "192.0.2.1"
 
     def __init__(self, protocols):
@@ -53,7 +53,7 @@ class Portmapper:
 @pytest.mark.parametrize("has_udp", [True, False])
 def test_statd_cannot_reach_a_lock_manager_that_takes_only_tcp(monkeypatch, has_udp):
     protocols = [socket.IPPROTO_TCP, *[socket.IPPROTO_UDP] * has_udp]
-    monkeypatch.setattr(locks, "Connection", lambda *_: Portmapper(protocols))
+    monkeypatch.setattr(portmapper, "Portmapper", lambda *_: Portmapper(protocols))
     assert locks.lock_manager(Portmapper.address).port == 4045
     assert locks.hears_statd(Portmapper.address) is has_udp
 

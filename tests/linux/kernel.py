@@ -38,7 +38,7 @@ from guestinit.linux.repoint import resend, sunrpc
 from guestinit.nfs import confirm, locks, lockstate, translation
 from guestinit.nfs.rpc import SilentError
 from guestinit.nfs.xdr import Reader, opaque, u32
-from guestinit.runtime import child, programs, routes, store
+from guestinit.runtime import backoff, child, programs, routes, store
 
 NFS, LOCKD, STATD = 2049, 4045, 4046
 HOLDER = 77  # the process that takes every lock
@@ -268,7 +268,7 @@ class Kernel:
 
     def _install(self, patch):
         clock = SimpleNamespace(monotonic=lambda: self.now, sleep=self._sleep)
-        for module in (hold, locking, locktable, lostlocks, resend):
+        for module in (backoff, hold, locking, locktable, lostlocks, resend):
             patch.setattr(module, "time", clock)
         for module in (mover, sunrpc):
             patch.setattr(module, "jobs", SimpleNamespace(submit=self._submit))
@@ -413,10 +413,10 @@ class Kernel:
         self._step("conntrack")
         self.tracked.pop((entry.source[1], *entry.destination), None)
 
-    def _find_service(self, name, address, program, version):
+    def _find_service(self, name, address, program):
         if address != "127.0.0.1" and not self._at(address):
             raise SilentError(f"{address} does not answer")
-        return locks.Service(address, STATD if name == "statd" else LOCKD, program, version)
+        return locks.Service(address, STATD if name == "statd" else LOCKD, program)
 
     def _call(self, service, procedure=0, arguments=b"", _user=None):
         server = self._at(service.address)

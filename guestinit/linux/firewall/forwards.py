@@ -7,16 +7,17 @@ for. A connection does not, so those go by the ports that the server's portmappe
 from collections.abc import Collection, Mapping
 
 from guestinit.linux.firewall import redirects
+from guestinit.nfs.portmapper import MOUNTD, PORTMAPPER, STATD
 
 TABLE = "guestinit_forward"
 _PROGRAM = "@th,160,32"  # in a call over UDP
-_PORTMAPPER, _MOUNTD, _STATD = 100000, 100005, 100024
+_CALLED = (PORTMAPPER, MOUNTD.number, STATD.number)
 
 
 def render(family: str, targets: Mapping[str, str], ports: Mapping[str, Collection[int]]) -> str:
     choices = []
     for original, target in sorted(targets.items()):
-        kinds = [f"meta l4proto udp {_PROGRAM} {each}" for each in (_PORTMAPPER, _MOUNTD, _STATD)]
+        kinds = [f"meta l4proto udp {_PROGRAM} {each}" for each in _CALLED]
         kinds += [f"tcp dport {port}" for port in sorted(ports[original])]
         # By the connection's address, since a redirect may have readdressed the packet.
         choices += [
