@@ -3,6 +3,8 @@
 import argparse
 import json
 import random
+import sys
+import traceback
 from contextlib import closing
 from pathlib import Path
 
@@ -32,7 +34,7 @@ COMPARED += ["after_a_minute", "one_server", "many_named", "many_listed"]
 
 
 def measure(chosen, moves, seed):
-    """Yields each part's name and results."""
+    """Yields each part's name and results. One that fails is left out, and the rest go on."""
     with closing(Keeper()) as keeper:
         for part in (part for part in IN_THE_LAB if part.__name__ in chosen):
             keeper.prepare()
@@ -40,8 +42,8 @@ def measure(chosen, moves, seed):
             try:
                 yield part.__name__, part(Rig(lab, random.Random(seed)), moves)
             except Exception:
-                print(*lab.evidence().values(), sep="\n")
-                raise
+                print(*lab.evidence().values(), traceback.format_exc(), sep="\n")
+                lab.spoiled = True
     if "host" in chosen:
         with host_lock(alone=True):  # another's lab would spoil the times
             yield "host", host.measure()
@@ -75,8 +77,9 @@ def main():
         say(f"measured {name}: {len(results)} of {len(set(chosen))} parts")
     report.show(results)
     report.plot(results, options.into / "benchmark.png")
-    return None
+    failed = sorted({*chosen} - results.keys())
+    return f"These parts failed: {', '.join(failed)}" if failed else None
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
