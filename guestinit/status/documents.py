@@ -151,6 +151,7 @@ def volume_status(
         why = f"it is paused; {why}" if decision.state == "paused" else why
         pending = PendingStatus(address=decision.pending.address, since=pending_since, reason=why)
     step = said.step or (_RESTART_THE_HOLDER if decision.locks.lost else None)
+    has_answered = decision.trouble is False
     return VolumeStatus(
         name=decision.name,
         mountpoint=decision.mountpoint or None,
@@ -160,7 +161,7 @@ def volume_status(
         cause=said.cause or ("locks-lost" if decision.locks.lost else None),
         reason=reason(decision),
         next=step,
-        ready=decision.has_its_export and not decision.trouble and decision.state != "moving",
+        ready=decision.has_its_export and has_answered and decision.state != "moving",
         moves=moves,
         stall_seconds=round(stall_seconds, 2),
         stranded_locks=decision.locks.stranded,

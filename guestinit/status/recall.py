@@ -54,9 +54,11 @@ def _recall(decision: Decision, earlier: Optional[VolumeStatus]) -> VolumeStatus
     """The last pass's word on a volume holds while the mount table agrees with it."""
     if decision.state == "waiting":
         decision = decision.because("not mounted")
-    entry = documents.volume_status(decision)
+    # With nobody to ask its server, no answer is awaited.
+    entry = documents.volume_status(decision._replace(trouble=bool(decision.trouble)))
     if decision.state not in ("mounted", "waiting") or earlier is None:
         return entry
-    is_lasting = earlier["state"] in ("mounted", "unreachable", "stale", "blocked", "waiting")
+    is_lasting = earlier["state"] in ("unreachable", "stale", "blocked", "waiting")
+    is_lasting |= earlier["state"] == "mounted" and earlier["ready"]
     is_lasting &= earlier["lost_locks"] == decision.locks.lost
     return earlier if is_lasting and earlier["address"] == entry["address"] else entry

@@ -44,6 +44,15 @@ def test_it_is_followed_and_never_mounted_sealed_or_unmounted(host, is_planned):
     assert "seal" not in host.steps
 
 
+def test_it_is_not_ready_until_its_server_has_answered(host):
+    mounted(host)
+    del host.servers[A]
+    seen = set()
+    while host.turn():
+        seen |= {(volume["state"], volume["ready"]) for volume in host.status()["volumes"]}
+    assert seen == {("mounted", False), ("unreachable", False)}
+
+
 def test_with_the_setting_off_nothing_is_touched(guest):
     guest.serve("data", A)
     guest.names[NAME] = A

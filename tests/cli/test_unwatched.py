@@ -96,6 +96,14 @@ def test_each_mount_of_a_dead_server_is_unreachable_whatever_the_daemon_last_saw
     assert HERE in report["volumes"][0]["reason"] and "daemon" in report["volumes"][0]["next"]
 
 
+def test_a_mount_that_the_daemon_had_yet_to_ask_about_is_ready_if_it_answers(host):
+    host.mount("data", host.server())
+    last = current(host.config)
+    last["volumes"][0]["ready"] = False
+    published.write(host.config, host.brand.machine(), last, False)
+    assert host.status()[1]["volumes"][0]["ready"]
+
+
 def test_a_call_that_never_ends_does_not_hold_it_up(host, monkeypatch):
     released = threading.Event()
     monkeypatch.setattr(rpc, "connect", lambda *_: released.wait())
