@@ -60,14 +60,15 @@ def kernels_connections(server, address):
 
 
 def track_backwards(lab, address):
-    """Has conntrack begin anew, until the server happens to speak first."""
+    """Has conntrack begin anew, and hear the server first."""
     family = f"-f ipv{6 if ':' in address else 4} -p tcp"
-
-    def is_backwards():
-        lab.run(f"conntrack -D {family} --orig-dst {address} --dport 2049", check=False)
-        return lab.run(f"conntrack -L {family} --orig-src {address} --sport 2049").stdout
-
-    lab.wait_until(is_backwards)
+    ours = f"{'ip6' if ':' in address else 'ip'} daddr {address} tcp sport 665-1023"
+    chain = f"chain output {{ type filter hook output priority raw; {ours} notrack; }}"
+    lab.run(["nft", f"table inet deaf {{ {chain}; }}"])
+    lab.run(f"conntrack -D {family} --orig-dst {address} --dport 2049", check=False)
+    listing = f"conntrack -L {family} --orig-src {address} --sport 2049"
+    lab.wait_until(lambda: lab.run(listing).stdout, "the server to speak")
+    lab.run("nft delete table inet deaf")
 
 
 @pytest.mark.core
