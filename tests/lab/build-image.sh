@@ -12,13 +12,13 @@ root=$out/root
 packages=(
     systemd-sysv udev kmod dbus
     nfs-common nfs-kernel-server nfs-ganesha nfs-ganesha-vfs rpcbind autofs
-    dnsmasq-base iproute2 nftables conntrack
+    dnsmasq-base iproute2 nftables conntrack krb5-{kdc,admin-server,user} keyutils
     python3 python3-cryptography
     procps psmisc e2fsprogs strace fio openssh-client iputils-ping jq
 )
 # Debian 11's libraries are too old, so it gets the bundle's below.
 [ "$release" = bullseye ] || packages+=(python3-{click,dnspython,cachetools,tenacity,pyroute2})
-[ "$release" = bullseye ] || packages+=(krb5-{kdc,admin-server,user} keyutils systemd-resolved)
+[ "$release" = bullseye ] || packages+=(systemd-resolved)
 [ "$release" != bookworm ] || packages+=(ufw firewalld docker.io podman crun busybox-static)
 [ "$release" != trixie ] || packages+=(ktls-utils openssl)
 # These conflict with systemd, so they wait in /opt/debs for the tests that boot under them.
