@@ -34,7 +34,7 @@ def begun(totals: str) -> int:
 
 class Changes:
     def __init__(self, root: Path) -> None:
-        self._root = root
+        self._root, self._queues = root, sunrpc.Queues(root / sunrpc.SWITCHES)
         self._calm: dict[str, int] = {}  # by address: the changes begun when it last owed nothing
 
     def is_any_unanswered(self, mounts: Sequence[Mount]) -> bool:
@@ -49,7 +49,7 @@ class Changes:
 
     def is_calm(self, mounts: Sequence[Mount]) -> bool:
         believed = {address for mount in mounts for address in (mount.address, mount.first_address)}
-        if (calls := sunrpc.under_way(self._root / sunrpc.SWITCHES, believed)) is not None:
+        if (calls := self._queues.under_way(believed)) is not None:
             return calls == 0
         counters = mountstats.counters(self._root / "proc", {mount.mountpoint for mount in mounts})
         return bool(counters) and all(sent == received for sent, received in counters)

@@ -2,6 +2,8 @@
 
 import mmap
 import os
+import threading
+import time
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
@@ -14,6 +16,7 @@ from guestinit.linux.mountstats import changes, sections, transports, writes
 from guestinit.linux.repoint import ownership, sunrpc
 from guestinit.linux.repoint.ownership import Transfer
 from guestinit.model import Mount, Writes
+from guestinit.runtime import jobs
 from tests.lab.waiting import wait_until
 
 A, B, C = "192.0.2.10", "192.0.2.11", "192.0.2.12"
@@ -143,6 +146,37 @@ def test_transports_that_go_while_they_are_listed_are_left_out(tmp_path):
     (tmp_path / "switch-1/xprt-1-tcp/dstaddr").write_text(f"{A}\n\0")
     (tmp_path / "switch-2").symlink_to("gone")
     assert sunrpc.transports(tmp_path) == {"switch-1/xprt-1-tcp": A}
+
+
+def test_askers_share_a_listing_of_the_transports_but_none_that_began_before_they_asked(
+    tmp_path, monkeypatch
+):
+    def connect(name, queued):
+        (tmp_path / name).mkdir(parents=True)
+        (tmp_path / name / "dstaddr").write_text(f"{A}\n")
+        (tmp_path / name / "xprt_info").write_text(f"tasks_queuelen={queued}\n")
+
+    def list_slowly(switches):
+        listings.append(listed := list_at_once(switches))
+        may_end.wait(30)
+        return listed
+
+    listings, may_end, list_at_once = [], threading.Event(), sunrpc.transports
+    monkeypatch.setattr(sunrpc, "transports", list_slowly)
+    queues = sunrpc.Queues(tmp_path)
+    connect("switch-1/xprt-1-tcp", 0)
+    first = jobs.submit(lambda: queues.under_way({A}))
+    wait_until(lambda: listings)
+    connect("switch-2/xprt-2-tcp", 3)
+    later = [jobs.submit(lambda: queues.under_way({A})) for _ in range(50)]
+    time.sleep(0.2)  # for them to reach the lock
+    may_end.set()
+
+    assert first.result(30) == 0
+    assert [each.result(30) for each in later] == [3] * 50
+    assert len(listings) < 25
+    connect("switch-3/xprt-3-tcp", 1)
+    assert queues.under_way({A}) == 4
 
 
 def test_a_trail_keeps_two_servers_apart_at_one_address():

@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import threading
 from collections.abc import Collection, Container, Mapping
 from concurrent import futures
 from contextlib import suppress
@@ -28,12 +29,26 @@ def transports(switches: Path) -> dict[str, str]:
 
 def pending(switches: Path, addresses: Container[str]) -> Optional[int]:
     """How many calls to these servers wait for a reply. None on a kernel that does not say."""
-    return _count(switches, addresses, "pending_q_len")
+    return _count(switches, transports(switches), addresses, "pending_q_len")
 
 
-def under_way(switches: Path, addresses: Container[str]) -> Optional[int]:
-    """The same, with the calls that have not been sent yet."""
-    return _count(switches, addresses, "tasks_queuelen")
+class Queues:
+    """For threads that each ask about one server. Finding its transports means reading those of
+    all servers, so the threads that ask during one listing share the next."""
+
+    def __init__(self, switches: Path) -> None:
+        self._switches, self._lock = switches, threading.Lock()
+        self._listings_begun, self._listed = 0, dict[str, str]()
+
+    def under_way(self, addresses: Container[str]) -> Optional[int]:
+        """As `pending`, with the calls that have not been sent yet."""
+        too_early = self._listings_begun
+        with self._lock:
+            if self._listings_begun == too_early:
+                self._listings_begun, self._listed = too_early + 1, {}
+                self._listed = transports(self._switches)
+            listed = self._listed
+        return _count(self._switches, listed, addresses, "tasks_queuelen")
 
 
 def repoint(
@@ -75,8 +90,10 @@ def _peer(transport: Path) -> list[sockets.Server]:
     return [(read_text(transport / "dstaddr").strip("\0\n"), int(port)) for port in ports]
 
 
-def _count(switches: Path, addresses: Container[str], field: str) -> Optional[int]:
-    names = (name for name, address in transports(switches).items() if address in addresses)
+def _count(
+    switches: Path, listed: Mapping[str, str], addresses: Container[str], field: str
+) -> Optional[int]:
+    names = (name for name, address in listed.items() if address in addresses)
     info = "\n".join(read_text(switches / name / "xprt_info") for name in names)
     counts = re.findall(f"{field}=([0-9]+)", info)
     return sum(map(int, counts)) if counts else None
